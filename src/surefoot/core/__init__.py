@@ -1,0 +1,1 @@
+"""What every other package names: errors, settings, space layouts and plain records."""

@@ -1,0 +1,27 @@
+"""The errors that a user can cause. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SurefootError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class SettingError(SurefootError, ValueError):
+    """A setting or an argument is unknown, out of range or in conflict with another."""
+
+
+class EnvError(SurefootError):
+    """An environment cannot be made, is not supported or failed while it ran."""
+
+
+class FileError(SurefootError):
+    """A file cannot be read or written, or is not what it should be."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or all of them if none is near."""
+    options = list(known)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

@@ -1,0 +1,49 @@
+"""Writing files so that a failure leaves the previous one intact."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from surefoot.core.errors import FileError, SettingError
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(name: str, value: object) -> Path:
+    """A path argument, with ~ expanded."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise SettingError(f"{name} must be a path, not {value!r}.")
+    with suppress(RuntimeError):  # "~name" with no such user is an ordinary name.
+        return Path(text).expanduser()
+    return Path(text)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a `FileError`."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {path}: {error.strerror or error}. Check the path, its permissions and "
+            "the free space."
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write to a temporary file, sync it, then rename it to `path`."""
+    temporary = path.parent / f".surefoot-{secrets.token_hex(8)}.tmp"
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

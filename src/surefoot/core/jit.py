@@ -1,0 +1,80 @@
+"""How functions are compiled and cached."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Numba's cache notices an edit to a kernel's own file only. These files hold code and constants
+# that kernels elsewhere absorb, so their digest is part of every cache entry's name.
+_SHARED_SOURCES = ("core/jit.py", "core/network.py", "engines/compiled/*.py")
+
+# Full fastmath would let LLVM delete the checks for NaN, so only fused multiply-add is allowed.
+# Kernels allocate nothing, so they need no reference counts (`_nrt`).
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+
+
+# A cast for compiled code. Without it, Numba compiles a callee anew for each literal argument.
+as_int = cast(Callable[[int], int], numba.intp)
+
+
+def _digest() -> str:
+    package = Path(__file__).parent.parent
+    files = sorted(file for pattern in _SHARED_SOURCES for file in package.glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
+
+
+_DIGEST = _digest()
+
+
+def kernel(function: F) -> F:
+    """Compile, at its first call, a function that Python calls. The code is cached on disk.
+
+    A kernel keeps the GIL, so threads that share a policy cannot race on its working memory.
+    """
+    function.__qualname__ += f"_{_DIGEST}"
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # No folder is writable: compile in every process instead.
+        dispatcher.enable_caching()
+    return cast(F, dispatcher)
+
+
+def inner(function: F) -> F:
+    """Compile a function that only other compiled functions call."""
+    return _compile_inner(function, _OPTIONS)
+
+
+def reduction(function: F) -> F:
+    """Like `inner`, but sums may be reordered, which lets them use vector instructions."""
+    return _compile_inner(function, _OPTIONS | {"fastmath": {"contract", "reassoc"}})
+
+
+def _compile_inner(function: F, options: dict[str, Any]) -> F:
+    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function))
+
+
+class _CompilationNotice(event.Listener):  # type: ignore[misc]
+    """Explains the pause, once, when a kernel is not in the cache."""
+
+    shown = False
+
+    def on_start(self, compilation: event.Event) -> None:
+        module = compilation.data["dispatcher"].py_func.__module__ or ""
+        if module.startswith("surefoot.") and not self.shown:
+            self.shown = True
+            logging.getLogger("surefoot").warning(
+                "Compiling Surefoot's engine for this CPU. It takes some seconds and is cached."
+            )
+
+    def on_end(self, compilation: event.Event) -> None:
+        """The end needs no notice."""
+
+
+event.register("numba:compile", _CompilationNotice())

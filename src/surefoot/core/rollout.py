@@ -1,0 +1,50 @@
+"""What environments hand back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """N steps as K segments, one environment after another.
+
+    A segment is a run of consecutive steps. It ends with its episode or with the rollout.
+    """
+
+    observations: Array  # (N, size) float64: flattened, not normalised
+    actions: Array  # (N, size) float32: as sampled, before rescaling and clipping
+    rewards: Array  # (N,) float64: not scaled
+    terminated: Array  # (N,) bool: false at a time limit
+    segment_ends: Array  # (K,): one past each segment's last step
+    final_observations: Array  # (K, size): what each segment's last step returned
+    segment_slots: Array  # (K,): which environment
+    segment_is_first: Array  # (K,) bool: whether it starts its episode
+    episode_returns: Array  # of the episodes that ended in this rollout
+    episode_lengths: Array
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+def concatenate(parts: Sequence[Rollout]) -> Rollout:
+    """One rollout with the steps of all, in order."""
+    joined = {
+        field.name: np.concatenate([getattr(part, field.name) for part in parts])
+        for field in fields(Rollout)
+    }
+    starts = np.cumsum([0, *map(len, parts[:-1])])
+    joined["segment_ends"] += np.repeat(starts, [len(part.segment_ends) for part in parts])
+    return Rollout(**joined)
+
+
+class Episode(NamedTuple):
+    """One evaluation episode."""
+
+    total_reward: float
+    length: int
+    capped: bool  # cut by the step cap, not ended by the environment

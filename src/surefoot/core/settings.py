@@ -1,0 +1,69 @@
+"""Declaring a setting once: flags, help, TOML keys and the reference page all come from here."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, dataclass_transform
+
+from surefoot.core.errors import SettingError, suggestion
+from surefoot.core.kinds import Kind
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One setting's default, kind and meaning."""
+
+    default: Any
+    kind: Kind[Any]
+    help: str
+
+
+def setting(*, default: Any, kind: Kind[Any], help: str) -> Any:
+    """Declare a field of a `Settings` class."""
+    metadata = {"declaration": Declaration(default, kind, help)}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(setting,))
+class Settings:
+    """Frozen, validated values that remember which of them were given, so those beat a preset."""
+
+    _given: frozenset[str]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def __new__(cls, *positional: object, **given: object) -> Self:
+        known = declarations(cls)
+        if positional:
+            raise SettingError(f"{cls.__name__} takes its settings by name: {', '.join(known)}.")
+        for name in given.keys() - known.keys():
+            raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggestion(name, known)}")
+        instance = super().__new__(cls)
+        object.__setattr__(instance, "_given", frozenset(given))
+        return instance
+
+    def __post_init__(self) -> None:
+        for name, declared in declarations(type(self)).items():
+            object.__setattr__(self, name, declared.kind.read(name, getattr(self, name)))
+
+
+def declarations(cls: type[Any]) -> dict[str, Declaration]:
+    """Every setting of a `Settings` class, in the order declared."""
+    return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
+
+
+def values(settings: Settings) -> dict[str, Any]:
+    """Every setting's value."""
+    return {name: getattr(settings, name) for name in declarations(type(settings))}
+
+
+def given(settings: Settings) -> dict[str, Any]:
+    """The values that were passed to the constructor."""
+    return {name: value for name, value in values(settings).items() if name in settings._given}
+
+
+def belonging_to(cls: type[Settings], mixed: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `mixed` that `cls` declares."""
+    known = declarations(cls)
+    return {name: value for name, value in mixed.items() if name in known}

@@ -1,0 +1,1 @@
+"""Engines know networks, distributions and derivatives."""

@@ -1,0 +1,1 @@
+"""The engine for MLPs: hand-derived gradients, compiled by Numba."""

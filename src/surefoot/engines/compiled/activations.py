@@ -1,0 +1,59 @@
+"""Activations and their derivatives, written so that LLVM vectorises the loops."""
+
+from typing import Any
+
+from numpy import float32
+
+from surefoot.core.jit import inner
+from surefoot.engines.compiled.simd import Pointer
+
+LINEAR, TANH, RELU = 0, 1, 2
+BY_NAME = {"tanh": TANH, "relu": RELU}
+
+_ZERO, _ONE = float32(0), float32(1)
+
+# tanh(x) = x P(x²) / Q(x²): a minimax fit on [0, 8.7] with a relative error of 1.6e-8. Past 8.7,
+# tanh is within one float32 step of 1.
+_SATURATED = float32(8.7)
+_P1, _P2, _P3, _P4 = map(float32, (1.340321518e-1, 3.521938760e-3, 2.104376234e-5, 1.396208318e-8))
+_Q1, _Q2, _Q3, _Q4 = map(float32, (4.673653976e-1, 2.597722564e-2, 3.328757018e-4, 8.023895096e-7))
+
+
+@inner
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    """x held within [low, high]. NaN stays NaN."""
+    x = low if x < low else x
+    return high if x > high else x
+
+
+@inner
+def tanh(x: Any) -> Any:
+    """tanh to float32 rounding, without a call to the C library."""
+    x = clamp(x, -_SATURATED, _SATURATED)
+    u = x * x
+    p = (((_P4 * u + _P3) * u + _P2) * u + _P1) * u + _ONE
+    q = (((_Q4 * u + _Q3) * u + _Q2) * u + _Q1) * u + _ONE
+    return clamp(x * p / q, -_ONE, _ONE)
+
+
+@inner
+def activate(kind: int, values: Pointer, count: int) -> None:
+    """Apply an activation in place."""
+    if kind == TANH:
+        for i in range(count):
+            values[i] = tanh(values[i])
+    elif kind == RELU:
+        for i in range(count):
+            values[i] = _ZERO if values[i] < _ZERO else values[i]
+
+
+@inner
+def multiply_by_slope(kind: int, values: Pointer, outputs: Pointer, count: int) -> None:
+    """Multiply `values` in place by the activation's derivative, found from its `outputs`."""
+    if kind == TANH:
+        for i in range(count):
+            values[i] *= _ONE - outputs[i] * outputs[i]
+    elif kind == RELU:
+        for i in range(count):
+            value = values[i]
+            values[i] = value if outputs[i] > _ZERO else _ZERO

@@ -1,0 +1,122 @@
+"""The `Engine` protocol on top of the kernels."""
+
+import math
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.network import Architecture
+from surefoot.core.objective import Objective
+from surefoot.engines.compiled.adam import Moments, run_epoch
+from surefoot.engines.compiled.inference import forward
+from surefoot.engines.compiled.layout import aligned_zeros, allocate, layout_of
+from surefoot.engines.compiled.loss import loss_and_gradient
+from surefoot.engines.protocol import (
+    AdamState,
+    Batch,
+    Distribution,
+    EpochReport,
+    Losses,
+    Minibatches,
+    StepRule,
+)
+
+
+class CompiledEngine:
+    """An MLP actor and critic with Adam. `Engine` documents the methods."""
+
+    def __init__(self, architecture: Architecture, parameters: Array) -> None:
+        self.architecture = architecture
+        self._net = net = allocate(architecture, parameters)
+        self._positions = layout_of(architecture).positions
+        size = len(net.parameters)
+        self._moments = Moments(aligned_zeros(size), aligned_zeros(size), np.zeros(1, np.int64))
+        self._all_layers = (0, len(net.layers))
+        self._actor_layers = (0, net.critic_first)
+        self._critic_layers = (net.critic_first, len(net.layers))
+
+    def parameters(self) -> Array:
+        return self._unpadded(self._net.parameters)
+
+    def adam_state(self) -> AdamState:
+        first, second, steps = self._moments
+        return AdamState(self._unpadded(first), self._unpadded(second), int(steps[0]))
+
+    def values(self, observations: Array) -> Array:
+        return self._forward(observations, *self._critic_layers)[:, 0]
+
+    def distribution(self, observations: Array) -> Distribution:
+        net = self._net
+        outputs = self._forward(observations, net.actor_first, net.critic_first)
+        log_std = net.parameters[net.log_std_at : net.log_std_at + self.architecture.outputs]
+        return Distribution(outputs, log_std.copy())
+
+    def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
+        return self._losses(batch, objective, self._actor_layers, backward=False)
+
+    def loss_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
+        """The loss's terms and its gradient by every parameter, over the whole batch."""
+        losses = self._losses(batch, objective, self._all_layers, backward=True)
+        return losses, self._unpadded(self._net.gradient)
+
+    def epoch(
+        self, batch: Batch, minibatches: Minibatches, objective: Objective, rule: StepRule
+    ) -> EpochReport:
+        return self._epoch(batch, minibatches, objective, rule, self._all_layers)
+
+    def _unpadded(self, buffer: Array) -> Array:
+        return buffer.take(self._positions)
+
+    def _forward(self, observations: Array, first: int, last: int) -> Array:
+        width = self._net.layers[last - 1]["outputs"]
+        outputs = np.empty((len(observations), width), np.float32)
+        forward(self._net, self._checked_observations(observations), first, last, outputs)
+        return outputs
+
+    def _losses(
+        self, batch: Batch, objective: Objective, layers: tuple[int, int], *, backward: bool
+    ) -> Losses:
+        means, rows = np.empty(len(Losses._fields)), np.arange(len(batch.observations))
+        loss_and_gradient(self._net, self._checked(batch), rows, objective, layers, backward, means)
+        return Losses(*means.tolist())
+
+    def _epoch(
+        self,
+        batch: Batch,
+        minibatches: Minibatches,
+        objective: Objective,
+        rule: StepRule,
+        layers: tuple[int, int],
+    ) -> EpochReport:
+        count = len(minibatches.edges) - 1
+        means, norms = np.empty((count, len(Losses._fields))), np.empty(count)
+        net, moments, batch = self._net, self._moments, self._checked(batch)
+        reached = run_epoch(net, moments, batch, minibatches, objective, rule, layers, means, norms)
+        taken = norms[:reached][np.isfinite(norms[:reached])]
+        with np.errstate(invalid="ignore", over="ignore"):
+            losses = Losses(*means[: max(reached, 1)].mean(axis=0).tolist())
+        grad_norm = float(taken.mean()) if len(taken) else math.nan
+        return EpochReport(losses, grad_norm, len(taken), reached - len(taken), reached < count)
+
+    def _checked_observations(self, observations: Array) -> Array:
+        return _float32(observations, len(observations), self.architecture.inputs)
+
+    def _checked(self, batch: Batch) -> Batch:
+        count, outputs = len(batch.observations), self.architecture.outputs
+        return Batch(
+            self._checked_observations(batch.observations),
+            _float32(batch.actions, count, self.architecture.action_size),
+            _float32(batch.advantages, count),
+            _float32(batch.targets, count),
+            _float32(batch.old_values, count),
+            Distribution(
+                _float32(batch.old.outputs, count, outputs), _float32(batch.old.log_std, outputs)
+            ),
+        )
+
+
+def _float32(array: Array, *shape: int) -> Array:
+    """Kernels read through raw pointers, so nothing else may reach them."""
+    if array.shape != shape:
+        raise ValueError(f"Expected an array of shape {shape}, got {array.shape}.")
+    return np.ascontiguousarray(array, np.float32)

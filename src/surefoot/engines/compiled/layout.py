@@ -1,0 +1,201 @@
+"""Where each number of a network lives in the padded buffers that the kernels use.
+
+Sizes are data, not compile-time constants, so one compilation serves every network. Padding is
+zero and gets a zero gradient, so it stays zero.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.network import Architecture, Dense
+from surefoot.engines.compiled import activations
+from surefoot.engines.compiled.simd import REGISTERS
+
+# Samples pass through the network this many at a time, so activations stay in the cache.
+BLOCK = 64
+
+# What the backward pass does with the gradient of a layer's input.
+DISCARD, WRITE, ADD = 0, 1, 2
+
+_LAYER_FIELDS = (
+    "inputs",
+    "outputs",
+    "activation",
+    "columns",  # `outputs`, rounded up to whole vectors
+    "pitch",  # floats from one row to the next, in the weights and in the outputs
+    "weights_at",  # in the parameters: (inputs, pitch)
+    "bias_at",
+    "output_at",  # in a block's activations and deltas: (BLOCK, pitch)
+    "source_at",  # the same three for the layer that feeds this one
+    "source_columns",
+    "source_pitch",
+    "transposed_at",  # in the transposed weights: (outputs, source_pitch)
+    "input_gradient",
+)
+LAYER = np.dtype([(name, np.intp) for name in _LAYER_FIELDS], align=True)
+HEAD = np.dtype([(name, np.intp) for name in ("kind", "first", "last", "action_at")], align=True)
+
+# One record of LAYER or HEAD inside compiled code, where fields read as attributes.
+Record = Any
+
+
+class Layout(NamedTuple):
+    """The tables and sizes of one architecture."""
+
+    layers: Array  # trunk, then actor, then critic
+    heads: Array  # each reads the actor's outputs [first, last)
+    actor_first: int  # index into `layers`
+    critic_first: int
+    log_std_at: int  # in the parameters: one entry for each of the actor's outputs
+    critic_at: int  # the critic's parameters are those from here on
+    positions: Array  # padded[positions] is the architecture's flat vector
+    parameter_size: int
+    transposed_size: int
+    block_size: int  # a block's activations: first the observations, then each layer's outputs
+
+
+class _Cursor:
+    """Hands out consecutive pieces of a buffer, each starting on a cache line."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, count: int) -> int:
+        start, self.size = self.size, self.size + _round_up(count, 16)
+        return start
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
+
+
+def _pitch(columns: int) -> int:
+    # Rows a multiple of 512 bytes apart would crowd into a few sets of the L1 cache.
+    return columns + 16 if columns % 128 == 0 else columns
+
+
+@lru_cache(maxsize=16)
+def layout_of(architecture: Architecture) -> Layout:
+    """Lay out an architecture for this CPU."""
+    parameters, transposed, block = _Cursor(), _Cursor(), _Cursor()
+    positions = np.empty(architecture.size, np.intp)
+    named = architecture.split(positions)
+    rows: list[dict[str, int]] = []
+
+    def add(chain: list[Dense], source: dict[str, int], input_gradient: int) -> dict[str, int]:
+        for layer in chain:
+            columns = _round_up(layer.outputs, REGISTERS.lanes)
+            pitch = _pitch(columns)
+            activation = architecture.mlp.activation if layer.hidden else None
+            backward = input_gradient != DISCARD
+            source = {
+                "inputs": layer.inputs,
+                "outputs": layer.outputs,
+                "activation": activations.BY_NAME[activation] if activation else activations.LINEAR,
+                "columns": columns,
+                "pitch": pitch,
+                "weights_at": parameters.take(layer.inputs * pitch),
+                "bias_at": parameters.take(pitch),
+                "output_at": block.take(BLOCK * pitch),
+                "source_at": source["output_at"],
+                "source_columns": source["columns"],
+                "source_pitch": source["pitch"],
+                "transposed_at": transposed.take(layer.outputs * source["pitch"] * backward),
+                "input_gradient": input_gradient,
+            }
+            outputs, inputs = np.ogrid[: layer.outputs, : layer.inputs]
+            named[f"{layer.name}.weight"][:] = source["weights_at"] + inputs * pitch + outputs
+            named[f"{layer.name}.bias"][:] = source["bias_at"] + outputs.ravel()
+            rows.append(source)
+            input_gradient = WRITE
+        return source
+
+    width, shared = architecture.inputs, len(architecture.trunk)
+    observations = {"output_at": block.take(BLOCK * width), "columns": width, "pitch": width}
+    features = add(architecture.trunk, observations, DISCARD)
+    # The backward pass reaches the critic first, so the actor adds to what the critic wrote.
+    add(architecture.actor, features, ADD if shared else DISCARD)
+    critic_first, log_std_at = len(rows), parameters.take(architecture.outputs)
+    if "log_std" in named:
+        named["log_std"][:] = log_std_at + np.array(architecture.gaussian_outputs)
+    critic_at = parameters.size
+    add(architecture.critic, features, WRITE if shared else DISCARD)
+
+    return Layout(
+        layers=np.array([tuple(row[name] for name in _LAYER_FIELDS) for row in rows], LAYER),
+        heads=_head_table(architecture),
+        actor_first=shared,
+        critic_first=critic_first,
+        log_std_at=log_std_at,
+        critic_at=critic_at,
+        positions=positions,
+        parameter_size=parameters.size,
+        transposed_size=transposed.size,
+        block_size=block.size,
+    )
+
+
+def _head_table(architecture: Architecture) -> Array:
+    rows, output, action = [], 0, 0
+    for head in architecture.heads:
+        rows.append((head.kind, output, output + head.size, action))
+        output, action = output + head.size, action + head.action_size
+    return np.array(rows, HEAD)
+
+
+def aligned_zeros(count: int) -> Array:
+    """float32 zeros that start on a cache line, so no vector load straddles two."""
+    spare = np.zeros(count + 16, np.float32)
+    skip = -spare.ctypes.data % 64 // spare.itemsize
+    return spare[skip : skip + count]
+
+
+def padded(layout: Layout, flat: Array) -> Array:
+    """The flat vector, or a leading part of it, as a padded parameter buffer."""
+    buffer = aligned_zeros(layout.parameter_size)
+    buffer[layout.positions[: len(flat)]] = flat
+    return buffer
+
+
+class Network(NamedTuple):
+    """A network's parameters and working memory, as the kernels take them."""
+
+    layers: Array
+    heads: Array
+    actor_first: int
+    critic_first: int
+    log_std_at: int
+    critic_at: int
+    parameters: Array
+    gradient: Array  # laid out as the parameters
+    transposed: Array
+    activations: Array  # one block
+    deltas: Array  # the loss's derivative by each activation
+    zeros: Array  # a row as long as any
+    one: Array
+    variances: Array  # (2, outputs), float64: 1 / σ² now, and σ² before the update
+
+
+def allocate(architecture: Architecture, flat: Array) -> Network:
+    """Working memory for a network with the given parameters."""
+    layout = layout_of(architecture)
+    return Network(
+        layout.layers,
+        layout.heads,
+        layout.actor_first,
+        layout.critic_first,
+        layout.log_std_at,
+        layout.critic_at,
+        parameters=padded(layout, flat),
+        gradient=aligned_zeros(layout.parameter_size),
+        transposed=aligned_zeros(layout.transposed_size),
+        activations=aligned_zeros(layout.block_size),
+        deltas=aligned_zeros(layout.block_size),
+        zeros=aligned_zeros(int(layout.layers["pitch"].max())),
+        one=np.ones(1, np.float32),
+        variances=np.zeros((2, architecture.outputs)),
+    )
