@@ -1,0 +1,44 @@
+"""PPO and TRPO for Gymnasium, at close to the speed of the simulator alone.
+
+The names in `__all__` are the public interface. The modules below are not.
+"""
+
+from surefoot.algorithms import PPO
+from surefoot.api import Run, evaluate, load, train
+from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
+from surefoot.core.network import MLP
+from surefoot.maths.schedules import Schedule
+from surefoot.policy.policy import Policy
+from surefoot.training.evaluation import Evaluation
+from surefoot.training.hooks import (
+    EndEvent,
+    EvaluationEvent,
+    Hook,
+    RolloutEvent,
+    StartEvent,
+    UpdateEvent,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "PPO",
+    "EndEvent",
+    "EnvError",
+    "Evaluation",
+    "EvaluationEvent",
+    "FileError",
+    "Hook",
+    "Policy",
+    "RolloutEvent",
+    "Run",
+    "Schedule",
+    "SettingError",
+    "StartEvent",
+    "SurefootError",
+    "UpdateEvent",
+    "evaluate",
+    "load",
+    "train",
+]

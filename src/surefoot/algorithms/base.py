@@ -1,0 +1,99 @@
+"""What all algorithms share: how experience is gathered and how advantages are estimated."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.kinds import SWITCH, choice, optional, real, whole
+from surefoot.core.settings import Settings, setting
+from surefoot.engines.protocol import Batch, Engine, Minibatches
+from surefoot.maths.returns import generalized_advantages, td_errors
+
+
+class Experience(NamedTuple):
+    """A rollout as the network sees it: observations normalised and rewards scaled."""
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    terminated: Array
+    segment_ends: Array
+    final_observations: Array
+
+
+@dataclass
+class State:
+    """What an algorithm carries from one update to the next, besides the engine."""
+
+    rng: np.random.Generator
+    coefficients: dict[str, float] = field(default_factory=dict)
+
+
+class Algorithm(Settings):
+    """The settings of an on-policy method. `_update` is its one step of learning."""
+
+    _name: ClassVar[str]
+    _report: ClassVar[type[Any]]  # a NamedTuple, whose fields are columns of metrics.csv
+
+    n_steps: int | None = setting(
+        default=None,
+        kind=optional(whole(1, 10**8)),
+        help="Steps per environment in each rollout. With none, the preset's rollout is divided "
+        "among the environments.",
+    )
+    n_episodes: int | None = setting(
+        default=None,
+        kind=optional(whole(1, 10**8)),
+        help="End an environment's rollout once it has finished this many episodes. n_steps is "
+        "then only an upper limit.",
+    )
+    gamma: float = setting(default=0.99, kind=real(0, 1), help="Discount factor.")
+    gae_lambda: float = setting(
+        default=0.95, kind=real(0, 1), help="GAE's lambda: 0 is one-step TD, 1 is Monte Carlo."
+    )
+    critic_target: str = setting(
+        default="gae",
+        kind=choice("gae", "one_step"),
+        help="What the critic learns: advantage + V, or TD error + V.",
+    )
+    normalize_advantage: bool = setting(
+        default=True, kind=SWITCH, help="Standardise the advantages of each minibatch."
+    )
+
+    def _update(
+        self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float
+    ) -> Any:
+        """Improve the engine's network on `batch`, made from `experience`, and report."""
+        raise NotImplementedError
+
+
+def make_batch(algorithm: Algorithm, engine: Engine, experience: Experience) -> Batch:
+    """Record π_old and V_old, and estimate the advantages."""
+    values, advantages, targets = estimate(algorithm, engine, experience)
+    old = engine.distribution(experience.observations)
+    return Batch(experience.observations, experience.actions, advantages, targets, values, old)
+
+
+def estimate(
+    algorithm: Algorithm, engine: Engine, experience: Experience
+) -> tuple[Array, Array, Array]:
+    """V, Â and the critic's targets, under the critic as it is now."""
+    ends, gamma = experience.segment_ends, algorithm.gamma
+    values = engine.values(experience.observations)
+    next_values = np.roll(values, -1)
+    next_values[ends - 1] = engine.values(experience.final_observations)
+    with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
+        errors = td_errors(experience.rewards, values, next_values, experience.terminated, gamma)
+        advantages = generalized_advantages(errors, ends, gamma * algorithm.gae_lambda)
+        targets = values + (advantages if algorithm.critic_target == "gae" else errors)
+        return values, advantages.astype(np.float32), targets.astype(np.float32)
+
+
+def shuffled(count: int, batch_size: int | None, rng: np.random.Generator) -> Minibatches:
+    """Random minibatches. A remainder of under half a minibatch joins the last one."""
+    size = batch_size or count
+    edges = np.arange(max(1, (count + size // 2) // size) + 1) * size
+    edges[-1] = count
+    return Minibatches(rng.permutation(count), edges)

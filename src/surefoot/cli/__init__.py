@@ -1,0 +1,48 @@
+"""The command line."""
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from surefoot.cli.evaluate import evaluate
+from surefoot.cli.train import train
+from surefoot.core.errors import SurefootError
+from surefoot.report.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 1 for an error, 2 for bad usage, 130 for Ctrl-C."""
+    app = App(
+        name="surefoot",
+        help="Train and evaluate reinforcement-learning policies on Gymnasium environments.",
+        version=lambda: version("surefoot"),
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        result_action="return_none",
+        suppress_keyboard_interrupt=False,
+    )
+    app.command(train)
+    app.command(evaluate, name="eval")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, print_error=False, exit_on_error=False)
+    except (SurefootError, CycloptsError) as error:
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        return 1 if isinstance(error, SurefootError) else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_where: Any, **_file: Any) -> None:
+    from_gymnasium = str(message).removeprefix("\x1b[33mWARN: ").removesuffix("\x1b[0m")
+    print(f"Warning: {printable(from_gymnasium)}", file=sys.stderr)

@@ -1,0 +1,59 @@
+"""`surefoot eval`."""
+
+import json
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from surefoot import api
+from surefoot.report.text import episode_table
+
+Count = Annotated[str | None, Parameter(metavar="N")]
+
+
+def evaluate(
+    path: str,
+    /,
+    *,
+    episodes: Count = "10",
+    seed: Count = "0",
+    env: Annotated[str | None, Parameter(metavar="ID")] = None,
+    env_kwargs: Annotated[str | None, Parameter(metavar="JSON")] = None,
+    max_steps: Count = None,
+    as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
+) -> None:
+    """Play a saved policy's likeliest actions, and print each episode's return and length.
+
+    Parameters
+    ----------
+    path
+        A policy file, or a run folder for its best policy.
+    episodes
+        How many episodes to play.
+    seed
+        The first episode's seed. Each later one adds 1.
+    env
+        A Gymnasium id. [default: the one it was trained on]
+    env_kwargs
+        Keyword arguments for the environment, over those it was trained with.
+    max_steps
+        Cut an episode here. [default: the time limit, or 10,000 if there is none]
+    as_json
+        Print one JSON object: returns, lengths, mean, std, min and max.
+    """
+    text: dict[str, Any] = {
+        "episodes": episodes,
+        "seed": seed,
+        "env_kwargs": env_kwargs,
+        "max_steps": max_steps,
+    }
+    result = api.evaluate(api.load(path), env, **text)
+    summary = {
+        "returns": result.returns,
+        "lengths": result.lengths,
+        "mean": result.mean,
+        "std": result.std,
+        "min": min(result.returns),
+        "max": max(result.returns),
+    }
+    print(json.dumps(summary) if as_json else episode_table(result))

@@ -1,0 +1,62 @@
+"""Flags made from the declarations of the settings."""
+
+import inspect
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from surefoot.algorithms import ALGORITHMS
+from surefoot.core.kinds import SWITCH
+from surefoot.core.network import MLP
+from surefoot.core.settings import Declaration, declarations
+from surefoot.training.config import RunSettings
+
+RUN = Group("Run", sort_key=1)
+NETWORK = Group("Network", sort_key=2)
+ALGORITHM = Group("Algorithm (defaults are those of the default preset)", sort_key=3)
+
+
+def as_text(value: Any) -> str:
+    """A value as one would type it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "none"
+    return str(value).lower()
+
+
+def setting_parameters() -> list[inspect.Parameter]:
+    """One keyword for each setting. Values stay text, so the settings' own kinds read them."""
+    parameters = [
+        _parameter(name, declared, _described(declared), group)
+        for cls, group in ((RunSettings, RUN), (MLP, NETWORK))
+        for name, declared in declarations(cls).items()
+    ]
+    users: dict[str, dict[str, Declaration]] = {}
+    for algo, algorithm in ALGORITHMS.items():
+        for name, declared in declarations(algorithm).items():
+            users.setdefault(name, {})[algo] = declared
+    for name, by_algo in users.items():
+        parameters.append(_parameter(name, next(iter(by_algo.values())), _help(by_algo), ALGORITHM))
+    return parameters
+
+
+def _described(declared: Declaration) -> str:
+    return f"{declared.help} [default: {as_text(declared.default)}]"
+
+
+def _help(by_algo: dict[str, Declaration]) -> str:
+    """One description if all algorithms agree, and otherwise one for each that differs."""
+    algos: dict[str, list[str]] = {}
+    for algo, declared in by_algo.items():
+        algos.setdefault(_described(declared), []).append(algo)
+    if len(algos) == 1 and len(by_algo) == len(ALGORITHMS):
+        return next(iter(algos))
+    return "\n\n".join(f"{', '.join(names)}: {text}" for text, names in algos.items())
+
+
+def _parameter(name: str, declared: Declaration, text: str, group: Group) -> inspect.Parameter:
+    switch = declared.kind is SWITCH
+    negative = f"--no-{name.replace('_', '-')}" if switch else ()
+    flag = Parameter(help=text, group=group, negative=negative, metavar="" if switch else "VALUE")
+    annotation = Annotated[bool | None, flag] if switch else Annotated[str | None, flag]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=None, annotation=annotation)

@@ -1,0 +1,1 @@
+"""A policy: spaces, normaliser and network together, and its file."""

@@ -1,0 +1,122 @@
+"""The hook that shows a run: a progress bar on a terminal, plain lines anywhere else."""
+
+import math
+from collections import deque
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from surefoot.report.text import duration, mean_and_std, number, printable
+from surefoot.training.hooks import (
+    EndEvent,
+    EvaluationEvent,
+    Event,
+    Hook,
+    RolloutEvent,
+    StartEvent,
+    UpdateEvent,
+)
+
+SPEED_WINDOW_SECONDS = 20.0
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class ConsoleReport(Hook):
+    """Tells which run this is, how it is going and where it was saved."""
+
+    def __init__(self, env: str, processes: int, folder: Path | None) -> None:
+        self._env, self._processes, self._folder = env, processes, folder
+        self._console = Console()
+        self._bar: Progress | None = None
+        self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
+        self._mean_return = math.nan
+        self._best: EvaluationEvent | None = None
+        self._line_elapsed, self._line_tenth = 0.0, 0
+
+    def on_start(self, event: StartEvent) -> None:
+        settings, n_envs = event.settings, event.settings["n_envs"]
+        rollout = f"{settings['n_steps']:,} steps"
+        if settings["n_episodes"]:
+            rollout = _count(settings["n_episodes"], "episode")
+        self._say(
+            f"Training {self._env} with {settings['algo'].upper()}, preset {settings['preset']}, "
+            f"seed {settings['seed']}, for {event.total_steps:,} steps"
+        )
+        evaluation = "no evaluation"
+        if settings["eval_every"]:
+            evaluation = f"evaluation every {settings['eval_every']:,} steps"
+        self._say(
+            f"{_count(n_envs, 'environment')} × {rollout} per update, "
+            f"{_count(self._processes, 'worker')}, {evaluation}"
+        )
+        if self._folder:
+            self._say(f"Run folder: {self._folder}")
+        if self._console.is_interactive:
+            columns = (
+                BarColumn(bar_width=None),
+                TaskProgressColumn(),
+                TextColumn("{task.description}"),
+            )
+            self._bar = Progress(
+                *columns, console=self._console, transient=True, refresh_per_second=4
+            )
+            self._bar.add_task("starting", total=event.total_steps)
+            self._bar.start()
+
+    def on_rollout(self, event: RolloutEvent) -> None:
+        self._mean_return = event.mean_return
+
+    def on_update(self, event: UpdateEvent) -> None:
+        self._marks.append((event.elapsed, event.steps))
+        while len(self._marks) > 2 and event.elapsed - self._marks[0][0] > SPEED_WINDOW_SECONDS:
+            self._marks.popleft()
+        tenth = 10 * event.steps // event.total_steps
+        if self._bar:
+            task = self._bar.task_ids[0]
+            self._bar.update(task, completed=event.steps, description=self._status(event))
+        elif tenth > self._line_tenth or event.elapsed - self._line_elapsed > SECONDS_BETWEEN_LINES:
+            self._line_elapsed, self._line_tenth = event.elapsed, tenth
+            self._say(f"{event.steps / event.total_steps:4.0%} {self._status(event)}")
+
+    def on_evaluation(self, event: EvaluationEvent) -> None:
+        self._best = event if event.is_best else self._best
+        label = f"Evaluation at {event.steps:>{len(f'{event.total_steps:,}')},} steps"
+        if self._marks and self._marks[-1][1] == event.steps:  # Only the last follows an update.
+            label = "Evaluation of the final policy"
+        self._say(
+            f"{label}: {mean_and_std(event.evaluation)}, best {number(event.best_mean)}"
+            + (" (new)" if event.is_best else "")
+        )
+
+    def on_end(self, event: EndEvent) -> None:
+        if self._bar:
+            self._bar.stop()
+        finished = event.error is None and event.steps == event.total_steps
+        self._say(
+            f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
+            f"{duration(event.elapsed)} ({event.steps / event.elapsed:,.0f} steps/s)"
+        )
+        if self._best:
+            self._say(
+                f"Best evaluation: {mean_and_std(self._best.evaluation)} at "
+                f"{self._best.steps:,} steps"
+            )
+
+    def _status(self, event: Event) -> str:
+        then, steps_then = self._marks[0] if len(self._marks) > 1 else (0.0, 0)
+        speed = (event.steps - steps_then) / (event.elapsed - then)
+        return (
+            f"{event.steps:,} steps | {speed:,.0f} steps/s | return {number(self._mean_return)} | "
+            f"{duration((event.total_steps - event.steps) / speed)} left"
+        )
+
+    def _say(self, line: str) -> None:
+        if self._bar:
+            self._console.out(printable(line), highlight=False)
+        else:
+            print(printable(line), flush=True)
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

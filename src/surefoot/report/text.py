@@ -1,0 +1,45 @@
+"""Numbers and users' text, as they are shown."""
+
+import math
+import re
+
+from surefoot.training.evaluation import Evaluation
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that a terminal cannot act on them."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def number(value: float) -> str:
+    """A return, to about the precision that matters."""
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.1f}" if 10 <= abs(value) < 1e9 or value == 0 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    """Such as 0:42 or 1:05:00."""
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def mean_and_std(evaluation: Evaluation) -> str:
+    """Such as 1,267.0 ± 35.2."""
+    return f"{number(evaluation.mean)} ± {number(evaluation.std)}"
+
+
+def episode_table(evaluation: Evaluation) -> str:
+    """Each episode's return and length, then mean ± std, highest and lowest."""
+    rows = zip(evaluation.returns, evaluation.lengths, strict=True)
+    return "\n".join(
+        [
+            f"{'episode':>7} {'return':>12} {'length':>8}",
+            *(f"{i:>7} {number(r):>12} {length:>8,}" for i, (r, length) in enumerate(rows, 1)),
+            f"mean {mean_and_std(evaluation)}, highest {number(max(evaluation.returns))}, "
+            f"lowest {number(min(evaluation.returns))}",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Environments in, rollouts and evaluation episodes out."""

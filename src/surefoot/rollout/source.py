@@ -1,0 +1,164 @@
+"""Where environments come from: an id, a factory or a ready instance."""
+
+import json
+import re
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from surefoot.core.errors import EnvError, SettingError
+from surefoot.policy.contents import Contents, EnvName
+
+Env = gym.Env[Any, Any]
+EnvLike = str | Callable[..., Env] | Env
+
+_NEW_API = (
+    "Surefoot needs Gymnasium's API: subclass gymnasium.Env, return (observation, info) from "
+    "reset(seed=..., options=...) and (observation, reward, terminated, truncated, info) from step."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Makes environments. An instance cannot be cloned, so it is only ever handed out itself."""
+
+    env: EnvLike
+    kwargs: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.is_instance and self.kwargs:
+            raise SettingError("env_kwargs cannot change a ready Env. Give an id or a factory.")
+        if not (isinstance(self.env, str) or callable(self.env)):
+            _check_type(self.env)
+
+    @property
+    def is_instance(self) -> bool:
+        return isinstance(self.env, gym.Env)
+
+    @property
+    def label(self) -> str:
+        """What to call it in messages."""
+        if isinstance(self.env, str):
+            return self.env
+        if isinstance(self.env, gym.Env):
+            return self.env.spec.id if self.env.spec else type(self.env.unwrapped).__name__
+        return str(getattr(self.env, "__name__", type(self.env).__name__))
+
+    @property
+    def name(self) -> EnvName | None:
+        """The id and kwargs, if a file can hold them."""
+        if not isinstance(self.env, str):
+            return None
+        try:
+            return EnvName(self.env, json.loads(json.dumps(self.kwargs)))
+        except (TypeError, ValueError):
+            return None
+
+    def make(self) -> Env:
+        """A new environment, or the instance."""
+        if isinstance(self.env, gym.Env):
+            return self.env
+        if isinstance(self.env, str):
+            return _make_by_id(self.env, self.kwargs)
+        try:
+            env = self.env(**self.kwargs)
+        except Exception as error:
+            raise failure(f"The environment factory {self.label} raised", error) from error
+        return _check_type(env)
+
+    def open(self, stack: ExitStack) -> Env:
+        """Like `make`, and `stack` closes the environment unless it is the user's own instance."""
+        env = self.make()
+        if not self.is_instance:
+            stack.callback(env.close)
+        return env
+
+
+def probe(source: Source, *, needs_copies: bool) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """The observation and action spaces, read from a trial environment."""
+    with ExitStack() as stack:
+        env = source.open(stack)
+        is_factory = not (source.is_instance or isinstance(source.env, str))
+        if needs_copies and is_factory and source.open(stack).unwrapped is env.unwrapped:
+            stack.pop_all()
+            raise EnvError(
+                "The factory returns the same environment each time, so copies would step each "
+                "other's episodes. Make a new one in each call, or pass the environment itself."
+            )
+        try:
+            return env.observation_space, env.action_space
+        except AttributeError as error:
+            raise EnvError(
+                f"{source.label} must set observation_space and action_space in __init__."
+            ) from error
+
+
+def check_fit(contents: Contents, source: Source, spaces: tuple[Any, Any]) -> None:
+    """Refuse an environment whose observation and action `spaces` are not the policy's."""
+    roles = {"observation": contents.observations, "action": contents.actions}
+    for (role, layout), space in zip(roles.items(), spaces, strict=True):
+        if not layout.accepts(space):  # type: ignore[attr-defined]
+            raise EnvError(
+                f"The policy's {role} space is {_brief(layout.space)}, but {source.label} has "
+                f"{_brief(space)}. Use the environment and env_kwargs that it was trained with."
+            )
+
+
+def failure(what: str, error: Exception) -> EnvError:
+    """An error that carries the environment's traceback as text, so it can cross processes."""
+    if re.search(r"expected 5, got 4|unexpected keyword argument '(seed|options)'", str(error)):
+        return EnvError(f"{what} {type(error).__name__}: {error}. {_NEW_API}")
+    return EnvError(f"{what}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def old_api(what: str) -> EnvError:
+    """The error for an environment that is written for the old Gym."""
+    return EnvError(f"{what}. {_NEW_API}")
+
+
+def _brief(space: gym.Space[Any]) -> str:
+    text = " ".join(str(space).split())
+    return text if len(text) <= 80 else f"a {type(space).__name__} of shape {space.shape}"
+
+
+def _check_type(env: object) -> Env:
+    if isinstance(env, gym.Env):
+        return env
+    if hasattr(env, "num_envs"):
+        raise EnvError(
+            "A vector environment is not supported. Give an id or a factory for one environment, "
+            "and set n_envs."
+        )
+    if hasattr(env, "step"):
+        raise old_api(f"{type(env).__name__} is not a gymnasium.Env")
+    raise EnvError(f"Expected an environment id, a factory or a gymnasium.Env, not {env!r}.")
+
+
+def _make_by_id(env_id: str, kwargs: dict[str, Any]) -> Env:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            env = gym.make(env_id, **kwargs)
+    except Exception as error:
+        cause = str(error).split(" was raised from the environment creator")[0].rstrip(".")
+        end = "" if cause.endswith("?") else "."
+        advice = _advice(env_id, kwargs, error)
+        raise EnvError(f"Cannot make {env_id!r}: {cause}{end} {advice}".rstrip()) from error
+    for warning in caught:  # held back, so that a failure is one message
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    return env
+
+
+def _advice(env_id: str, kwargs: dict[str, Any], error: Exception) -> str:
+    if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+        return "For an id that another package registers, write package:Name-v0."
+    if spec := gym.registry.get(env_id):
+        family = (s for s in gym.registry.values() if s.id.startswith(env_id.rsplit("-v", 1)[0]))
+        newest = max((s for s in family if s.name == spec.name), key=lambda s: s.version or 0)
+        if newest is not spec:
+            return f"The current version is {newest.id}."
+    return f"Check env_kwargs: {kwargs}." if kwargs else ""

@@ -1,0 +1,1 @@
+"""The one training loop, its settings, its hooks and the run folder."""

@@ -1,0 +1,111 @@
+"""A run's settings, and how the user's, the preset's and the defaults become one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.algorithms import Algorithm
+from surefoot.core import settings
+from surefoot.core.errors import SettingError
+from surefoot.core.kinds import KEYWORDS, SWITCH, choice, optional, whole
+from surefoot.core.network import MLP
+from surefoot.core.settings import Settings, setting
+from surefoot.rollout.episodes import DEFAULT_CAP
+from surefoot.training.presets import PRESETS
+
+SEED = whole(0, 2**63 - 1)
+EPISODES = whole(1, 10**6)
+EPISODE_CAP = optional(whole(1))
+
+
+class RunSettings(Settings):
+    """The settings that belong to neither the algorithm nor the network."""
+
+    steps: int = setting(
+        default=500_000,
+        kind=whole(1),
+        help="The budget of training steps over all environments, such as 500k or 1e6.",
+    )
+    seed: int = setting(default=0, kind=SEED, help="Decides every random draw of the run.")
+    preset: str = setting(
+        default="default",
+        kind=choice(*PRESETS),
+        help=f"The recipe for every setting that you do not give: {', '.join(PRESETS)}.",
+    )
+    n_envs: int = setting(
+        default=8, kind=whole(1, 10_000), help="Copies of the environment. It changes the result."
+    )
+    workers: int | None = setting(
+        default=None,
+        kind=optional(whole(1, 1_000)),
+        help="Processes that step environments, at most n_envs. 1 is this process, and none is one "
+        "per core. It does not change the result.",
+    )
+    env_kwargs: dict[str, Any] = setting(
+        default={}, kind=KEYWORDS, help="Keyword arguments for the environment, as JSON."
+    )
+    eval_every: int = setting(
+        default=10_000, kind=whole(0), help="Steps between evaluations. 0 turns evaluation off."
+    )
+    eval_episodes: int = setting(default=10, kind=EPISODES, help="Episodes in each evaluation.")
+    eval_max_steps: int | None = setting(
+        default=None,
+        kind=EPISODE_CAP,
+        help="Cut an evaluation episode here. With none, at the environment's time limit, or at "
+        f"{DEFAULT_CAP:,} steps if it has none.",
+    )
+    norm_obs: bool = setting(
+        default=True, kind=SWITCH, help="Standardise Box observations by running statistics."
+    )
+    norm_reward: bool = setting(
+        default=True, kind=SWITCH, help="Divide rewards by the spread of the discounted return."
+    )
+    rescale_actions: bool = setting(
+        default=True,
+        kind=SWITCH,
+        help="Map the policy's [-1, 1] onto a bounded Box. Actions are clipped either way.",
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting of a run, resolved."""
+
+    run: RunSettings
+    algorithm: Algorithm
+    network: MLP
+
+    @property
+    def rollout_steps(self) -> int:
+        """The steps in one full rollout, over all environments."""
+        assert self.algorithm.n_steps is not None
+        return self.algorithm.n_steps * self.run.n_envs
+
+    def values(self) -> dict[str, Any]:
+        """Every setting by name."""
+        parts = (self.run, self.algorithm, self.network)
+        named = {name: value for part in parts for name, value in settings.values(part).items()}
+        return {"algo": self.algorithm._name} | named
+
+
+def resolve(run: Mapping[str, Any], algorithm: Algorithm, network: MLP) -> Config:
+    """What the user gave wins over the preset, which wins over the defaults."""
+    if not isinstance(algorithm, Algorithm):
+        raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
+    if not isinstance(network, MLP):
+        raise SettingError(f"network must be settings such as surefoot.MLP(), not {network!r}.")
+    preset = PRESETS[RunSettings(**run).preset]
+    mixed = preset.settings_for(algorithm._name)
+    if network.shared_layers:
+        mixed |= {"actor_layers": (), "critic_layers": ()}
+    mixed |= dict(run) | settings.given(algorithm) | settings.given(network)
+
+    resolved_run = RunSettings(**settings.belonging_to(RunSettings, mixed))
+    if mixed.get("n_steps") is None:
+        mixed["n_steps"] = math.ceil(preset.rollout_steps[algorithm._name] / resolved_run.n_envs)
+    return Config(
+        resolved_run,
+        type(algorithm)(**settings.belonging_to(type(algorithm), mixed)),
+        MLP(**settings.belonging_to(MLP, mixed)),
+    )

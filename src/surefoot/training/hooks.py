@@ -1,0 +1,100 @@
+"""Hooks, and the events that the training loop sends them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.core.errors import SettingError
+from surefoot.core.rollout import Rollout
+from surefoot.policy.policy import Policy
+from surefoot.training.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Event:
+    """What every event tells."""
+
+    steps: int  # taken so far
+    total_steps: int  # the budget
+    elapsed: float  # seconds since training began
+    policy: Policy  # as it is now; safe to keep
+    _stop: Callable[[], None] = field(repr=False)
+
+    def stop(self) -> None:
+        """End the run with no further rollout or update. It is evaluated and saved as usual."""
+        self._stop()
+
+
+@dataclass(frozen=True)
+class StartEvent(Event):
+    """Before the first step."""
+
+    settings: Mapping[str, Any]  # resolved, by the names of config.toml
+
+
+@dataclass(frozen=True)
+class RolloutEvent(Event):
+    """After `policy` collected a rollout, and before the update on it."""
+
+    rollout: Rollout
+    mean_return: float  # of the last 100 training episodes; NaN until one has ended
+    seconds: float
+
+
+@dataclass(frozen=True)
+class UpdateEvent(Event):
+    """After an update."""
+
+    metrics: Mapping[str, float]  # by the names of metrics.csv
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EvaluationEvent(Event):
+    """After `policy` was evaluated."""
+
+    evaluation: Evaluation
+    best_mean: float  # the highest mean so far, this one included
+    is_best: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EndEvent(Event):
+    """At the end, however the run ended."""
+
+    error: BaseException | None  # what ended it, if not the budget or a hook's `stop`
+
+
+class Hook:
+    """Subclass this and override any of its methods."""
+
+    def on_start(self, event: StartEvent) -> None:
+        """Called once, before the first step."""
+
+    def on_rollout(self, event: RolloutEvent) -> None:
+        """Called after each rollout."""
+
+    def on_evaluation(self, event: EvaluationEvent) -> None:
+        """Called after each evaluation."""
+
+    def on_update(self, event: UpdateEvent) -> None:
+        """Called after each update."""
+
+    def on_end(self, event: EndEvent) -> None:
+        """Called once, also after an error or Ctrl-C."""
+
+
+def checked_hooks(hooks: Hook | Iterable[Hook]) -> list[Hook]:
+    """The user's hooks as a list. One that could never be called is refused."""
+    listed = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+    methods = [name for name in vars(Hook) if name.startswith("on_")]
+    for hook in listed:
+        if not isinstance(hook, Hook):
+            raise SettingError(f"Each hook must be an instance of a surefoot.Hook, not {hook!r}.")
+        if all(getattr(getattr(hook, m), "__func__", None) is getattr(Hook, m) for m in methods):
+            raise SettingError(
+                f"The hook {type(hook).__name__} would never be called. Define one of: "
+                f"{', '.join(methods)}."
+            )
+    return listed
