@@ -1,0 +1,130 @@
+"""Small environments whose right answers are known."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+import surefoot as sf
+
+
+def train(env, algorithm=None, **settings):
+    """`sf.train`, quiet, in this process and without evaluation unless a test says otherwise."""
+    return sf.train(env, algorithm, **{"workers": 1, "eval_every": 0, "verbose": False} | settings)
+
+
+def weights(policy):
+    return policy._contents.parameters
+
+
+class Recorder(sf.Hook):
+    def __init__(self):
+        self.events = []
+
+    def on_start(self, event):
+        self.events.append(event)
+
+    on_rollout = on_update = on_evaluation = on_end = on_start
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def rollouts(self):
+        return [event.rollout for event in self.of(sf.RolloutEvent)]
+
+    def metric(self, name):
+        return np.array([event.metrics[name] for event in self.of(sf.UpdateEvent)])
+
+
+class Constant(gym.Env):
+    """The same observation and reward for `length` steps. It checks every action."""
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, length=5, terminates=False, reward=1.0, action_space=None):
+        self.length, self.terminates, self.reward = length, terminates, reward
+        self.action_space = Discrete(2) if action_space is None else action_space
+        self.total_steps = self.closed = 0
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t, self.total_steps = self.t + 1, self.total_steps + 1
+        over = self.t == self.length
+        flags = over and self.terminates, over and not self.terminates
+        return self.observe(), self.reward, *flags, {}
+
+    def close(self):
+        self.closed += 1
+
+
+class Counter(Constant):
+    """Observes its step count, always in one array."""
+
+    observation_space = Box(0, np.inf, (1,))
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.array = np.zeros(1, np.float32)
+
+    def observe(self):
+        self.array[0] = self.t
+        return self.array
+
+
+class Bandit(gym.Env):
+    """One step: `draw(rng)` is observed and `pay(observation, action)` is the reward."""
+
+    def __init__(self, observation_space, action_space, draw, pay):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.draw, self.pay = draw, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation = self.draw(self.np_random)
+        return self.observation, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation, float(self.pay(self.observation, action)), True, False, {}
+
+
+class ShortOrLong(Constant):
+    """An episode with an even seed has 1 step, and one with an odd seed has 100."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length = 100 if seed is not None and seed % 2 else 1
+        return super().reset(seed=seed)
+
+
+class Faulty(Constant):
+    """Goes wrong at its seventh step."""
+
+    def __init__(self, fault, length=50):
+        super().__init__(length)
+        self.fault = fault
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if self.total_steps == 7:
+            match self.fault:
+                case "raise":
+                    raise RuntimeError("the motor burnt out")
+                case "exit":
+                    os._exit(3)
+                case "reward":
+                    reward = np.nan
+                case "observation":
+                    observation = observation + np.inf
+                case "four values":
+                    return observation, reward, False, {}
+        return observation, reward, *rest

@@ -1,0 +1,144 @@
+"""The same networks and losses in PyTorch, in float64, with autograd and torch.distributions."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Independent, Normal, kl_divergence
+
+from surefoot.core.network import MLP, Architecture, Head, HeadKind
+from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.engines.protocol import Batch
+
+
+def tensor(array):
+    return torch.tensor(np.asarray(array), dtype=torch.float64)
+
+
+def features(architecture, flat, observations, part):
+    named = architecture.split(flat)
+    activation = getattr(torch, architecture.mlp.activation)
+    x = tensor(observations)
+    for prefix in ("trunk", part):
+        names = [n[:-7] for n in named if n.startswith(prefix) and n.endswith(".weight")]
+        for name in names:
+            x = torch.nn.functional.linear(x, named[f"{name}.weight"], named[f"{name}.bias"])
+            x = activation(x) if prefix == "trunk" or name != names[-1] else x
+    return x
+
+
+def values(architecture, flat, observations):
+    return features(architecture, flat, observations, "critic")[:, 0]
+
+
+def distributions(architecture, flat, observations):
+    outputs = features(architecture, flat, observations, "actor")
+    log_std, result = architecture.split(flat).get("log_std"), []
+    for head in architecture.heads:
+        own, outputs = outputs[:, : head.size], outputs[:, head.size :]
+        if head.kind == HeadKind.GAUSSIAN:
+            result.append(Independent(Normal(own, log_std[: head.size].exp()), 1))
+            log_std = log_std[head.size :]
+        else:
+            result.append(Categorical(logits=own))
+    return result
+
+
+def log_prob(dists, actions):
+    actions, total = tensor(actions), 0
+    for dist in dists:
+        size = dist.event_shape[0] if dist.event_shape else 1
+        own, actions = actions[:, :size], actions[:, size:]
+        total = total + dist.log_prob(own if dist.event_shape else own[:, 0])
+    return total
+
+
+def mean_kl(old, new):
+    return sum(kl_divergence(p, q) for p, q in zip(old, new, strict=True)).mean()
+
+
+def loss(architecture, flat, old_flat, batch, objective, rows=slice(None)):
+    """The loss, and its terms in the order of `Losses`."""
+    observations, actions = batch.observations[rows], batch.actions[rows]
+    new = distributions(architecture, flat, observations)
+    old = distributions(architecture, tensor(old_flat), observations)
+    ratio = (log_prob(new, actions) - log_prob(old, actions)).exp()
+    advantages = tensor(batch.advantages[rows])
+    if objective.normalize_advantage and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    held = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
+    surrogate = torch.minimum(ratio * advantages, held * advantages).mean()
+    kl, entropy = mean_kl(old, new), sum(d.entropy() for d in new).mean()
+    before, limit = tensor(batch.old_values[rows]), objective.clip_range_vf
+    value = before + (values(architecture, flat, observations) - before).clamp(-limit, limit)
+    value_loss = torch.nn.functional.mse_loss(value, tensor(batch.targets[rows]))
+    total = (
+        -surrogate
+        + objective.kl_coef * kl
+        + objective.vf_coef * value_loss
+        - objective.ent_coef * entropy
+    )
+    clip_fraction = ((ratio - 1).abs() > objective.clip_range).double().mean()
+    return total, [term.item() for term in (surrogate, kl, entropy, clip_fraction, value_loss)]
+
+
+def gradient(scalar, flat):
+    return torch.autograd.grad(scalar, flat)[0].numpy()
+
+
+def assert_close(actual, expected, tolerance=2e-4):
+    """Equal to within `tolerance` of the largest entry."""
+    expected = np.asarray(expected)
+    margin = tolerance * np.abs(expected).max() + 2e-6
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=margin)
+
+
+class Problem(NamedTuple):
+    architecture: Architecture
+    old: np.ndarray  # the parameters that made the batch
+    new: np.ndarray  # parameters some way off
+    batch: Batch
+
+
+def random_problem(architecture, count, seed):
+    rng = np.random.default_rng(seed)
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(np.float32)
+
+    scale = np.empty(architecture.size, np.float32)
+    for part in architecture.split(scale).values():
+        part[:] = 1 / math.sqrt(part.shape[1]) if part.ndim == 2 else 0.3
+    old = scale * normal(architecture.size)
+    new = old + np.float32(0.08) * scale * normal(architecture.size)
+    observations = normal(count, architecture.inputs)
+    torch.manual_seed(seed)
+    dists = distributions(architecture, tensor(old), observations)
+    actions = torch.cat([d.sample().reshape(count, -1).float() for d in dists], dim=1).numpy()
+    engine = CompiledEngine(architecture, old)
+    seen = engine.values(observations), engine.distribution(observations)
+    batch = Batch(observations, actions, normal(count) + 0.5, normal(count), *seen)
+    return Problem(architecture, old, new, batch)
+
+
+def architectures(max_width=70, trunk=True):
+    widths = st.integers(1, max_width)
+    if max_width > 64:
+        widths |= st.sampled_from([64, 128])
+    layers = st.lists(widths, max_size=3)
+    mlps = st.builds(
+        MLP,
+        actor_layers=layers,
+        critic_layers=layers,
+        shared_layers=st.lists(widths, max_size=2 if trunk else 0),
+        activation=st.sampled_from(["tanh", "relu"]),
+    )
+    heads = st.builds(Head, st.sampled_from(HeadKind), st.integers(1, min(19, max_width)))
+    return st.builds(Architecture, widths, st.lists(heads, min_size=1, max_size=3).map(tuple), mlps)
+
+
+def problems(**options):
+    counts = st.integers(1, 200)
+    return st.builds(random_problem, architectures(**options), counts, st.integers(0, 2**31))

@@ -1,0 +1,143 @@
+"""The command line."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from envs import train, weights
+
+import surefoot as sf
+from surefoot.cli import main
+
+QUICK = ["--steps", "3k", "--workers", "1", "--eval-episodes", "2"]
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_train_then_eval(capsys):
+    assert main(["train", "CartPole-v1", *QUICK, "--eval-every", "1000", "--preset", "sb3"]) == 0
+    output = capsys.readouterr().out
+    assert "preset sb3" in output
+    assert re.search(r"100% 3,000 steps \| [\d,]+ steps/s \| return [\d.]+ \| 0:00 left", output)
+    assert re.search(r"Evaluation at 3,000 steps: [\d.]+ ± [\d.]+, best [\d.]+", output)
+    assert "\x1b" not in output
+
+    expected = sf.evaluate(sf.load("runs/CartPole-v1-ppo-1"), episodes=3, seed=5)
+    command = ["eval", "runs/CartPole-v1-ppo-1", "--episodes", "3", "--seed", "5"]
+    assert main([*command, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {
+        "returns": expected.returns,
+        "lengths": expected.lengths,
+        "mean": expected.mean,
+        "std": expected.std,
+        "min": min(expected.returns),
+        "max": max(expected.returns),
+    }
+    assert main(command) == 0
+    _, *rows, summary = capsys.readouterr().out.splitlines()
+    assert [int(row.split()[2]) for row in rows] == expected.lengths
+    assert re.fullmatch(r"mean [\d.]+ ± [\d.]+, highest [\d.]+, lowest [\d.]+", summary)
+
+
+def test_flags_python_and_the_saved_config_give_one_run(tmp_path):
+    flags = "--learning-rate cosine:1e-3:1e-4 --actor-layers 16,8 --log-std-init -1 --seed 3"
+    flags += " --max-grad-norm none --no-norm-reward --preset paper --quiet"
+    assert main(["train", "Pendulum-v1", *QUICK, *flags.split(), "--env-kwargs", '{"g": 3}']) == 0
+    assert main(["train", "--config", "runs/Pendulum-v1-ppo-1/config.toml"]) == 0
+    run = train(
+        "Pendulum-v1",
+        sf.PPO(learning_rate=sf.Schedule(1e-3, 1e-4, "cosine"), max_grad_norm=None),
+        network=sf.MLP(actor_layers=(16, 8), log_std_init=-1),
+        steps=3000,
+        seed=3,
+        norm_reward=False,
+        preset="paper",
+        env_kwargs={"g": 3},
+    )
+    folders = sorted((tmp_path / "runs").iterdir())
+    assert len({(folder / "config.toml").read_text() for folder in folders}) == 1 < len(folders)
+    for folder in folders:
+        last = sf.load(folder / "last.safetensors")
+        np.testing.assert_array_equal(weights(last), weights(run.policy))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path):
+    text = 'env = "CartPole-v1"\r\nsteps = 1e6\r\ngae-lambda = 0.5\r\n'
+    (tmp_path / "my.toml").write_bytes(text.encode(encoding))
+    assert main(["train", "--config", "my.toml", *QUICK, "--out", "run"]) == 0
+    saved = (tmp_path / "run/config.toml").read_text().splitlines()
+    assert {"steps = 3000", "gae_lambda = 0.5"} <= set(saved)
+
+
+@pytest.mark.parametrize(
+    ("command", "config", "message"),
+    [
+        ("train Walker2D-v5", "", "Did you mean: `Walker2d`"),
+        ("train Walker2d-v2", "", "current version is Walker2d-v5"),
+        ("train no_such_package:Env-v0", "", "No module named"),
+        ('train CartPole-v1 --env-kwargs {"mass":1}', "", "mass.*Check env_kwargs"),
+        ("train CartPole-v1 --env-kwargs {g:1}", "", "JSON object"),
+        ("train CartPole-v1 --gamma 1.5", "", "from 0 to 1"),
+        ("train CartPole-v1 --gama 0.5", "", "--gamma"),
+        ("train CartPole-v1 --algo dqn", "", "one of ppo"),
+        ("train CartPole-v1 --out c.toml", "", "Cannot write c.toml"),
+        ("train", "", "Name an environment"),
+        ("train CartPole-v1 --config none.toml", "", "Cannot read none.toml"),
+        ("train CartPole-v1 --config c.toml", "gama = 1", "Did you mean 'gamma'"),
+        ("train CartPole-v1 --config c.toml", "steps = 500k", "not valid TOML.*line 1"),
+        ("train CartPole-v1 --config c.toml", "[ppo]\ngamma = 1", "no sections"),
+        ("train CartPole-v1 --config c.toml", "format_version = 2", "Upgrade"),
+        ("eval missing", "", "missing does not exist"),
+        ("eval .", "", "holds no best.safetensors"),
+        ("eval c.toml", "gamma = 1", "not a policy file"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(command, config, message, tmp_path, capsys):
+    (tmp_path / "c.toml").write_text(config)
+    assert main(command.split()) in (1, 2)
+    output, error = capsys.readouterr()
+    assert not output
+    (line,) = error.splitlines()
+    assert re.search(f"^Error: .*{message}", line)
+    assert [file.name for file in tmp_path.iterdir()] == ["c.toml"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such folder")
+def test_users_text_stays_text_under_the_progress_bar(capsys, monkeypatch):
+    for name, value in (("TTY_COMPATIBLE", "1"), ("TTY_INTERACTIVE", "1"), ("COLUMNS", "100")):
+        monkeypatch.setenv(name, value)
+    assert main(["train", "CartPole-v1", *QUICK, "--out", "[/red] :smile: é\x1b[2J"]) == 0
+    output = capsys.readouterr().out
+    assert r"Run folder: [/red] :smile: é\x1b[2J" in output
+    assert "━" in output
+    assert "0:00 left" in output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_saves_the_run_and_ends_the_workers():
+    command = "train CartPole-v1 --steps 1e9 --workers 2 --eval-episodes 1 --out run"
+    with subprocess.Popen(
+        [sys.executable, "-m", "surefoot", *command.split()],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        next(line for line in process.stdout if line.startswith("Evaluation"))
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        output, error = process.communicate(timeout=60)
+    assert (process.returncode, len(workers)) == (130, 2)
+    assert "Stopped after" in output
+    assert "Traceback" not in error
+    assert not any(worker.is_running() for worker in workers)
+    assert sf.load("run/last.safetensors").env_id == "CartPole-v1"

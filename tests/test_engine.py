@@ -1,0 +1,135 @@
+"""The compiled engine against PyTorch's autograd, over random shapes."""
+
+import math
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surefoot.algorithms.base import shuffled
+from surefoot.core.network import MAX_LOG_STD, MLP, Architecture, Head, HeadKind
+from surefoot.core.objective import Objective
+from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.engines.initial import initial_parameters
+from surefoot.engines.protocol import StepRule
+from surefoot.maths.densities import log_probabilities
+
+objectives = st.builds(
+    Objective,
+    clip_range=st.sampled_from([0.05, 0.2, math.inf]),
+    kl_coef=st.sampled_from([0.0, 0.7]),
+    ent_coef=st.sampled_from([0.0, 0.1]),
+    vf_coef=st.sampled_from([0.5, 2.0]),
+    clip_range_vf=st.sampled_from([0.05, math.inf]),
+    normalize_advantage=st.booleans(),
+)
+SMALL = Architecture(5, (Head(HeadKind.GAUSSIAN, 3),), MLP(actor_layers=[9], critic_layers=[7]))
+PPO_LOSS = Objective(clip_range=0.2, vf_coef=0.5)
+
+
+def minibatches(count, size):
+    return shuffled(count, size, np.random.default_rng(0))
+
+
+@given(oracle.problems())
+def test_forward_pass(problem):
+    architecture, old, _, batch = problem
+    flat = oracle.tensor(old)
+    oracle.assert_close(batch.old_values, oracle.values(architecture, flat, batch.observations))
+    dists = oracle.distributions(architecture, flat, batch.observations)
+    ours = log_probabilities(architecture.heads, *batch.old, batch.actions)
+    oracle.assert_close(ours, oracle.log_prob(dists, batch.actions))
+
+
+@given(oracle.problems(), objectives)
+def test_losses_and_gradients(problem, objective):
+    architecture, old, new, batch = problem
+    flat = oracle.tensor(new).requires_grad_()
+    total, terms = oracle.loss(architecture, flat, old, batch, objective)
+    engine = CompiledEngine(architecture, new)
+    losses, gradient = engine.loss_gradient(batch, objective)
+
+    np.testing.assert_allclose(losses, terms, rtol=2e-4, atol=2e-5)
+    assert engine.actor_losses(batch, objective) == losses._replace(value_loss=0)
+    expected = architecture.split(oracle.gradient(total, flat))
+    for name, ours in architecture.split(gradient).items():
+        oracle.assert_close(ours, expected[name], 5e-4)
+
+
+@given(oracle.problems(), objectives, st.integers(20, 90), st.sampled_from([0.5, math.inf]))
+def test_adam_steps(problem, objective, batch_size, max_norm):
+    architecture, old, new, batch = problem
+    split = architecture.actor_size
+    parts = [oracle.tensor(part).requires_grad_() for part in (new[:split], new[split:])]
+    groups = [{"params": [parts[0]], "lr": 3e-4}, {"params": [parts[1]], "lr": 1e-3}]
+    adam, norms = torch.optim.Adam(groups, eps=1e-5), []
+    engine, cuts = CompiledEngine(architecture, new), minibatches(len(batch.actions), batch_size)
+    for _ in range(2):
+        report, norms = engine.epoch(batch, cuts, objective, StepRule(3e-4, 1e-3, max_norm)), []
+        for rows in np.split(cuts.order, cuts.edges[1:-1]):
+            adam.zero_grad()
+            oracle.loss(architecture, torch.cat(parts), old, batch, objective, rows)[0].backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(parts, max_norm).item())
+            adam.step()
+
+    oracle.assert_close(engine.parameters() - new, torch.cat(parts).detach().numpy() - new, 1e-2)
+    state = engine.adam_state()
+    for ours, key in ((state.first, "exp_avg"), (state.second, "exp_avg_sq")):
+        oracle.assert_close(ours, torch.cat([adam.state[part][key] for part in parts]), 1e-3)
+    assert (report.steps, state.steps) == (len(norms), 2 * len(norms))
+    assert report.grad_norm == pytest.approx(np.mean(norms), rel=1e-3, abs=1e-6)
+
+
+def test_an_epoch_stops_before_the_step_whose_kl_is_too_high():
+    _, old, _, batch = oracle.random_problem(SMALL, 200, seed=1)
+    cuts, rule = minibatches(200, 10), StepRule(1e-2, 1e-2, max_kl=0.01)
+    stopped, cut_short = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
+    report = stopped.epoch(batch, cuts, PPO_LOSS, rule)
+    assert report.stopped_early
+    assert 0 < report.steps < 20
+
+    shorter = cuts._replace(edges=cuts.edges[: report.steps + 1])
+    assert not cut_short.epoch(batch, shorter, PPO_LOSS, rule).stopped_early
+    np.testing.assert_array_equal(stopped.parameters(), cut_short.parameters())
+    rows = cuts.order[10 * report.steps :][:10]
+    _, terms = oracle.loss(SMALL, oracle.tensor(stopped.parameters()), old, batch, PPO_LOSS, rows)
+    assert terms[1] > 0.01
+
+
+@pytest.mark.parametrize("field", ["observations", "advantages", "targets"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_only_the_step_that_is_not_finite_is_skipped(field, poison):
+    _, old, _, batch = oracle.random_problem(SMALL, 100, seed=2)
+    cuts = minibatches(100, 10)
+    getattr(batch, field)[cuts.order[0]] = poison
+    engine, clean = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
+    report = engine.epoch(batch, cuts, PPO_LOSS, StepRule(1e-3, 1e-3))
+    clean.epoch(batch, cuts._replace(edges=cuts.edges[1:]), PPO_LOSS, StepRule(1e-3, 1e-3))
+    assert (report.steps, report.skipped) == (9, 1)
+    np.testing.assert_array_equal(engine.parameters(), clean.parameters())
+
+
+def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound():
+    _, old, _, batch = oracle.random_problem(SMALL, 100, seed=3)
+    engine, batch = CompiledEngine(SMALL, old), batch._replace(advantages=np.zeros(100))
+    engine.epoch(batch, minibatches(100, 5), Objective(ent_coef=1.0), StepRule(10.0, 10.0))
+    assert (SMALL.split(engine.parameters())["log_std"] == MAX_LOG_STD).all()
+
+
+def test_arrays_of_the_wrong_shape_never_reach_a_kernel():
+    _, old, _, batch = oracle.random_problem(SMALL, 10, seed=4)
+    with pytest.raises(ValueError, match=r"shape \(10, 3\)"):
+        CompiledEngine(SMALL, old).actor_losses(batch._replace(actions=batch.actions[:5]), PPO_LOSS)
+
+
+@given(oracle.architectures())
+def test_initial_weights_are_orthogonal_with_the_usual_gains(architecture):
+    named = architecture.split(initial_parameters(architecture, np.random.default_rng(0)))
+    gains = {architecture.actor[-1].name: 0.01, architecture.critic[-1].name: 1.0}
+    for layer in architecture.trunk + architecture.actor + architecture.critic:
+        singular = np.linalg.svd(named[f"{layer.name}.weight"], compute_uv=False)
+        np.testing.assert_allclose(singular, gains.get(layer.name, math.sqrt(2)), rtol=1e-4)
+        assert not named[f"{layer.name}.bias"].any()

@@ -1,0 +1,104 @@
+"""Worker processes: the same results, any kind of factory, and a clean end."""
+
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from envs import Constant, Faulty, train, weights
+
+import surefoot as sf
+
+
+@pytest.mark.parametrize("env", ["Walker2d-v5", "CartPole-v1"])
+def test_the_seed_alone_decides_the_weights(env):
+    def trained(**settings):
+        return weights(train(env, steps=5000, n_envs=3, eval_episodes=2, **settings).policy)
+
+    alone = trained(seed=7)
+    np.testing.assert_array_equal(trained(seed=7, workers=2), alone)
+    np.testing.assert_array_equal(trained(seed=7, workers=3, eval_every=1000), alone)
+    np.testing.assert_array_equal(trained(seed=7, eval_every=1000), alone)
+    assert not np.array_equal(trained(seed=8), alone)
+
+
+def test_no_global_generator_is_touched():
+    def states():
+        return random.getstate(), str(np.random.get_state())  # noqa: NPY002
+
+    before = states()
+    train("Pendulum-v1", steps=500, eval_every=500).policy.predict([1, 0, 0], deterministic=False)
+    assert states() == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raise", r"(?s)step 7.*envs\.py.*the motor burnt out"), ("exit", "exit code 3")],
+)
+def test_a_failed_worker_is_reported_and_no_process_is_left(fault, message):
+    with pytest.raises(sf.EnvError, match=message):
+        train(lambda: Faulty(fault), steps=5000, workers=2)
+    assert not psutil.Process().children()
+
+
+def test_every_environment_is_closed_in_its_worker(tmp_path):
+    class Logged(Constant):
+        def __init__(self):
+            super().__init__()
+            self.log("made")
+
+        def close(self):
+            self.log("closed")
+
+        def log(self, word):
+            with (tmp_path / "log").open("a") as file:
+                file.write(f"{word}\n")
+
+    train(Logged, steps=100, n_envs=4, workers=2, eval_every=50)
+    words = (tmp_path / "log").read_text().split()
+    assert words.count("closed") == words.count("made") >= 6
+
+
+def test_a_ready_evaluation_environment_is_used_beside_workers():
+    judge = Constant(3)
+    train(Constant, steps=100, workers=2, eval_env=judge, eval_every=1000, eval_episodes=2)
+    assert (judge.total_steps, judge.closed) == (6, 0)
+
+
+def test_a_factory_that_cannot_travel():
+    lock = threading.Lock()
+
+    def factory():
+        with lock:
+            return Constant()
+
+    with pytest.raises(sf.EnvError, match=r"cannot be sent.*workers=1"):
+        train(factory, steps=10, workers=2)
+
+
+UNGUARDED = """
+import gymnasium as gym
+import surefoot as sf
+from gymnasium.envs.classic_control import CartPoleEnv
+
+print("top level ran")
+
+class Chatty(CartPoleEnv):
+    def reset(self, **options):
+        print("noise on standard output")
+        return super().reset(**options)
+
+gym.register("ByClass-v0", Chatty, max_episode_steps=20)
+gym.register("ByName-v0", "__main__:Chatty", max_episode_steps=20)
+for env in ("ByClass-v0", lambda: gym.make("ByName-v0")):
+    print("steps", sf.train(env, steps=300, workers=2, verbose=False).steps)
+"""
+
+
+def test_a_script_needs_no_main_guard_and_may_define_and_register_its_environment(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["top level ran", "steps 300", "steps 300"], done.stderr
