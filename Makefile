@@ -1,0 +1,38 @@
+# Each target installs what it needs into .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: walker test benchmark returns
+
+# Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
+walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
+walker: .venv/has-surefoot
+	$(BIN)/surefoot train Walker2d-v5 --out "$(OUT)" $(FLAGS)
+	$(BIN)/surefoot eval "$(OUT)"
+
+test: .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n 2
+
+benchmark: .venv/has-benchmark
+	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
+	$(BIN)/python benchmarks/minibatch.py
+	$(BIN)/python benchmarks/footprint.py
+
+returns: .venv/has-surefoot
+	$(BIN)/python benchmarks/returns.py $(FLAGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Surefoot needs Python 3.11 or later: run make with PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-surefoot: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,26 @@
+"""What the benchmarks share: the command under test, and a line that names the machine."""
+
+import platform
+import re
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from surefoot.engines.compiled.simd import REGISTERS
+from surefoot.rollout.processes import usable_cores
+
+SUREFOOT = [sys.executable, "-m", "surefoot"]
+
+# 2 environments × 1,024 steps with the PPO paper's settings.
+SPEED_JOB = "train Walker2d-v5 --preset paper --n-envs 2 --workers 2 --eval-every 0 --quiet"
+SPEED_STEPS = 204_800
+
+
+def describe(*packages: str) -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numba", *packages))
+    return (
+        f"{model[1] if model else platform.processor()}, {usable_cores()} cores, "
+        f"{32 * REGISTERS.lanes}-bit vectors; Python {platform.python_version()}, {versions}"
+    )

@@ -1,0 +1,20 @@
+"""The speed job in Stable-Baselines3: python peer.py ALGO STEPS SEED FOLDER."""
+
+import sys
+from pathlib import Path
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+
+def main(algo: str, steps: str, seed: str, folder: str) -> None:
+    torch.set_num_threads(1)
+    env = VecNormalize(make_vec_env("Walker2d-v5", n_envs=2, seed=int(seed)))
+    model = PPO("MlpPolicy", env, n_steps=1024, seed=int(seed), device="cpu")
+    model.learn(int(steps)).save(Path(folder, algo))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
