@@ -29,10 +29,8 @@ def scores(job: str, seed: int, out: Path) -> dict[str, float]:
         run = sf.train(
             env, algorithm, seed=seed, out=folder, overwrite=True, verbose=False, **settings
         )
-        policies = {"final": run.policy, "best": run.best}
-        result.write_text(
-            json.dumps({k: sf.evaluate(p, **FRESH).mean for k, p in policies.items()})
-        )
+        final, best = (sf.evaluate(policy, **FRESH).mean for policy in (run.policy, run.best))
+        result.write_text(json.dumps({"final": final, "best": best}))
     return json.loads(result.read_text())
 
 

@@ -51,6 +51,11 @@ def inner(function: F) -> F:
     return _compile_inner(function, _OPTIONS)
 
 
+def inlined(function: F) -> F:
+    """Like `inner`, for a function so short that passing its arguments would outweigh it."""
+    return _compile_inner(function, _OPTIONS | {"forceinline": True})
+
+
 def reduction(function: F) -> F:
     """Like `inner`, but sums may be reordered, which lets them use vector instructions."""
     return _compile_inner(function, _OPTIONS | {"fastmath": {"contract", "reassoc"}})

@@ -9,13 +9,13 @@ import math
 from numpy import float64
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, inner
+from surefoot.core.jit import as_int, inlined, inner
 from surefoot.core.network import HeadKind
 from surefoot.engines.compiled.layout import Network
 from surefoot.engines.compiled.simd import Pointer, at
 
 GAUSSIAN = HeadKind.GAUSSIAN.value
-INVERSE, OLD = 0, 1  # rows of `Network.variances`
+INVERSE, OLD, OLD_INVERSE = range(3)  # rows of `Network.variances`
 
 _UNIT_GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
@@ -36,7 +36,7 @@ def sample(heads: Array, new: Pointer, log_std: Pointer, noise: Pointer, action:
             action[head.action_at] = best - head.first
 
 
-@inner
+@inlined
 def log_softmax(heads: Array, new: Pointer) -> None:
     """Turn each categorical head's logits into log-probabilities, in place."""
     for h in range(len(heads)):
@@ -59,10 +59,11 @@ def prepare_variances(net: Network, old_log_std: Array) -> None:
     log_std = at(net.parameters, net.log_std_at)
     for j in range(len(old_log_std)):
         net.variances[INVERSE, j] = math.exp(-2 * float64(log_std[j]))
-        net.variances[OLD, j] = math.exp(2 * float64(old_log_std[j]))
+        net.variances[OLD_INVERSE, j] = math.exp(-2 * float64(old_log_std[j]))
+        net.variances[OLD, j] = 1 / net.variances[OLD_INVERSE, j]
 
 
-@inner
+@inlined
 def compare(
     net: Network, new: Pointer, old: Pointer, old_log_std: Pointer, action: Pointer
 ) -> tuple[float, float, float]:
@@ -78,8 +79,8 @@ def compare(
                 miss, old_miss = a - new[j], a - old[j]
                 shift = float64(new[j]) - old[j]
                 widening = float64(log_std[j]) - old_log_std[j]
-                log_ratio += (old_miss * old_miss / old_variance - miss * miss * inverse) / 2
-                log_ratio -= widening
+                old_distance = old_miss * old_miss * net.variances[OLD_INVERSE, j]
+                log_ratio += (old_distance - miss * miss * inverse) / 2 - widening
                 kl += widening + ((old_variance + shift * shift) * inverse - 1) / 2
                 entropy += log_std[j] + _UNIT_GAUSSIAN_ENTROPY
         else:
@@ -91,7 +92,7 @@ def compare(
     return log_ratio, kl, entropy
 
 
-@inner
+@inlined
 def differentiate(
     net: Network,
     new: Pointer,

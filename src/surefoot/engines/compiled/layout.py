@@ -177,7 +177,7 @@ class Network(NamedTuple):
     deltas: Array  # the loss's derivative by each activation
     zeros: Array  # a row as long as any
     one: Array
-    variances: Array  # (2, outputs), float64: 1 / σ² now, and σ² before the update
+    variances: Array  # (3, outputs), float64: 1 / σ² now, and σ² and 1 / σ² before the update
 
 
 def allocate(architecture: Architecture, flat: Array) -> Network:
@@ -197,5 +197,5 @@ def allocate(architecture: Architecture, flat: Array) -> Network:
         deltas=aligned_zeros(layout.block_size),
         zeros=aligned_zeros(int(layout.layers["pitch"].max())),
         one=np.ones(1, np.float32),
-        variances=np.zeros((2, architecture.outputs)),
+        variances=np.zeros((3, architecture.outputs)),
     )
