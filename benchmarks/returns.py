@@ -17,6 +17,10 @@ JOBS = {
     "ppo-walker": ("Walker2d-v5", sf.PPO(), {"steps": 500_000, "env_kwargs": WITH_POSITION}),
     "ppo-cartpole": ("CartPole-v1", sf.PPO(), {"steps": 50_000}),
     "ppo-pendulum": ("Pendulum-v1", sf.PPO(), {"steps": 200_000}),
+    "trpo-walker": ("Walker2d-v5", sf.TRPO(), {"steps": 500_000}),
+    "trpo-cartpole": ("CartPole-v1", sf.TRPO(), {"steps": 50_000}),
+    "pg-cartpole": ("CartPole-v1", sf.PolicyGradient(), {"steps": 100_000}),
+    "textbook-cartpole": ("CartPole-v1", sf.PPO(), {"steps": 100_000, "preset": "textbook"}),
 }
 FRESH = {"episodes": 20, "seed": 1_000}
 

@@ -14,7 +14,7 @@ from simulator import Recording
 import surefoot as sf
 
 HERE = Path(__file__).parent
-JOBS = {"ppo": (sf.PPO, {})}
+JOBS = {"ppo": (sf.PPO, {}), "trpo": (sf.TRPO, {"cg_max_steps": 25, "n_critic_updates": 20})}
 
 
 def seconds(*commands: list[object]) -> float:

@@ -8,8 +8,21 @@ from envs import Recorder, train, weights
 import surefoot as sf
 
 
-def test_cartpole():
-    run = train("CartPole-v1", steps=50_000, seed=1)
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        pytest.param(sf.PPO(), {}, id="ppo"),
+        pytest.param(sf.PPO(objective="fixed_kl", kl_coef=3), {}, id="fixed_kl"),
+        pytest.param(sf.PPO(objective="adaptive_kl"), {}, id="adaptive_kl"),
+        pytest.param(sf.PPO(), {"network": sf.MLP(shared_layers=(64, 64))}, id="trunk"),
+        pytest.param(sf.PPO(), {"preset": "textbook", "steps": 100_000}, id="textbook"),
+        pytest.param(sf.TRPO(), {}, id="trpo"),
+        pytest.param(sf.TRPO(line_search=False, sub_sampling_factor=4), {}, id="natural"),
+        pytest.param(sf.PolicyGradient(), {"steps": 100_000}, id="pg"),
+    ],
+)
+def test_cartpole(algorithm, settings):
+    run = train("CartPole-v1", algorithm, **{"steps": 50_000, "seed": 1} | settings)
     assert sf.evaluate(run.policy, episodes=20, seed=100).mean >= 475
 
 

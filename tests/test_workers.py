@@ -13,10 +13,14 @@ from envs import Constant, Faulty, train, weights
 import surefoot as sf
 
 
-@pytest.mark.parametrize("env", ["Walker2d-v5", "CartPole-v1"])
-def test_the_seed_alone_decides_the_weights(env):
+@pytest.mark.parametrize(
+    ("env", "algorithm"), [("Walker2d-v5", sf.PPO()), ("CartPole-v1", sf.TRPO(n_episodes=5))]
+)
+def test_the_seed_alone_decides_the_weights(env, algorithm):
     def trained(**settings):
-        return weights(train(env, steps=5000, n_envs=3, eval_episodes=2, **settings).policy)
+        return weights(
+            train(env, algorithm, steps=5000, n_envs=3, eval_episodes=2, **settings).policy
+        )
 
     alone = trained(seed=7)
     np.testing.assert_array_equal(trained(seed=7, workers=2), alone)

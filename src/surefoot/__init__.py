@@ -1,9 +1,9 @@
 """PPO and TRPO for Gymnasium, at close to the speed of the simulator alone.
 
-The names in `__all__` are the public interface. The modules below are not.
+The public interface is the names in `__all__`, here and in `surefoot.theory`.
 """
 
-from surefoot.algorithms import PPO
+from surefoot.algorithms import PPO, TRPO, PolicyGradient
 from surefoot.api import Run, evaluate, load, train
 from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
 from surefoot.core.network import MLP
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "PPO",
+    "TRPO",
     "EndEvent",
     "EnvError",
     "Evaluation",
@@ -31,6 +32,7 @@ __all__ = [
     "FileError",
     "Hook",
     "Policy",
+    "PolicyGradient",
     "RolloutEvent",
     "Run",
     "Schedule",

@@ -7,6 +7,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.kinds import SWITCH, choice, optional, real, whole
+from surefoot.core.network import MLP
 from surefoot.core.settings import Settings, setting
 from surefoot.engines.protocol import Batch, Engine, Minibatches
 from surefoot.maths.returns import generalized_advantages, td_errors
@@ -61,6 +62,9 @@ class Algorithm(Settings):
     normalize_advantage: bool = setting(
         default=True, kind=SWITCH, help="Standardise the advantages of each minibatch."
     )
+
+    def _check(self, network: MLP) -> None:
+        """Raise a `SettingError` if these settings cannot train such a network."""
 
     def _update(
         self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float

@@ -3,12 +3,20 @@
 import math
 from typing import NamedTuple
 
-from surefoot.algorithms.base import Algorithm, Experience, State, estimate, shuffled
-from surefoot.core.kinds import SWITCH, optional, real, whole
+from surefoot.algorithms.base import Experience, State, estimate, shuffled
+from surefoot.algorithms.first_order import FirstOrder
+from surefoot.core.errors import SettingError
+from surefoot.core.kinds import SWITCH, choice, optional, real, whole
 from surefoot.core.objective import Objective
-from surefoot.core.settings import setting
-from surefoot.engines.protocol import Batch, Engine, StepRule, combine
+from surefoot.core.settings import declarations, setting
+from surefoot.engines.protocol import Batch, Engine, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
+
+# β stays in this range, from which halving and doubling can always bring it back.
+MIN_KL_COEF, MAX_KL_COEF = 2.0**-30, 2.0**30
+
+_PENALTIES = ("fixed_kl", "adaptive_kl")
+_USED_BY = {"kl_coef": _PENALTIES, "adaptive_kl_target": ("adaptive_kl",)}
 
 
 class PPOReport(NamedTuple):
@@ -24,17 +32,27 @@ class PPOReport(NamedTuple):
     skipped_steps: int
     learning_rate: float
     clip_range: float
+    kl_coef: float
     ent_coef: float
 
 
-class PPO(Algorithm):
+def adapted_kl_coef(beta: float, kl: float, target: float) -> float:
+    """Halve β if KL < target / 1.5, and double it if KL > 1.5 target."""
+    if kl < target / 1.5:
+        return max(beta / 2, MIN_KL_COEF)
+    return min(beta * 2, MAX_KL_COEF) if kl > 1.5 * target else beta
+
+
+class PPO(FirstOrder):
     """Several epochs of Adam on each rollout, under an objective that keeps π near π_old."""
 
     _name = "ppo"
     _report = PPOReport
 
-    learning_rate: float | Schedule = setting(
-        default=Schedule(1e-3), kind=scheduled(real(0, 1e6)), help="Adam's step size."
+    objective: str = setting(
+        default="clipped",
+        kind=choice("clipped", "unclipped", *_PENALTIES),
+        help="The surrogate: clipped, unclipped, fixed_kl or adaptive_kl.",
     )
     batch_size: int | None = setting(
         default=256,
@@ -47,19 +65,20 @@ class PPO(Algorithm):
         kind=scheduled(real(0, above=True)),
         help="The clipped objective's epsilon: how far the probability ratio may leave 1.",
     )
+    kl_coef: float = setting(
+        default=1.0,
+        kind=real(0, 1e9, above=True),
+        help="Beta: the weight of the fixed_kl penalty, or the first weight of adaptive_kl.",
+    )
+    adaptive_kl_target: float = setting(
+        default=0.01,
+        kind=real(0, above=True),
+        help="The KL per update that the adaptive_kl objective steers beta towards.",
+    )
     clip_range_vf: float | Schedule | None = setting(
         default=None,
         kind=optional(scheduled(real(0, above=True))),
         help="How far the value may move in one update, in the critic's (scaled) units.",
-    )
-    ent_coef: float | Schedule = setting(
-        default=0.0, kind=scheduled(real(0)), help="Weight of the entropy bonus."
-    )
-    vf_coef: float = setting(default=0.5, kind=real(0), help="Weight of the value loss.")
-    max_grad_norm: float | None = setting(
-        default=0.5,
-        kind=optional(real(0, above=True)),
-        help="A longer gradient is scaled down to this norm.",
     )
     target_kl: float | None = setting(
         default=None,
@@ -70,10 +89,21 @@ class PPO(Algorithm):
         default=True, kind=SWITCH, help="Estimate the advantages again before each epoch."
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, users in _USED_BY.items():
+            changed = getattr(self, name) != declarations(PPO)[name].default
+            if changed and self.objective not in users:
+                raise SettingError(
+                    f"{name} has no effect on the {self.objective} objective. Remove it, or set "
+                    f"objective to {' or '.join(users)}."
+                )
+
     def _update(
         self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float
     ) -> PPOReport:
-        objective, rule = self._objective(progress), self._step_rule(progress)
+        objective = self._objective(state, progress)
+        rule = self._step_rule(progress)._replace(max_kl=1.5 * (self.target_kl or math.inf))
         epochs = []
         for epoch in range(self.n_epochs):
             if self.recompute_advantage and epoch > 0:
@@ -85,8 +115,11 @@ class PPO(Algorithm):
                 break
 
         during, after = combine(epochs), engine.actor_losses(batch, objective)
+        if self.objective == "adaptive_kl":
+            beta = adapted_kl_coef(objective.kl_coef, after.kl, self.adaptive_kl_target)
+            state.coefficients["kl_coef"] = beta
         return PPOReport(
-            policy_loss=-during.losses.surrogate,
+            policy_loss=objective.kl_coef * during.losses.kl - during.losses.surrogate,
             value_loss=during.losses.value_loss,
             entropy=after.entropy,
             kl=after.kl,
@@ -95,20 +128,17 @@ class PPO(Algorithm):
             gradient_steps=during.steps,
             skipped_steps=during.skipped,
             learning_rate=rule.actor_rate,
-            clip_range=objective.clip_range,
+            clip_range=objective.clip_range if self.objective == "clipped" else math.nan,
+            kl_coef=objective.kl_coef,
             ent_coef=objective.ent_coef,
         )
 
-    def _objective(self, progress: float) -> Objective:
-        return Objective(
-            clip_range=value_at(self.clip_range, progress),
-            ent_coef=value_at(self.ent_coef, progress),
-            vf_coef=self.vf_coef,
-            clip_range_vf=value_at(self.clip_range_vf or math.inf, progress),
-            normalize_advantage=self.normalize_advantage,
+    def _objective(self, state: State, progress: float) -> Objective:
+        plain = self._plain_objective(progress)._replace(
+            clip_range_vf=value_at(self.clip_range_vf or math.inf, progress)
         )
-
-    def _step_rule(self, progress: float) -> StepRule:
-        rate = value_at(self.learning_rate, progress)
-        max_kl = 1.5 * (self.target_kl or math.inf)
-        return StepRule(rate, rate, self.max_grad_norm or math.inf, max_kl)
+        if self.objective == "clipped":
+            return plain._replace(clip_range=value_at(self.clip_range, progress))
+        if self.objective in _PENALTIES:
+            return plain._replace(kl_coef=state.coefficients.get("kl_coef", self.kl_coef))
+        return plain

@@ -40,7 +40,7 @@ def train(
     env
         A Gymnasium id, such as Walker2d-v5. package:Name-v0 imports the package first.
     algo
-        The algorithm: ppo. [default: ppo]
+        The algorithm: ppo, trpo or pg. [default: ppo]
     out
         The run folder. [default: a new one under runs/]
     overwrite

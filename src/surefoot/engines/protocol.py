@@ -1,7 +1,7 @@
 """What an algorithm may ask of an engine. Arrays are float32 and parameters are unpadded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from surefoot.core.arrays import Array
@@ -79,6 +79,12 @@ class Engine(Protocol):
     def parameters(self) -> Array:
         """A copy of all parameters, as the architecture's flat vector."""
 
+    def actor_parameters(self) -> Array:
+        """A copy of the leading `architecture.actor_size` parameters."""
+
+    def set_actor_parameters(self, parameters: Array) -> None:
+        """Replace those, holding log σ within its bounds."""
+
     def adam_state(self) -> AdamState:
         """A copy of the optimiser's state."""
 
@@ -90,6 +96,18 @@ class Engine(Protocol):
 
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
         """The actor's terms of the loss over the whole batch. The critic is not run."""
+
+    def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
+        """The same terms, and their loss's gradient by the parameters of a separate actor."""
+
+    def fisher_product(self, observations: Array) -> Callable[[Array], Array]:
+        """v -> H v, with H the Hessian of the mean KL over these states, for a separate actor.
+
+        The function holds until the actor's parameters change.
+        """
+
+    def critic_epoch(self, batch: Batch, minibatches: Minibatches, rate: float) -> EpochReport:
+        """One Adam step down a separate critic's squared error for each minibatch."""
 
     def epoch(
         self, batch: Batch, minibatches: Minibatches, objective: Objective, rule: StepRule

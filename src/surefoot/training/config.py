@@ -97,15 +97,17 @@ def resolve(run: Mapping[str, Any], algorithm: Algorithm, network: MLP) -> Confi
         raise SettingError(f"network must be settings such as surefoot.MLP(), not {network!r}.")
     preset = PRESETS[RunSettings(**run).preset]
     mixed = preset.settings_for(algorithm._name)
-    if network.shared_layers:
-        mixed |= {"actor_layers": (), "critic_layers": ()}
+    if network.shared_layers:  # What a preset says of separate networks does not apply.
+        mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
     mixed |= dict(run) | settings.given(algorithm) | settings.given(network)
 
     resolved_run = RunSettings(**settings.belonging_to(RunSettings, mixed))
     if mixed.get("n_steps") is None:
         mixed["n_steps"] = math.ceil(preset.rollout_steps[algorithm._name] / resolved_run.n_envs)
-    return Config(
+    config = Config(
         resolved_run,
         type(algorithm)(**settings.belonging_to(type(algorithm), mixed)),
         MLP(**settings.belonging_to(MLP, mixed)),
     )
+    config.algorithm._check(config.network)
+    return config

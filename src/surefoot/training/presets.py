@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from surefoot.algorithms import ALGORITHMS
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -11,7 +13,7 @@ class Preset:
     `rollout_steps` is the number of steps in one update, over all environments.
     """
 
-    rollout_steps: dict[str, int] = field(default_factory=dict)
+    rollout_steps: dict[str, int]
     common: dict[str, Any] = field(default_factory=dict)
     by_algorithm: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -20,9 +22,11 @@ class Preset:
 
 
 # The named recipes spell out every value that tuning could move, so they outlast the defaults.
+_PAPER_LOSS = {"learning_rate": 3e-4, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
 _PAPER = Preset(
-    rollout_steps={"ppo": 2048},
+    rollout_steps=dict.fromkeys(ALGORITHMS, 2048),
     common={
+        "n_envs": 8,
         "actor_layers": (64, 64),
         "critic_layers": (64, 64),
         "activation": "tanh",
@@ -36,23 +40,62 @@ _PAPER = Preset(
     },
     by_algorithm={
         "ppo": {
-            "learning_rate": 3e-4,
+            **_PAPER_LOSS,
             "batch_size": 64,
             "n_epochs": 10,
             "clip_range": 0.2,
-            "ent_coef": 0.0,
-            "vf_coef": 0.5,
-            "max_grad_norm": 0.5,
             "target_kl": None,
             "recompute_advantage": False,
         },
+        "trpo": {
+            "target_kl": 0.01,
+            "cg_max_steps": 10,
+            "cg_damping": 0.1,
+            "sub_sampling_factor": 1,
+            "line_search_shrinking_factor": 0.8,
+            "learning_rate": 1e-3,
+            "batch_size": 128,
+            "n_critic_updates": 10,
+        },
+        "pg": _PAPER_LOSS,
     },
 )
 
 _RAW = {"norm_obs": False, "norm_reward": False, "rescale_actions": False}
 
+_TEXTBOOK_LOSS = {
+    "learning_rate": 1e-3,
+    "critic_learning_rate": 1e-2,
+    "ent_coef": 0.0,
+    "vf_coef": 1.0,
+    "max_grad_norm": None,
+}
+_TEXTBOOK = Preset(
+    rollout_steps=dict.fromkeys(ALGORITHMS, 10_000),  # only reached if an episode is that long
+    common={
+        **_RAW,
+        "n_envs": 1,
+        "n_episodes": 1,
+        "actor_layers": (128,),
+        "critic_layers": (128,),
+        "activation": "relu",
+        "log_std_init": 0.0,
+        "gamma": 0.98,
+        "gae_lambda": 0.95,
+        "critic_target": "one_step",
+        "normalize_advantage": False,
+    },
+    by_algorithm={
+        "ppo": _PAPER.by_algorithm["ppo"] | _TEXTBOOK_LOSS | {"batch_size": None},
+        "trpo": _PAPER.by_algorithm["trpo"]
+        | {"target_kl": 1e-3, "learning_rate": 1e-2, "batch_size": None},
+        "pg": _TEXTBOOK_LOSS,
+    },
+)
+
 PRESETS = {
-    "default": Preset(rollout_steps={"ppo": 2048}),
+    "default": Preset(rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64}),
     "paper": _PAPER,
     "sb3": replace(_PAPER, common=_PAPER.common | _RAW),
+    "textbook": _TEXTBOOK,
 }

@@ -1,15 +1,17 @@
 """The `Engine` protocol on top of the kernels."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.network import Architecture
+from surefoot.core.network import MAX_LOG_STD, MIN_LOG_STD, Architecture
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.adam import Moments, run_epoch
+from surefoot.engines.compiled.fisher import cache_activations, fisher_product
 from surefoot.engines.compiled.inference import forward
-from surefoot.engines.compiled.layout import aligned_zeros, allocate, layout_of
+from surefoot.engines.compiled.layout import BLOCK, aligned_zeros, allocate, layout_of, padded
 from surefoot.engines.compiled.loss import loss_and_gradient
 from surefoot.engines.protocol import (
     AdamState,
@@ -28,7 +30,9 @@ class CompiledEngine:
     def __init__(self, architecture: Architecture, parameters: Array) -> None:
         self.architecture = architecture
         self._net = net = allocate(architecture, parameters)
-        self._positions = layout_of(architecture).positions
+        self._layout = layout_of(architecture)
+        self._actor_positions = self._layout.positions[: architecture.actor_size]
+        self._log_std = net.parameters[net.log_std_at : net.log_std_at + architecture.outputs]
         size = len(net.parameters)
         self._moments = Moments(aligned_zeros(size), aligned_zeros(size), np.zeros(1, np.int64))
         self._all_layers = (0, len(net.layers))
@@ -37,6 +41,13 @@ class CompiledEngine:
 
     def parameters(self) -> Array:
         return self._unpadded(self._net.parameters)
+
+    def actor_parameters(self) -> Array:
+        return self._net.parameters.take(self._actor_positions)
+
+    def set_actor_parameters(self, parameters: Array) -> None:
+        self._net.parameters[self._actor_positions] = parameters
+        self._log_std.clip(MIN_LOG_STD, MAX_LOG_STD, out=self._log_std)
 
     def adam_state(self) -> AdamState:
         first, second, steps = self._moments
@@ -48,11 +59,33 @@ class CompiledEngine:
     def distribution(self, observations: Array) -> Distribution:
         net = self._net
         outputs = self._forward(observations, net.actor_first, net.critic_first)
-        log_std = net.parameters[net.log_std_at : net.log_std_at + self.architecture.outputs]
-        return Distribution(outputs, log_std.copy())
+        return Distribution(outputs, self._log_std.copy())
 
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
         return self._losses(batch, objective, self._actor_layers, backward=False)
+
+    def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
+        assert not self.architecture.trunk
+        losses = self._losses(batch, objective, self._actor_layers, backward=True)
+        return losses, self._net.gradient.take(self._actor_positions)
+
+    def fisher_product(self, observations: Array) -> Callable[[Array], Array]:
+        assert not self.architecture.trunk
+        net, count = self._net, len(observations)
+        block_size = net.layers[net.critic_first]["output_at"]  # the critic's part is not needed
+        cache = aligned_zeros(math.ceil(count / BLOCK) * block_size).reshape(-1, block_size)
+        cache_activations(net, self._checked_observations(observations), cache)
+
+        def multiply(direction: Array) -> Array:
+            fisher_product(net, cache, count, padded(self._layout, direction))
+            return net.gradient.take(self._actor_positions)
+
+        return multiply
+
+    def critic_epoch(self, batch: Batch, minibatches: Minibatches, rate: float) -> EpochReport:
+        assert not self.architecture.trunk
+        regression, rule = Objective(vf_coef=1.0), StepRule(0.0, rate)
+        return self._epoch(batch, minibatches, regression, rule, self._critic_layers)
 
     def loss_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
         """The loss's terms and its gradient by every parameter, over the whole batch."""
@@ -65,7 +98,7 @@ class CompiledEngine:
         return self._epoch(batch, minibatches, objective, rule, self._all_layers)
 
     def _unpadded(self, buffer: Array) -> Array:
-        return buffer.take(self._positions)
+        return buffer.take(self._layout.positions)
 
     def _forward(self, observations: Array, first: int, last: int) -> Array:
         width = self._net.layers[last - 1]["outputs"]

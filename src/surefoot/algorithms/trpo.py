@@ -1,0 +1,166 @@
+"""Trust region policy optimisation (Schulman et al. 2015, arXiv 1502.05477)."""
+
+import math
+from typing import NamedTuple
+
+from surefoot.algorithms.base import Algorithm, Experience, State, shuffled
+from surefoot.algorithms.first_order import RATE
+from surefoot.core.arrays import Array
+from surefoot.core.errors import SettingError
+from surefoot.core.kinds import SWITCH, optional, real, whole
+from surefoot.core.network import MLP
+from surefoot.core.objective import Objective
+from surefoot.core.settings import setting
+from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, combine
+from surefoot.maths.schedules import Schedule, scheduled, value_at
+from surefoot.maths.trust_region import (
+    Multiply,
+    backtrack,
+    conjugate_gradient,
+    dot,
+    scale_to_trust_region,
+)
+
+
+class ActorStep(NamedTuple):
+    """What the trust-region step did. A rejected one changed nothing."""
+
+    losses: Losses
+    expected_improvement: float
+    actual_improvement: float
+    backtracks: int
+    rejected: bool
+    cg_residual: float
+
+
+class TRPOReport(NamedTuple):
+    """One update. `kl` is the KL reached, and `target_kl` the δ that bounded it."""
+
+    policy_loss: float
+    value_loss: float
+    entropy: float
+    kl: float
+    target_kl: float
+    expected_improvement: float
+    actual_improvement: float
+    backtracks: int
+    rejected: int
+    cg_residual: float
+    gradient_steps: int
+    skipped_steps: int
+    learning_rate: float
+
+
+class TRPO(Algorithm):
+    """The step that most raises mean(r Â) while the mean KL stays within δ."""
+
+    _name = "trpo"
+    _report = TRPOReport
+
+    target_kl: float | Schedule = setting(
+        default=0.01,
+        kind=scheduled(real(0, above=True)),
+        help="Delta: the most mean KL that one update may reach.",
+    )
+    cg_max_steps: int = setting(
+        default=20, kind=whole(1, 10**6), help="Conjugate gradient iterations."
+    )
+    cg_damping: float = setting(
+        default=0.1, kind=real(0), help="Added to the diagonal of the Fisher matrix."
+    )
+    sub_sampling_factor: int = setting(
+        default=1, kind=whole(1, 10**9), help="Fisher products use every n-th state."
+    )
+    line_search: bool = setting(
+        default=True,
+        kind=SWITCH,
+        help="Check each step and shrink it if need be. Off, this is the natural policy gradient.",
+    )
+    line_search_shrinking_factor: float = setting(
+        default=0.8, kind=real(0, 0.999, above=True), help="What a refused step is multiplied by."
+    )
+    line_search_max_iter: int = setting(
+        default=10, kind=whole(1, 10**4), help="Steps to try before leaving the actor as it was."
+    )
+    learning_rate: float | Schedule = setting(
+        default=1e-3, kind=RATE, help="Adam's step size for the critic."
+    )
+    batch_size: int | None = setting(
+        default=128,
+        kind=optional(whole(1, 10**9)),
+        help="Samples in one of the critic's minibatches. With none, the whole rollout.",
+    )
+    n_critic_updates: int = setting(
+        default=10, kind=whole(1, 10**6), help="The critic's passes over each rollout."
+    )
+
+    def _check(self, network: MLP) -> None:
+        if network.shared_layers:
+            raise SettingError(
+                "TRPO cannot use a shared trunk: fitting the critic would move the policy after "
+                "its KL was checked. Remove shared_layers, or use PPO."
+            )
+
+    def _update(
+        self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float
+    ) -> TRPOReport:
+        delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
+        actor = self._trust_region_step(engine, batch, delta)
+        critic = self._fit_critic(engine, batch, state, rate)
+        return TRPOReport(
+            policy_loss=-actor.losses.surrogate,
+            value_loss=critic.losses.value_loss,
+            entropy=actor.losses.entropy,
+            kl=actor.losses.kl,
+            target_kl=delta,
+            expected_improvement=actor.expected_improvement,
+            actual_improvement=actor.actual_improvement,
+            backtracks=actor.backtracks,
+            rejected=int(actor.rejected),
+            cg_residual=actor.cg_residual,
+            gradient_steps=critic.steps,
+            skipped_steps=critic.skipped,
+            learning_rate=rate,
+        )
+
+    def _trust_region_step(self, engine: Engine, batch: Batch, delta: float) -> ActorStep:
+        surrogate = Objective(normalize_advantage=self.normalize_advantage)
+        before, loss_gradient = engine.actor_gradient(batch, surrogate)
+        gradient, fisher = -loss_gradient, self._damped_fisher(engine, batch)
+        direction, residual = conjugate_gradient(fisher, gradient, max_steps=self.cg_max_steps)
+        full_step = scale_to_trust_region(direction, fisher, delta)
+        unchanged = ActorStep(before._replace(kl=0.0), 0.0, 0.0, 0, True, residual)
+        if full_step is None:
+            return unchanged
+
+        old, after = engine.actor_parameters(), before
+
+        def accept(fraction: float) -> bool:
+            nonlocal after
+            engine.set_actor_parameters(old + fraction * full_step)
+            after = engine.actor_losses(batch, surrogate)
+            safe = after.kl <= delta and after.surrogate > before.surrogate
+            return all(map(math.isfinite, after)) and (safe or not self.line_search)
+
+        shrink = self.line_search_shrinking_factor
+        tries = self.line_search_max_iter if self.line_search else 1
+        backtracks = backtrack(accept, shrink=shrink, max_tries=tries)
+        if backtracks is None:
+            engine.set_actor_parameters(old)
+            return unchanged._replace(backtracks=tries)
+        expected = shrink**backtracks * dot(gradient, full_step)
+        actual = after.surrogate - before.surrogate
+        return ActorStep(after, expected, actual, backtracks, False, residual)
+
+    def _damped_fisher(self, engine: Engine, batch: Batch) -> Multiply:
+        fisher = engine.fisher_product(batch.observations[:: self.sub_sampling_factor])
+
+        def multiply(v: Array) -> Array:
+            return fisher(v) + self.cg_damping * v
+
+        return multiply
+
+    def _fit_critic(self, engine: Engine, batch: Batch, state: State, rate: float) -> EpochReport:
+        count, passes = len(batch.targets), range(self.n_critic_updates)
+        orders = (shuffled(count, self.batch_size, state.rng) for _ in passes)
+        return combine([engine.critic_epoch(batch, minibatches, rate) for minibatches in orders])

@@ -1,0 +1,89 @@
+"""Products with the Fisher matrix, the Hessian of the mean KL(π_old ‖ π) at θ_old.
+
+There the Hessian is mean(Jᵀ M J), with J the Jacobian of the distribution's parameters and M the
+KL's Hessian in those. So a product is one forward-mode pass, M, and one backward pass.
+"""
+
+import math
+
+from surefoot.core.arrays import Array
+from surefoot.core.jit import as_int, inner, kernel
+from surefoot.engines.compiled.activations import multiply_by_slope
+from surefoot.engines.compiled.dense import (
+    bias_of,
+    dense_backward,
+    dense_forward,
+    inputs_of,
+    outputs_of,
+    transpose_weights,
+    weights_of,
+)
+from surefoot.engines.compiled.heads import GAUSSIAN, INVERSE, log_softmax, prepare_variances
+from surefoot.engines.compiled.layout import BLOCK, DISCARD, Network
+from surefoot.engines.compiled.matrix import copy, product
+from surefoot.engines.compiled.simd import Pointer, at
+
+
+@kernel
+def cache_activations(net: Network, observations: Array, cache: Array) -> None:
+    """Fill each row of `cache` with one block of the actor's activations."""
+    count, width = observations.shape
+    last = net.layers[net.critic_first - 1]
+    for index in range(len(cache)):
+        block, rows = at(cache, index * cache.shape[1]), min(BLOCK, count - index * BLOCK)
+        copy(block, at(observations, index * BLOCK * width), rows * width)
+        dense_forward(net.layers, as_int(0), net.critic_first, net.parameters, block, rows)
+        for i in range(rows):
+            log_softmax(net.heads, at(block, last.output_at + i * last.pitch))
+
+
+@inner
+def tangent_forward(net: Network, direction: Array, block: Pointer, rows: int) -> None:
+    """J v: how each layer's output moves along `direction`. Ẏ = f'(Z) (X Ẇ + ḃ + Ẋ W)."""
+    tangents = at(net.deltas, 0)
+    for index in range(net.critic_first):
+        layer = net.layers[index]
+        dy, columns, depth = outputs_of(layer, tangents), layer.columns, layer.inputs
+        dw, db = weights_of(layer, direction), bias_of(layer, direction)
+        product(dy, db, inputs_of(layer, block), dw, rows, columns, depth)
+        if layer.input_gradient != DISCARD:
+            dx, w = inputs_of(layer, tangents), weights_of(layer, net.parameters)
+            product(dy, dy, dx, w, rows, columns, depth)
+        y = outputs_of(layer, block)
+        multiply_by_slope(layer.activation, dy.data, y.data, rows * layer.pitch)
+
+
+@inner
+def apply_metric(net: Network, block: Pointer, rows: int, share: float) -> None:
+    """M: 1 / σ² for a mean, and diag(p) - p pᵀ for logits. Each sample weighs `share`."""
+    layer = net.layers[net.critic_first - 1]
+    for i in range(rows):
+        outputs = at(block, layer.output_at + i * layer.pitch)
+        tangent = at(net.deltas, layer.output_at + i * layer.pitch)
+        for h in range(len(net.heads)):
+            head = net.heads[h]
+            if head.kind == GAUSSIAN:
+                for j in range(head.first, head.last):
+                    tangent[j] *= share * net.variances[INVERSE, j]
+            else:
+                expected = 0.0
+                for j in range(head.first, head.last):
+                    expected += math.exp(outputs[j]) * tangent[j]
+                for j in range(head.first, head.last):
+                    tangent[j] = share * math.exp(outputs[j]) * (tangent[j] - expected)
+
+
+@kernel
+def fisher_product(net: Network, cache: Array, count: int, direction: Array) -> None:
+    """Put H · `direction` in `net.gradient`, over the `count` states in `cache`."""
+    first, last, outputs = as_int(0), net.critic_first, net.variances.shape[1]
+    prepare_variances(net, net.parameters[net.log_std_at : net.log_std_at + outputs])
+    transpose_weights(net, first, last)
+    for index in range(len(cache)):
+        block, rows = at(cache, index * cache.shape[1]), min(BLOCK, count - index * BLOCK)
+        tangent_forward(net, direction, block, rows)
+        apply_metric(net, block, rows, 1 / count)
+        dense_backward(net, first, last, block, rows, index > 0)
+    # log σ is the same in every state. Its curvature is 2, and it is orthogonal to the mean.
+    for j in range(net.log_std_at, net.log_std_at + outputs):
+        net.gradient[j] = 2 * direction[j]
