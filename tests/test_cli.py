@@ -96,6 +96,13 @@ def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path)
         ("train CartPole-v1 --config c.toml", "steps = 500k", "not valid TOML.*line 1"),
         ("train CartPole-v1 --config c.toml", "[ppo]\ngamma = 1", "no sections"),
         ("train CartPole-v1 --config c.toml", "format_version = 2", "Upgrade"),
+        ("train CartPole-v1 --algo trpo --shared-layers 64", "", "shared trunk.*use PPO"),
+        ("train CartPole-v1 --algo trpo --clip-range 0.1", "", "setting of ppo, not of trpo"),
+        ("train CartPole-v1 --kl-coef 3", "", "no effect on the clipped objective"),
+        ("train CartPole-v1 --shared-layers 8 --critic-learning-rate 0.1", "", "separate critic"),
+        ("bound Pendulum-v1", "", "must be Discrete.*Box observations"),
+        ("bound FrozenLake-v1 --gamma 1", "", "gamma must be"),
+        ("bound FrozenLake-v1 --out plot.txt", "", "must end in one of .png"),
         ("eval missing", "", "missing does not exist"),
         ("eval .", "", "holds no best.safetensors"),
         ("eval c.toml", "gamma = 1", "not a policy file"),
@@ -141,3 +148,27 @@ def test_ctrl_c_saves_the_run_and_ends_the_workers():
     assert "Traceback" not in error
     assert not any(worker.is_running() for worker in workers)
     assert sf.load("run/last.safetensors").env_id == "CartPole-v1"
+
+
+@pytest.mark.parametrize("algo", ["ppo", "trpo", "pg"])
+@pytest.mark.parametrize("preset", ["default", "paper", "sb3", "textbook"])
+def test_every_algorithm_and_preset_repeats_from_its_config(algo, preset, tmp_path):
+    flags = ["--algo", algo, "--preset", preset, "--out", "first"]
+    assert main(["train", "CartPole-v1", *QUICK, *flags]) == 0
+    assert main(["train", "--config", "first/config.toml", "--out", "second"]) == 0
+    first, second = (tmp_path / name / "last.safetensors" for name in ("first", "second"))
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_bound_prints_both_rules_and_draws(tmp_path, capsys):
+    flags = ["--gamma", "0.9", "--iterations", "3", "--env-kwargs", '{"is_slippery": false}']
+    assert main(["bound", "FrozenLake-v1", *flags, "--out", "plots/bound.svg"]) == 0
+    output = capsys.readouterr().out
+    assert f"and {0.9**5:.6g} at best" in output  # the goal is six steps away
+    mdp = sf.theory.FiniteMDP.from_env(
+        "FrozenLake-v1", gamma=0.9, env_kwargs={"is_slippery": False}
+    )
+    printed = [float(line.split()[1]) for line in output.splitlines() if line.startswith("   3")]
+    rules = ("penalty", "constraint")
+    assert printed == pytest.approx([sf.theory.improve(mdp, r)[2].bound.J for r in rules])
+    assert "the peak of M" in (tmp_path / "plots/bound.svg").read_text(encoding="utf-8")

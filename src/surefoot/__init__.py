@@ -3,6 +3,7 @@
 The public interface is the names in `__all__`, here and in `surefoot.theory`.
 """
 
+from surefoot import theory
 from surefoot.algorithms import PPO, TRPO, PolicyGradient
 from surefoot.api import Run, evaluate, load, train
 from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
@@ -42,5 +43,6 @@ __all__ = [
     "UpdateEvent",
     "evaluate",
     "load",
+    "theory",
     "train",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Parameter
 
+from surefoot.cli.bound import bound
 from surefoot.cli.evaluate import evaluate
 from surefoot.cli.train import train
 from surefoot.core.errors import SurefootError
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     app.command(train)
     app.command(evaluate, name="eval")
+    app.command(bound)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
