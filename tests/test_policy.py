@@ -172,3 +172,14 @@ def test_a_full_disk_leaves_the_last_good_file(policy, saved, monkeypatch):
         other.save(saved)
     assert list(saved.parent.iterdir()) == [saved]
     np.testing.assert_array_equal(weights(sf.load(saved)), weights(policy))
+
+
+@pytest.mark.parametrize("gravity", [np.array(5.0), {1: 5.0}], ids=str)
+def test_kwargs_that_json_would_change_are_not_recorded(gravity):
+    gym.register("AnyKwargs-v0", lambda g: Constant())
+    try:
+        policy = train("AnyKwargs-v0", env_kwargs={"g": gravity}, steps=5).policy
+    finally:
+        del gym.registry["AnyKwargs-v0"]
+    with pytest.raises(sf.SettingError, match="does not name its environment"):
+        sf.evaluate(policy)

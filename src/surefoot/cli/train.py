@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from surefoot.core.files import as_path, writing
 from surefoot.core.kinds import choice
 from surefoot.core.network import MLP
 from surefoot.core.settings import belonging_to, declarations
+from surefoot.report.text import printable
 from surefoot.training.config import RunSettings
 from surefoot.training.config_file import read_config
 
@@ -57,7 +59,7 @@ def train(
     _refuse_unknown(given, name)
     if not isinstance(env, str):
         raise SettingError("Name an environment, as in: surefoot train Walker2d-v5")
-    api.train(
+    run = api.train(
         env,
         ALGORITHMS[name](**belonging_to(ALGORITHMS[name], given)),
         network=MLP(**belonging_to(MLP, given)),
@@ -66,6 +68,9 @@ def train(
         verbose=not quiet,
         **belonging_to(RunSettings, given),
     )
+    if not quiet:
+        words = ["surefoot", "eval", str(run.out), *(["--env", env] if ":" in env else [])]
+        print(printable(f"Score it on fresh episodes with: {shlex.join(words)}"))
 
 
 _own = list(inspect.signature(train).parameters.values())[:-1]

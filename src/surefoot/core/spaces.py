@@ -67,6 +67,10 @@ class _Layout:
             )
         self.space = rebuild(describe(space))  # a copy, without the environment's generator
 
+    def accepts(self, space: Space[Any]) -> bool:
+        """Whether a policy made for this layout can work with `space`."""
+        return bool(space == self.space)
+
 
 class ObservationLayout(_Layout):
     """A Box is flattened. A Discrete is one-hot."""
@@ -79,7 +83,7 @@ class ObservationLayout(_Layout):
         """Whether observations from `space` can be read the same way."""
         if isinstance(self.space, Box):
             return isinstance(space, Box) and space.shape == self.shape
-        return bool(space == self.space)
+        return super().accepts(space)
 
     def fault(self, observation: Array) -> str | None:
         """What is wrong with a float64 observation, as the end of a sentence."""
@@ -120,7 +124,7 @@ class ActionLayout(_Layout):
             return np.allclose(space.low.ravel(), self.low) and np.allclose(
                 space.high.ravel(), self.high
             )
-        return bool(space == self.space)
+        return super().accepts(space)
 
     def cast(self, mapped: Array) -> Array:
         """Mapped float64 actions in the space's own type."""

@@ -52,12 +52,9 @@ class Source:
     @property
     def name(self) -> EnvName | None:
         """The id and kwargs, if a file can hold them."""
-        if not isinstance(self.env, str):
-            return None
-        try:
+        if isinstance(self.env, str) and _is_json(self.kwargs):
             return EnvName(self.env, json.loads(json.dumps(self.kwargs)))
-        except (TypeError, ValueError):
-            return None
+        return None
 
     def make(self) -> Env:
         """A new environment, or the instance."""
@@ -100,9 +97,11 @@ def probe(source: Source, *, needs_copies: bool) -> tuple[gym.Space[Any], gym.Sp
 
 def check_fit(contents: Contents, source: Source, spaces: tuple[Any, Any]) -> None:
     """Refuse an environment whose observation and action `spaces` are not the policy's."""
-    roles = {"observation": contents.observations, "action": contents.actions}
-    for (role, layout), space in zip(roles.items(), spaces, strict=True):
-        if not layout.accepts(space):  # type: ignore[attr-defined]
+    for role, layout, space in (
+        ("observation", contents.observations, spaces[0]),
+        ("action", contents.actions, spaces[1]),
+    ):
+        if not layout.accepts(space):
             raise EnvError(
                 f"The policy's {role} space is {_brief(layout.space)}, but {source.label} has "
                 f"{_brief(space)}. Use the environment and env_kwargs that it was trained with."
@@ -119,6 +118,15 @@ def failure(what: str, error: Exception) -> EnvError:
 def old_api(what: str) -> EnvError:
     """The error for an environment that is written for the old Gym."""
     return EnvError(f"{what}. {_NEW_API}")
+
+
+def _is_json(value: object) -> bool:
+    """Whether JSON gives the value back, tuples as lists. It would turn a key 1 into "1"."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return value is None or isinstance(value, str | int | float)
 
 
 def _brief(space: gym.Space[Any]) -> str:
@@ -157,8 +165,9 @@ def _advice(env_id: str, kwargs: dict[str, Any], error: Exception) -> str:
     if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
         return "For an id that another package registers, write package:Name-v0."
     if spec := gym.registry.get(env_id):
-        family = (s for s in gym.registry.values() if s.id.startswith(env_id.rsplit("-v", 1)[0]))
-        newest = max((s for s in family if s.name == spec.name), key=lambda s: s.version or 0)
+        name = spec.namespace, spec.name
+        family = (other for other in gym.registry.values() if (other.namespace, other.name) == name)
+        newest = max(family, key=lambda other: other.version or 0)
         if newest is not spec:
             return f"The current version is {newest.id}."
     return f"Check env_kwargs: {kwargs}." if kwargs else ""
