@@ -1,7 +1,5 @@
 """`python -m surefoot`."""
 
-import sys
+from surefoot.cli import run
 
-from surefoot.cli import main
-
-sys.exit(main())
+run()

@@ -8,7 +8,7 @@ from surefoot.algorithms.first_order import FirstOrder
 from surefoot.core.errors import SettingError
 from surefoot.core.kinds import SWITCH, choice, optional, real, whole
 from surefoot.core.objective import Objective
-from surefoot.core.settings import declarations, setting
+from surefoot.core.settings import declarations, inherited, setting
 from surefoot.engines.protocol import Batch, Engine, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
@@ -49,6 +49,8 @@ class PPO(FirstOrder):
     _name = "ppo"
     _report = PPOReport
 
+    gae_lambda: float = inherited(FirstOrder, "gae_lambda", default=0.9)
+    learning_rate: float | Schedule = inherited(FirstOrder, "learning_rate", default=Schedule(5e-4))
     objective: str = setting(
         default="clipped",
         kind=choice("clipped", "unclipped", *_PENALTIES),

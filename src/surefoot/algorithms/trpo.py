@@ -10,7 +10,7 @@ from surefoot.core.errors import SettingError
 from surefoot.core.kinds import SWITCH, optional, real, whole
 from surefoot.core.network import MLP
 from surefoot.core.objective import Objective
-from surefoot.core.settings import setting
+from surefoot.core.settings import inherited, setting
 from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 from surefoot.maths.trust_region import (
@@ -57,13 +57,14 @@ class TRPO(Algorithm):
     _name = "trpo"
     _report = TRPOReport
 
+    gamma: float = inherited(Algorithm, "gamma", default=0.995)
     target_kl: float | Schedule = setting(
-        default=0.01,
+        default=Schedule(0.02, 0.005),
         kind=scheduled(real(0, above=True)),
         help="Delta: the most mean KL that one update may reach.",
     )
     cg_max_steps: int = setting(
-        default=20, kind=whole(1, 10**6), help="Conjugate gradient iterations."
+        default=25, kind=whole(1, 10**6), help="Conjugate gradient iterations."
     )
     cg_damping: float = setting(
         default=0.1, kind=real(0), help="Added to the diagonal of the Fisher matrix."

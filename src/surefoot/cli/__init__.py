@@ -1,11 +1,12 @@
 """The command line."""
 
+import gc
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -14,6 +15,13 @@ from surefoot.cli.evaluate import evaluate
 from surefoot.cli.train import train
 from surefoot.core.errors import SurefootError
 from surefoot.report.text import printable
+
+
+def run() -> NoReturn:
+    """The `surefoot` program."""
+    status = main()
+    gc.freeze()  # Otherwise the exit spends 0.3 s on collecting the imported modules.
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from surefoot.core.kinds import SWITCH
 from surefoot.core.network import MLP
 from surefoot.core.settings import Declaration, declarations
 from surefoot.training.config import RunSettings
+from surefoot.training.presets import PRESETS
 
 RUN = Group("Run", sort_key=1)
 NETWORK = Group("Network", sort_key=2)
@@ -26,7 +27,7 @@ def as_text(value: Any) -> str:
 def setting_parameters() -> list[inspect.Parameter]:
     """One keyword for each setting. Values stay text, so the settings' own kinds read them."""
     parameters = [
-        _parameter(name, declared, _described(declared), group)
+        _parameter(name, declared, _described(declared) + _exceptions(name), group)
         for cls, group in ((RunSettings, RUN), (MLP, NETWORK))
         for name, declared in declarations(cls).items()
     ]
@@ -41,6 +42,12 @@ def setting_parameters() -> list[inspect.Parameter]:
 
 def _described(declared: Declaration) -> str:
     return f"{declared.help} [default: {as_text(declared.default)}]"
+
+
+def _exceptions(name: str) -> str:
+    """Where the default preset gives an algorithm another value."""
+    presets = PRESETS["default"].by_algorithm.items()
+    return "".join(f" [{algo}: {as_text(own[name])}]" for algo, own in presets if name in own)
 
 
 def _help(by_algo: dict[str, Declaration]) -> str:

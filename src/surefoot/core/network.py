@@ -22,7 +22,7 @@ class MLP(Settings):
     """An actor and a critic of dense layers, separate or on a shared trunk."""
 
     actor_layers: tuple[int, ...] = setting(
-        default=(64, 64), kind=WIDTHS, help="Widths of the actor's hidden layers."
+        default=(128, 128), kind=WIDTHS, help="Widths of the actor's hidden layers."
     )
     critic_layers: tuple[int, ...] = setting(
         default=(128, 128), kind=WIDTHS, help="Widths of the critic's hidden layers."
@@ -37,7 +37,7 @@ class MLP(Settings):
         default="tanh", kind=choice("tanh", "relu"), help="Activation of the hidden layers."
     )
     log_std_init: float = setting(
-        default=-0.7,
+        default=-1.0,
         kind=real(MIN_LOG_STD, MAX_LOG_STD),
         help="Initial log standard deviation of Box actions.",
     )

@@ -53,6 +53,12 @@ def declarations(cls: type[Any]) -> dict[str, Declaration]:
     return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
 
 
+def inherited(parent: type[Settings], name: str, *, default: Any) -> Any:
+    """Declare a parent's setting again, with another default."""
+    declared = declarations(parent)[name]
+    return setting(default=default, kind=declared.kind, help=declared.help)
+
+
 def values(settings: Settings) -> dict[str, Any]:
     """Every setting's value."""
     return {name: getattr(settings, name) for name in declarations(type(settings))}

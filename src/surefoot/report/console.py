@@ -3,9 +3,7 @@
 import math
 from collections import deque
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from typing import TYPE_CHECKING
 
 from surefoot.report.text import duration, mean_and_std, number, printable
 from surefoot.training.hooks import (
@@ -18,6 +16,9 @@ from surefoot.training.hooks import (
     UpdateEvent,
 )
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 SPEED_WINDOW_SECONDS = 20.0
 SECONDS_BETWEEN_LINES = 10.0
 
@@ -27,7 +28,6 @@ class ConsoleReport(Hook):
 
     def __init__(self, env: str, processes: int, folder: Path | None) -> None:
         self._env, self._processes, self._folder = env, processes, folder
-        self._console = Console()
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
         self._mean_return = math.nan
@@ -52,17 +52,7 @@ class ConsoleReport(Hook):
         )
         if self._folder:
             self._say(f"Run folder: {self._folder}")
-        if self._console.is_interactive:
-            columns = (
-                BarColumn(bar_width=None),
-                TaskProgressColumn(),
-                TextColumn("{task.description}"),
-            )
-            self._bar = Progress(
-                *columns, console=self._console, transient=True, refresh_per_second=4
-            )
-            self._bar.add_task("starting", total=event.total_steps)
-            self._bar.start()
+        self._bar = _start_bar(event.total_steps)
 
     def on_rollout(self, event: RolloutEvent) -> None:
         self._mean_return = event.mean_return
@@ -113,9 +103,25 @@ class ConsoleReport(Hook):
 
     def _say(self, line: str) -> None:
         if self._bar:
-            self._console.out(printable(line), highlight=False)
+            self._bar.console.out(printable(line), highlight=False)
         else:
             print(printable(line), flush=True)
+
+
+def _start_bar(total: int) -> "Progress | None":
+    """A running progress bar, if the output is a terminal."""
+    # Imported here, because every worker imports this package and none of them draws.
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    console = Console()
+    if not console.is_interactive:
+        return None
+    columns = BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, expand=True)
+    bar.add_task("starting", total=total)
+    bar.start()
+    return bar
 
 
 def _count(count: int, noun: str) -> str:

@@ -19,7 +19,7 @@ from surefoot.rollout.workers import LocalWorker, Seeds
 # Its pipes move off standard input and output first, so nothing that an environment prints or
 # reads can reach them. Ctrl-C is left to the trainer.
 BOOTSTRAP = """
-import os, pickle, signal, sys
+import gc, os, pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 requests, replies = open(os.dup(0), "rb"), open(os.dup(1), "wb")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -27,6 +27,7 @@ os.dup2(2, 1)
 sys.path[:], sources, seeds = pickle.load(requests)
 from surefoot.rollout.child import serve
 serve(sources, seeds, requests, replies)
+gc.freeze()  # Otherwise the exit spends 0.3 s on collecting the imported modules.
 """
 
 

@@ -94,7 +94,12 @@ _TEXTBOOK = Preset(
 )
 
 PRESETS = {
-    "default": Preset(rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64}),
+    "default": Preset(
+        rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
+        by_algorithm={
+            "trpo": {"actor_layers": (64, 64), "critic_layers": (64, 64), "log_std_init": 0.0}
+        },
+    ),
     "paper": _PAPER,
     "sb3": replace(_PAPER, common=_PAPER.common | _RAW),
     "textbook": _TEXTBOOK,
