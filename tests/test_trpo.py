@@ -192,6 +192,16 @@ def test_the_critics_fit_is_adam_on_the_squared_error(problem):
     oracle.assert_close(engine.parameters() - old, flat.detach().numpy() - old, 1e-2)
 
 
+def test_fitting_the_critic_on_another_thread_changes_nothing():
+    architecture = Architecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
+    problem, trpo = oracle.random_problem(architecture, 2000, seed=0), sf.TRPO()
+    in_turn = CompiledEngine(architecture, problem.old)
+    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl.start)
+    trpo._fit_critic(in_turn, problem.batch, State(np.random.default_rng(0)), trpo.learning_rate)
+    for _ in range(5):
+        assert update(trpo, problem)[0].parameters().tobytes() == in_turn.parameters().tobytes()
+
+
 @pytest.mark.parametrize("env", ["Walker2d-v5", "CartPole-v1"])
 def test_every_step_of_a_real_run_is_within_its_trust_region(env):
     seen, trpo = Recorder(), sf.TRPO(target_kl="linear:0.05:0.005", cg_damping=0.003, n_steps=64)

@@ -1,6 +1,7 @@
 """Trust region policy optimisation (Schulman et al. 2015, arXiv 1502.05477)."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from surefoot.algorithms.base import Algorithm, Experience, State, shuffled
@@ -106,8 +107,11 @@ class TRPO(Algorithm):
         self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
-        actor = self._trust_region_step(engine, batch, delta)
-        critic = self._fit_critic(engine, batch, state, rate)
+        # The two share no parameters, so the critic's fit can use a core that would be idle.
+        with ThreadPoolExecutor(max_workers=1) as other_core:
+            fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
+            actor = self._trust_region_step(engine, batch, delta)
+            critic = fit.result()
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
             value_loss=critic.losses.value_loss,

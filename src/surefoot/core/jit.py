@@ -42,8 +42,17 @@ def kernel(function: F) -> F:
 
     A kernel keeps the GIL, so threads that share a policy cannot race on its working memory.
     """
+    return _compile_kernel(function, _OPTIONS)
+
+
+def concurrent_kernel(function: F) -> F:
+    """Like `kernel`, but other threads run meanwhile."""
+    return _compile_kernel(function, _OPTIONS | {"nogil": True})
+
+
+def _compile_kernel(function: F, options: dict[str, Any]) -> F:
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **options)(function)
     with suppress(RuntimeError):  # No folder is writable: compile in every process instead.
         dispatcher.enable_caching()
         if numba.version_info.short in _QUICK_LOAD_VERSIONS:

@@ -107,7 +107,10 @@ class Engine(Protocol):
         """
 
     def critic_epoch(self, batch: Batch, minibatches: Minibatches, rate: float) -> EpochReport:
-        """One Adam step down a separate critic's squared error for each minibatch."""
+        """One Adam step down a separate critic's squared error for each minibatch.
+
+        One thread may run this while another calls the actor's methods.
+        """
 
     def epoch(
         self, batch: Batch, minibatches: Minibatches, objective: Objective, rule: StepRule

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numpy import bool_, float32
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, inner, kernel, reduction
+from surefoot.core.jit import as_int, concurrent_kernel, inner, reduction
 from surefoot.core.network import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.activations import clamp
@@ -68,7 +68,7 @@ def bound_log_std(net: Network) -> None:
         log_std[j] = clamp(log_std[j], float32(MIN_LOG_STD), float32(MAX_LOG_STD))
 
 
-@kernel
+@concurrent_kernel
 def run_epoch(
     net: Network,
     moments: Moments,
@@ -97,7 +97,8 @@ def run_epoch(
         if math.isfinite(norm):
             scale = min(1.0, rule.max_grad_norm / (norm + 1e-6))
             moments.steps[0] += 1
-            adam_step(net, moments, start, net.critic_at, rule.actor_rate, scale)
             adam_step(net, moments, net.critic_at, end, rule.critic_rate, scale)
-            bound_log_std(net)
+            if with_actor:
+                adam_step(net, moments, start, net.critic_at, rule.actor_rate, scale)
+                bound_log_std(net)
     return len(norms)

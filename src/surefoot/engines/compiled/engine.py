@@ -35,6 +35,9 @@ class CompiledEngine:
         self._log_std = net.parameters[net.log_std_at : net.log_std_at + architecture.outputs]
         size = len(net.parameters)
         self._moments = Moments(aligned_zeros(size), aligned_zeros(size), np.zeros(1, np.int64))
+        # A separate critic shares only the observations' slot with the actor. With a block of its
+        # own, it can be fitted while the actor is at work.
+        self._critic_net = net._replace(activations=aligned_zeros(len(net.activations)))
         self._all_layers = (0, len(net.layers))
         self._actor_layers = (0, net.critic_first)
         self._critic_layers = (net.critic_first, len(net.layers))
@@ -123,7 +126,8 @@ class CompiledEngine:
     ) -> EpochReport:
         count = len(minibatches.edges) - 1
         means, norms = np.empty((count, len(Losses._fields))), np.empty(count)
-        net, moments, batch = self._net, self._moments, self._checked(batch)
+        net = self._critic_net if layers == self._critic_layers else self._net
+        moments, batch = self._moments, self._checked(batch)
         reached = run_epoch(net, moments, batch, minibatches, objective, rule, layers, means, norms)
         taken = norms[:reached][np.isfinite(norms[:reached])]
         with np.errstate(invalid="ignore", over="ignore"):

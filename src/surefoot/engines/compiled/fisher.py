@@ -7,7 +7,7 @@ KL's Hessian in those. So a product is one forward-mode pass, M, and one backwar
 import math
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, inner, kernel
+from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.engines.compiled.activations import multiply_by_slope
 from surefoot.engines.compiled.dense import (
     bias_of,
@@ -24,7 +24,7 @@ from surefoot.engines.compiled.matrix import copy, product
 from surefoot.engines.compiled.simd import Pointer, at
 
 
-@kernel
+@concurrent_kernel
 def cache_activations(net: Network, observations: Array, cache: Array) -> None:
     """Fill each row of `cache` with one block of the actor's activations."""
     count, width = observations.shape
@@ -73,7 +73,7 @@ def apply_metric(net: Network, block: Pointer, rows: int, share: float) -> None:
                     tangent[j] = share * math.exp(outputs[j]) * (tangent[j] - expected)
 
 
-@kernel
+@concurrent_kernel
 def fisher_product(net: Network, cache: Array, count: int, direction: Array) -> None:
     """Put H · `direction` in `net.gradient`, over the `count` states in `cache`."""
     first, last, outputs = as_int(0), net.critic_first, net.variances.shape[1]

@@ -5,7 +5,7 @@ import math
 from numpy import bool_, float64
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, inner, kernel
+from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled import heads
 from surefoot.engines.compiled.activations import clamp
@@ -92,7 +92,7 @@ def critic_loss(
         deltas[i * layer.pitch] = 0.0 if clipped else 2 * share * objective.vf_coef * error
 
 
-@kernel
+@concurrent_kernel
 def loss_and_gradient(
     net: Network,
     batch: Batch,
