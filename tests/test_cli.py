@@ -172,3 +172,10 @@ def test_bound_prints_both_rules_and_draws(tmp_path, capsys):
     rules = ("penalty", "constraint")
     assert printed == pytest.approx([sf.theory.improve(mdp, r)[2].bound.J for r in rules])
     assert "the peak of M" in (tmp_path / "plots/bound.svg").read_text(encoding="utf-8")
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    command = [sys.executable, "-m", "surefoot", "bound", "FrozenLake-v1", "--iterations", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,7 +20,12 @@ from surefoot.report.text import printable
 
 def run() -> NoReturn:
     """The `surefoot` program."""
-    status = main()
+    try:
+        status = main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader left, as `head` does. Drop what is still buffered.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
     gc.freeze()  # Otherwise the exit spends 0.3 s on collecting the imported modules.
     sys.exit(status)
 

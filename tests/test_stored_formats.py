@@ -1,0 +1,41 @@
+"""Run folders from every released format version still open. Never regenerate a fixture."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import surefoot as sf
+from surefoot.cli import main
+from surefoot.policy.file import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+each_run = pytest.mark.parametrize("run", sorted(FIXTURES.glob("v*/*")), ids=lambda run: run.name)
+
+
+def test_each_version_has_a_fixture():
+    versions = {folder.name for folder in FIXTURES.glob("v*")}
+    assert versions == {f"v{version}" for version in range(1, FORMAT_VERSION + 1)}
+
+
+@each_run
+def test_a_stored_policy_answers_as_it_did(run):
+    expected = json.loads((run / "expected.json").read_text())
+    observations = expected["observations"]
+    for name in ("best", "last"):
+        policy, answers = sf.load(run / f"{name}.safetensors"), expected[name]
+        np.testing.assert_allclose(policy.predict(observations), answers["actions"], atol=1e-4)
+        np.testing.assert_allclose(policy.value(observations), answers["values"], rtol=1e-4)
+        log_probs = policy.log_prob(observations, answers["actions"])
+        np.testing.assert_allclose(log_probs, answers["log_probs"], atol=1e-4)
+    assert len(sf.evaluate(sf.load(run), episodes=1).returns) == 1
+
+
+@each_run
+def test_a_stored_config_gives_the_same_settings(run, tmp_path):
+    assert main(["train", "--config", str(run / "config.toml"), "--out", str(tmp_path)]) == 0
+    old, new = (tomllib.loads((folder / "config.toml").read_text()) for folder in (run, tmp_path))
+    del old["format_version"]
+    assert old.items() <= new.items()
