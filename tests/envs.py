@@ -123,6 +123,10 @@ class Faulty(Constant):
                     os._exit(3)
                 case "reward":
                     reward = np.nan
+                case "huge reward":
+                    reward = 1e200
+                case "huge observation":
+                    observation = np.array([1e200])
                 case "observation":
                     observation = observation + np.inf
                 case "four values":

@@ -179,3 +179,8 @@ def test_a_closed_pipe_gives_no_traceback():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_a_warning_about_the_id_is_shown_once(capsys):
+    assert main(["train", "CartPole", *QUICK]) == 0
+    assert capsys.readouterr().err.count("Warning: Using the latest versioned") == 1

@@ -214,6 +214,8 @@ def test_every_action_is_in_its_space(space, rescale, tmp_path):
         ("reward", 50, "Environment 0, step 7: the reward is nan"),
         ("observation", 50, "Environment 0, step 7: the observation has inf at index 0"),
         ("observation", 7, "Environment 0, step 7: the observation has inf at index 0"),
+        ("huge reward", 50, r"step 7: the reward is 1e\+200"),
+        ("huge observation", 50, r"step 7: the observation has 1e\+200"),
         ("four values", 50, "expected 5, got 4.*terminated, truncated"),
     ],
 )

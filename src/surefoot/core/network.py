@@ -15,6 +15,9 @@ from surefoot.core.settings import Settings, setting
 MIN_LOG_STD = -20.0
 MAX_LOG_STD = 5.0
 
+# A larger observation or reward is refused like an infinite one: its variance could overflow.
+MAX_MAGNITUDE = 1e100
+
 MAX_PARAMETERS = 100_000_000
 
 

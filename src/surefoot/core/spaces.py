@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete, Space
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
-from surefoot.core.network import Head, HeadKind
+from surefoot.core.network import MAX_MAGNITUDE, Head, HeadKind
 
 MAX_SPACE_SIZE = 100_000
 
@@ -44,6 +44,11 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
         for side in ("low", "high")
     )
     return Box(low, high, dtype=dtype.type)
+
+
+def unusable(numbers: Array) -> Array:
+    """The flat indices of the numbers that are NaN, infinite or absurdly large."""
+    return np.flatnonzero(~(np.abs(numbers) <= MAX_MAGNITUDE))
 
 
 class _Layout:
@@ -92,7 +97,7 @@ class ObservationLayout(_Layout):
             index = float(flat[0]) - self.start
             valid = index.is_integer() and 0 <= index < self.categories
             return None if valid else f"is {flat[0]:g}, which is not in {self.space}"
-        bad = np.flatnonzero(~np.isfinite(flat))
+        bad = unusable(flat)
         return f"has {flat[bad[0]]} at index {bad[0]}" if len(bad) else None
 
 

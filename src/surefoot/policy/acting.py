@@ -1,11 +1,10 @@
 """The compiled step from a raw observation to the action that the environment takes."""
 
-import math
-
 from numpy import float64
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, inner, kernel
+from surefoot.core.network import MAX_MAGNITUDE
 from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.dense import dense_forward
 from surefoot.engines.compiled.heads import sample
@@ -29,7 +28,7 @@ def encode_one(raw: Array, row: int, table: Array, categories: int, features: Po
         features[as_int(index)] = 1
         return True
     for j in range(raw.shape[1]):
-        if not math.isfinite(raw[row, j]):
+        if not abs(raw[row, j]) <= MAX_MAGNITUDE:
             return False
         scaled = (raw[row, j] - table[OFFSET, j]) * table[SCALE, j]
         features[j] = clamp(scaled, table[LOW, j], table[HIGH, j])

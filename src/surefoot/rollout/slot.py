@@ -7,7 +7,7 @@ import numpy as np
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError, SurefootError
 from surefoot.core.rollout import Rollout
-from surefoot.core.spaces import ObservationLayout
+from surefoot.core.spaces import ObservationLayout, unusable
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout.source import Env, failure, old_api
@@ -98,9 +98,9 @@ class Slot:
     def _check(
         self, layout: ObservationLayout, rewards: Array, ends: list[int], finals: Array
     ) -> None:
-        for t in np.flatnonzero(~np.isfinite(rewards)):
+        for t in unusable(rewards):
             raise self._invalid(t + 1, f"reward is {rewards[t]}")
-        if layout.categories or not np.isfinite(finals).all():
+        if layout.categories or len(unusable(finals)):
             for end, final in zip(ends, finals, strict=True):
                 if fault := layout.fault(final):
                     raise self._invalid(end, f"observation {fault}")

@@ -56,21 +56,23 @@ class Source:
             return EnvName(self.env, json.loads(json.dumps(self.kwargs)))
         return None
 
-    def make(self) -> Env:
-        """A new environment, or the instance."""
+    def _make(self, quiet: bool) -> Env:
         if isinstance(self.env, gym.Env):
             return self.env
         if isinstance(self.env, str):
-            return _make_by_id(self.env, self.kwargs)
+            return _make_by_id(self.env, self.kwargs, quiet)
         try:
             env = self.env(**self.kwargs)
         except Exception as error:
             raise failure(f"The environment factory {self.label} raised", error) from error
         return _check_type(env)
 
-    def open(self, stack: ExitStack) -> Env:
-        """Like `make`, and `stack` closes the environment unless it is the user's own instance."""
-        env = self.make()
+    def open(self, stack: ExitStack, *, quiet: bool = False) -> Env:
+        """A new environment that `stack` will close, or the user's own instance, which it won't.
+
+        `quiet` drops Gymnasium's warnings about an id, which every copy would repeat.
+        """
+        env = self._make(quiet)
         if not self.is_instance:
             stack.callback(env.close)
         return env
@@ -147,7 +149,7 @@ def _check_type(env: object) -> Env:
     raise EnvError(f"Expected an environment id, a factory or a gymnasium.Env, not {env!r}.")
 
 
-def _make_by_id(env_id: str, kwargs: dict[str, Any]) -> Env:
+def _make_by_id(env_id: str, kwargs: dict[str, Any], quiet: bool) -> Env:
     try:
         with warnings.catch_warnings(record=True) as caught:
             env = gym.make(env_id, **kwargs)
@@ -156,7 +158,7 @@ def _make_by_id(env_id: str, kwargs: dict[str, Any]) -> Env:
         end = "" if cause.endswith("?") else "."
         advice = _advice(env_id, kwargs, error)
         raise EnvError(f"Cannot make {env_id!r}: {cause}{end} {advice}".rstrip()) from error
-    for warning in caught:  # held back, so that a failure is one message
+    for warning in () if quiet else caught:  # held back, so that a failure is one message
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return env
 

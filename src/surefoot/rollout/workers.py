@@ -34,7 +34,9 @@ class LocalWorker:
 
     def __init__(self, source: Source, seeds: Seeds, eval_source: Source | None) -> None:
         with ExitStack() as stack:
-            self._slots = {i: Slot(i, source.open(stack), seed) for i, seed in seeds.items()}
+            self._slots = {
+                i: Slot(i, source.open(stack, quiet=True), seed) for i, seed in seeds.items()
+            }
             self._stack = stack.pop_all()
         self._eval_source = eval_source
         self._eval_env: Env | None = None
@@ -46,7 +48,7 @@ class LocalWorker:
     def play(self, policy: Contents, seeds: Sequence[int], max_steps: int | None) -> list[Episode]:
         if self._eval_env is None:
             assert self._eval_source is not None
-            self._eval_env = self._eval_source.open(self._stack)
+            self._eval_env = self._eval_source.open(self._stack, quiet=True)
         for slot in self._slots.values():
             if slot.env.unwrapped is self._eval_env.unwrapped:
                 slot.abandon_episode()
