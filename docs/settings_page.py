@@ -1,0 +1,63 @@
+"""Writes settings.md from the declarations: python docs/settings_page.py."""
+
+from pathlib import Path
+
+from surefoot.algorithms import ALGORITHMS, Algorithm
+from surefoot.cli.flags import as_text
+from surefoot.core.network import MLP
+from surefoot.core.settings import Declaration, declarations
+from surefoot.training.config import RunSettings, resolve
+from surefoot.training.presets import PRESETS
+
+PAGE = Path(__file__).with_name("settings.md")
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Written by docs/settings_page.py. Edit the declarations in the source, then run it. -->
+
+Each setting has one name in Python and in a config file. Its flag is that name with dashes:
+`gae_lambda` is `--gae-lambda`, and a switch such as `norm_obs` is turned off by `--no-norm-obs`.
+[Training](training.md#settings) explains how values are spelt and which one wins.
+"""
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def section(title: str, declared: dict[str, Declaration]) -> str:
+    rows = [[f"`{n}`", as_text(d.default), d.help, d.kind.expected] for n, d in declared.items()]
+    return f"## {title}\n\n" + table(["Setting", "Default", "Meaning", "Takes"], rows)
+
+
+def presets(algorithm: type[Algorithm]) -> str:
+    resolved = [resolve({"preset": name}, algorithm(), MLP()).values() for name in PRESETS]
+    rows = [
+        [f"`{name}`", *(as_text(one[name]) for one in resolved)]
+        for cls in (RunSettings, MLP, algorithm)
+        for name, declared in declarations(cls).items()
+        if name != "preset" and any(one[name] != declared.default for one in resolved)
+    ]
+    return f"### What the presets set for {algorithm.__name__}\n\n" + table(
+        ["Setting", *PRESETS], rows
+    )
+
+
+def page() -> str:
+    common = declarations(Algorithm)
+    parts = [
+        INTRODUCTION,
+        section("The run: arguments of `train`", declarations(RunSettings)),
+        section("The network: `MLP`", declarations(MLP)),
+        section("Every algorithm", common),
+    ]
+    for name, algorithm in ALGORITHMS.items():
+        own = {key: one for key, one in declarations(algorithm).items() if one != common.get(key)}
+        parts += [section(f"`{algorithm.__name__}` (`--algo {name}`)", own), presets(algorithm)]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
