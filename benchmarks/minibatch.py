@@ -18,7 +18,9 @@ from torch import nn
 from torch.distributions import Normal
 
 from surefoot.algorithms.base import shuffled
-from surefoot.core.network import MLP, Architecture, Head, HeadKind
+from surefoot.core.architecture import DenseArchitecture
+from surefoot.core.heads import Head, HeadKind
+from surefoot.core.network import MLP
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.initial import initial_parameters
@@ -72,7 +74,7 @@ def measure(label: str) -> None:
     torch.set_num_threads(1)
     rng = np.random.default_rng(0)
     mlp = MLP(actor_layers=(64, 64), critic_layers=(64, 64), log_std_init=0)
-    architecture = Architecture(18, (Head(HeadKind.GAUSSIAN, 6),), mlp)
+    architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), mlp)
     flat = initial_parameters(architecture, rng)
     engine = CompiledEngine(architecture, flat)
     data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]

@@ -21,6 +21,10 @@ JOBS = {
     "trpo-cartpole": ("CartPole-v1", sf.TRPO(), {"steps": 50_000}),
     "pg-cartpole": ("CartPole-v1", sf.PolicyGradient(), {"steps": 100_000}),
     "textbook-cartpole": ("CartPole-v1", sf.PPO(), {"steps": 100_000, "preset": "textbook"}),
+    "ppo-lunarlander": ("LunarLander-v3", sf.PPO(), {"steps": 500_000}),
+    "trpo-lunarlander": ("LunarLander-v3", sf.TRPO(), {"steps": 500_000}),
+    "ppo-taxi": ("Taxi-v4", sf.PPO(), {"steps": 200_000}),
+    "trpo-taxi": ("Taxi-v4", sf.TRPO(), {"steps": 200_000}),
 }
 FRESH = {"episodes": 20, "seed": 1_000}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from surefoot.algorithms import ALGORITHMS, Algorithm
 from surefoot.cli.flags import as_text
-from surefoot.core.network import MLP
+from surefoot.core.network import CNN, MLP, Network
 from surefoot.core.settings import Declaration, declarations
 from surefoot.training.config import RunSettings, resolve
 from surefoot.training.presets import PRESETS
@@ -45,16 +45,22 @@ def presets(algorithm: type[Algorithm]) -> str:
     )
 
 
+def beyond(parent: type, child: type) -> dict[str, Declaration]:
+    common = declarations(parent)
+    return {name: one for name, one in declarations(child).items() if one != common.get(name)}
+
+
 def page() -> str:
-    common = declarations(Algorithm)
     parts = [
         INTRODUCTION,
         section("The run: arguments of `train`", declarations(RunSettings)),
-        section("The network: `MLP`", declarations(MLP)),
-        section("Every algorithm", common),
+        section("Every network", declarations(Network)),
+        section("`MLP` (`--network mlp`)", beyond(Network, MLP)),
+        section("`CNN` (`--network cnn`)", beyond(Network, CNN)),
+        section("Every algorithm", declarations(Algorithm)),
     ]
     for name, algorithm in ALGORITHMS.items():
-        own = {key: one for key, one in declarations(algorithm).items() if one != common.get(key)}
+        own = beyond(Algorithm, algorithm)
         parts += [section(f"`{algorithm.__name__}` (`--algo {name}`)", own), presets(algorithm)]
     return "\n".join(parts)
 

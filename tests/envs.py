@@ -1,5 +1,6 @@
 """Small environments whose right answers are known."""
 
+import copy
 import os
 
 import gymnasium as gym
@@ -132,3 +133,41 @@ class Faulty(Constant):
                 case "four values":
                     return observation, reward, False, {}
         return observation, reward, *rest
+
+
+class Sampled(Constant):
+    """Observes random elements of any space, and checks every action."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__(action_space=action_space)
+        self.observation_space = copy.deepcopy(observation_space)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return self.observation_space.sample()
+
+
+class Catch(gym.Env):
+    """A ball falls for 7 steps, and the paddle must be under it. Only pixels show them."""
+
+    observation_space = Box(0, 255, (16, 16, 1), np.uint8)
+    action_space = Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, (self.ball, self.paddle) = 0, self.np_random.integers(8, size=2)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.row, self.paddle = self.row + 1, min(max(self.paddle + action, 0), 7)
+        landed = self.row == 7
+        return self.observe(), float(landed and self.ball == self.paddle), landed, False, {}
+
+    def observe(self):
+        cells = np.zeros((8, 8, 1), np.uint8)
+        cells[self.row, self.ball], cells[7, self.paddle] = 255, 128
+        return cells.repeat(2, axis=0).repeat(2, axis=1)

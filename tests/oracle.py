@@ -1,16 +1,32 @@
 """The same networks and losses in PyTorch, in float64, with autograd and torch.distributions."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
-from surefoot.core.network import MLP, Architecture, Head, HeadKind
+from surefoot.core.architecture import DenseArchitecture
+from surefoot.core.heads import Head, HeadKind
+from surefoot.core.network import MLP
+from surefoot.core.spaces import Observations
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.protocol import Batch
+from surefoot.engines.torch.engine import TorchEngine
+
+DEVICES = [
+    "cpu",
+    *["cuda"] * torch.cuda.is_available(),
+    *["mps"] * torch.backends.mps.is_available(),
+]
+ENGINES = {"compiled": CompiledEngine} | {
+    f"torch-{device}": partial(TorchEngine, device=device) for device in DEVICES
+}
+each_engine = pytest.mark.parametrize("Engine", ENGINES.values(), ids=ENGINES)
 
 
 def tensor(array):
@@ -19,8 +35,8 @@ def tensor(array):
 
 def features(architecture, flat, observations, part):
     named = architecture.split(flat)
-    activation = getattr(torch, architecture.mlp.activation)
-    x = tensor(observations)
+    activation = getattr(torch, architecture.network.activation)
+    x = tensor(getattr(observations, "numbers", observations))
     for prefix in ("trunk", part):
         names = [n[:-7] for n in named if n.startswith(prefix) and n.endswith(".weight")]
         for name in names:
@@ -36,13 +52,20 @@ def values(architecture, flat, observations):
 def distributions(architecture, flat, observations):
     outputs = features(architecture, flat, observations, "actor")
     log_std, result = architecture.split(flat).get("log_std"), []
+    masks = torch.tensor(getattr(observations, "masks", np.zeros((len(outputs), 0), bool)))
+    masked = masks.shape[1] > 0
     for head in architecture.heads:
         own, outputs = outputs[:, : head.size], outputs[:, head.size :]
         if head.kind == HeadKind.GAUSSIAN:
             result.append(Independent(Normal(own, log_std[: head.size].exp()), 1))
             log_std = log_std[head.size :]
-        else:
-            result.append(Categorical(logits=own))
+            continue
+        bits = head.kind == HeadKind.BERNOULLI  # each is a choice between the logits 0 and `own`
+        logits = torch.stack([torch.zeros_like(own), own], dim=2) if bits else own
+        if masked:
+            flags, masks = masks[:, : logits[0].numel()], masks[:, logits[0].numel() :]
+            logits = logits.masked_fill(~flags.reshape(logits.shape), -1e4)
+        result.append(Independent(Categorical(logits=logits), int(bits)))
     return result
 
 
@@ -61,7 +84,7 @@ def mean_kl(old, new):
 
 def loss(architecture, flat, old_flat, batch, objective, rows=slice(None)):
     """The loss, and its terms in the order of `Losses`."""
-    observations, actions = batch.observations[rows], batch.actions[rows]
+    observations, actions = batch.observations.rows(rows), batch.actions[rows]
     new = distributions(architecture, flat, observations)
     old = distributions(architecture, tensor(old_flat), observations)
     ratio = (log_prob(new, actions) - log_prob(old, actions)).exp()
@@ -96,13 +119,24 @@ def assert_close(actual, expected, tolerance=2e-4):
 
 
 class Problem(NamedTuple):
-    architecture: Architecture
+    architecture: DenseArchitecture
     old: np.ndarray  # the parameters that made the batch
     new: np.ndarray  # parameters some way off
     batch: Batch
 
 
-def random_problem(architecture, count, seed):
+def random_masks(heads, count, rng):
+    """Each choice is allowed with a probability of about a half, and one always is."""
+    parts = [np.zeros((count, 0), bool)]
+    for head in (head for head in heads if head.kind != HeadKind.GAUSSIAN):
+        draws = rng.random(
+            (count, head.size, 2) if head.kind == HeadKind.BERNOULLI else (count, head.size)
+        )
+        parts.append(((draws > 0.5) | (draws == draws.max(-1, keepdims=True))).reshape(count, -1))
+    return np.concatenate(parts, axis=1)
+
+
+def random_problem(architecture, count, seed, masked=False):
     rng = np.random.default_rng(seed)
 
     def normal(*shape):
@@ -113,13 +147,15 @@ def random_problem(architecture, count, seed):
         part[:] = 1 / math.sqrt(part.shape[1]) if part.ndim == 2 else 0.3
     old = scale * normal(architecture.size)
     new = old + np.float32(0.08) * scale * normal(architecture.size)
-    observations = normal(count, architecture.inputs)
+    observations = Observations.of(normal(count, architecture.inputs))
+    if masked:
+        observations = observations._replace(masks=random_masks(architecture.heads, count, rng))
     torch.manual_seed(seed)
     dists = distributions(architecture, tensor(old), observations)
     actions = torch.cat([d.sample().reshape(count, -1).float() for d in dists], dim=1).numpy()
     engine = CompiledEngine(architecture, old)
     seen = engine.values(observations), engine.distribution(observations)
-    batch = Batch(observations, actions, normal(count) + 0.5, normal(count), *seen)
+    batch = Batch(observations, actions, normal(count) + 0.5, normal(count), *seen, old)
     return Problem(architecture, old, new, batch)
 
 
@@ -136,9 +172,13 @@ def architectures(max_width=70, trunk=True):
         activation=st.sampled_from(["tanh", "relu"]),
     )
     heads = st.builds(Head, st.sampled_from(HeadKind), st.integers(1, min(19, max_width)))
-    return st.builds(Architecture, widths, st.lists(heads, min_size=1, max_size=3).map(tuple), mlps)
+    return st.builds(
+        DenseArchitecture, widths, st.lists(heads, min_size=1, max_size=3).map(tuple), mlps
+    )
 
 
 def problems(**options):
     counts = st.integers(1, 200)
-    return st.builds(random_problem, architectures(**options), counts, st.integers(0, 2**31))
+    return st.builds(
+        random_problem, architectures(**options), counts, st.integers(0, 2**31), st.booleans()
+    )

@@ -1,6 +1,7 @@
 """The manual matches the code."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,14 @@ def test_the_functions_and_pages_that_are_named_exist():
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("python", "bound"):
+    for page in ("environments", "networks", "python", "bound"):
         for example in re.findall(r"```python\n(.*?)```", text(f"docs/{page}.md"), re.DOTALL):
             exec(example, names)
     assert names["run"].steps < 100_000  # the hook stopped it
+
+
+@pytest.mark.parametrize("name", ["own_environment", "own_network"])
+def test_an_example_learns_its_task(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    score = runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")["score"]
+    assert score.mean > {"own_environment": -6, "own_network": 300}[name]

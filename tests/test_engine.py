@@ -1,4 +1,4 @@
-"""The compiled engine against PyTorch's autograd, over random shapes."""
+"""Both engines against PyTorch's autograd, over random shapes."""
 
 import math
 
@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.algorithms.base import shuffled
-from surefoot.core.network import MAX_LOG_STD, MLP, Architecture, Head, HeadKind
+from surefoot.core.architecture import DenseArchitecture
+from surefoot.core.heads import MAX_LOG_STD, Head, HeadKind
+from surefoot.core.network import MLP
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.initial import initial_parameters
@@ -26,7 +28,9 @@ objectives = st.builds(
     clip_range_vf=st.sampled_from([0.05, math.inf]),
     normalize_advantage=st.booleans(),
 )
-SMALL = Architecture(5, (Head(HeadKind.GAUSSIAN, 3),), MLP(actor_layers=[9], critic_layers=[7]))
+SMALL = DenseArchitecture(
+    5, (Head(HeadKind.GAUSSIAN, 3),), MLP(actor_layers=[9], critic_layers=[7])
+)
 PPO_LOSS = Objective(clip_range=0.2, vf_coef=0.5)
 
 
@@ -34,13 +38,18 @@ def minibatches(count, size):
     return shuffled(count, size, np.random.default_rng(0))
 
 
+@oracle.each_engine
 @given(oracle.problems())
-def test_forward_pass(problem):
+def test_forward_pass(Engine, problem):
     architecture, old, _, batch = problem
     flat = oracle.tensor(old)
-    oracle.assert_close(batch.old_values, oracle.values(architecture, flat, batch.observations))
+    engine = Engine(architecture, old)
+    expected = oracle.values(architecture, flat, batch.observations)
+    oracle.assert_close(engine.values(batch.observations), expected)
     dists = oracle.distributions(architecture, flat, batch.observations)
-    ours = log_probabilities(architecture.heads, *batch.old, batch.actions)
+    ours = log_probabilities(
+        architecture.heads, *engine.distribution(batch.observations), batch.actions
+    )
     oracle.assert_close(ours, oracle.log_prob(dists, batch.actions))
 
 
@@ -59,14 +68,15 @@ def test_losses_and_gradients(problem, objective):
         oracle.assert_close(ours, expected[name], 5e-4)
 
 
+@oracle.each_engine
 @given(oracle.problems(), objectives, st.integers(20, 90), st.sampled_from([0.5, math.inf]))
-def test_adam_steps(problem, objective, batch_size, max_norm):
+def test_adam_steps(Engine, problem, objective, batch_size, max_norm):
     architecture, old, new, batch = problem
     split = architecture.actor_size
     parts = [oracle.tensor(part).requires_grad_() for part in (new[:split], new[split:])]
     groups = [{"params": [parts[0]], "lr": 3e-4}, {"params": [parts[1]], "lr": 1e-3}]
     adam, norms = torch.optim.Adam(groups, eps=1e-5), []
-    engine, cuts = CompiledEngine(architecture, new), minibatches(len(batch.actions), batch_size)
+    engine, cuts = Engine(architecture, new), minibatches(len(batch.actions), batch_size)
     for _ in range(2):
         report, norms = engine.epoch(batch, cuts, objective, StepRule(3e-4, 1e-3, max_norm)), []
         for rows in np.split(cuts.order, cuts.edges[1:-1]):
@@ -83,10 +93,11 @@ def test_adam_steps(problem, objective, batch_size, max_norm):
     assert report.grad_norm == pytest.approx(np.mean(norms), rel=1e-3, abs=1e-6)
 
 
-def test_an_epoch_stops_before_the_step_whose_kl_is_too_high():
+@oracle.each_engine
+def test_an_epoch_stops_before_the_step_whose_kl_is_too_high(Engine):
     _, old, _, batch = oracle.random_problem(SMALL, 200, seed=1)
     cuts, rule = minibatches(200, 10), StepRule(1e-2, 1e-2, max_kl=0.01)
-    stopped, cut_short = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
+    stopped, cut_short = Engine(SMALL, old), Engine(SMALL, old)
     report = stopped.epoch(batch, cuts, PPO_LOSS, rule)
     assert report.stopped_early
     assert 0 < report.steps < 20
@@ -99,22 +110,24 @@ def test_an_epoch_stops_before_the_step_whose_kl_is_too_high():
     assert terms[1] > 0.01
 
 
-@pytest.mark.parametrize("field", ["observations", "advantages", "targets"])
+@oracle.each_engine
+@pytest.mark.parametrize("field", ["numbers", "advantages", "targets"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_only_the_step_that_is_not_finite_is_skipped(field, poison):
+def test_only_the_step_that_is_not_finite_is_skipped(Engine, field, poison):
     _, old, _, batch = oracle.random_problem(SMALL, 100, seed=2)
     cuts = minibatches(100, 10)
-    getattr(batch, field)[cuts.order[0]] = poison
-    engine, clean = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
+    getattr(batch.observations if field == "numbers" else batch, field)[cuts.order[0]] = poison
+    engine, clean = Engine(SMALL, old), Engine(SMALL, old)
     report = engine.epoch(batch, cuts, PPO_LOSS, StepRule(1e-3, 1e-3))
     clean.epoch(batch, cuts._replace(edges=cuts.edges[1:]), PPO_LOSS, StepRule(1e-3, 1e-3))
     assert (report.steps, report.skipped) == (9, 1)
     np.testing.assert_array_equal(engine.parameters(), clean.parameters())
 
 
-def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound():
+@oracle.each_engine
+def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
     _, old, _, batch = oracle.random_problem(SMALL, 100, seed=3)
-    engine, batch = CompiledEngine(SMALL, old), batch._replace(advantages=np.zeros(100))
+    engine, batch = Engine(SMALL, old), batch._replace(advantages=np.zeros(100))
     engine.epoch(batch, minibatches(100, 5), Objective(ent_coef=1.0), StepRule(10.0, 10.0))
     assert (SMALL.split(engine.parameters())["log_std"] == MAX_LOG_STD).all()
 

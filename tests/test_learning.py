@@ -31,6 +31,12 @@ def test_pendulum():
     assert sf.evaluate(run.policy, episodes=50, seed=100).mean >= -250
 
 
+def test_masked_taxi():
+    network = sf.MLP(actor_layers=[32], critic_layers=[32])
+    run = train("Taxi-v4", sf.PPO(learning_rate=3e-3), network=network, steps=150_000, seed=1)
+    assert sf.evaluate(run.policy, episodes=100, seed=100).mean > 0
+
+
 def test_discrete_observations():
     def shifted():
         env, space = gym.make("FrozenLake-v1", is_slippery=False), gym.spaces.Discrete(16, start=5)

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 import surefoot as sf
 from surefoot.algorithms.base import Experience, State, estimate
 from surefoot.algorithms.ppo import adapted_kl_coef
-from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.training.config import resolve
 
 PLAIN = {"normalize_advantage": False, "max_grad_norm": None, "ent_coef": 0.02, "vf_coef": 0.7}
@@ -36,10 +35,11 @@ FORMULAS = {
 }
 
 
+@oracle.each_engine
 @pytest.mark.parametrize("name", FORMULAS)
 @settings(max_examples=20)
 @given(problem=oracle.problems())
-def test_the_gradient_of_each_objective(name, problem):
+def test_the_gradient_of_each_objective(Engine, name, problem):
     (algorithm, formula), (architecture, old, new, batch) = FORMULAS[name], problem
     start = old if name == "pg" else new  # The policy gradient never leaves θ_old before its step.
     flat = oracle.tensor(start).requires_grad_()
@@ -55,7 +55,7 @@ def test_the_gradient_of_each_objective(name, problem):
     errors = oracle.values(architecture, flat, batch.observations) - oracle.tensor(batch.targets)
     loss = -objective + 0.7 * (errors**2).mean() - 0.02 * sum(d.entropy() for d in now).mean()
 
-    engine = CompiledEngine(architecture, start)
+    engine = Engine(architecture, start)
     report = algorithm._update(engine, None, batch, State(np.random.default_rng(0)), 0.0)
     # After one step, Adam's first moment is a tenth of the gradient.
     oracle.assert_close(10 * engine.adam_state().first, oracle.gradient(loss, flat))

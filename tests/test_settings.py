@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Constant, train
@@ -56,8 +55,6 @@ def test_a_bad_setting_is_named(make, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: "Blackjack-v1", "Tuple.*FlattenObservation"),
-        (lambda: gym.make_vec("CartPole-v1", 2), "vector environment"),
         (lambda: 3, "an environment id, a factory"),
         (lambda: lambda: None, "not None"),
     ],

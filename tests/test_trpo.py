@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.algorithms.base import State, shuffled
-from surefoot.core.network import Architecture, Head, HeadKind
+from surefoot.core.architecture import DenseArchitecture
+from surefoot.core.heads import Head, HeadKind
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.maths.trust_region import backtrack, conjugate_gradient, scale_to_trust_region
@@ -23,7 +24,7 @@ each_kind = pytest.mark.parametrize("kind", HeadKind, ids=lambda kind: kind.name
 
 def small_problem(kind):
     mlp = sf.MLP(actor_layers=[5], critic_layers=[3])
-    return oracle.random_problem(Architecture(3, (Head(kind, 3),), mlp), count=150, seed=0)
+    return oracle.random_problem(DenseArchitecture(3, (Head(kind, 3),), mlp), count=150, seed=0)
 
 
 def kl_from_old(architecture, old, observations):
@@ -47,11 +48,12 @@ def update(trpo, problem, kind=CompiledEngine):
     return engine, trpo._update(engine, None, problem.batch, State(np.random.default_rng(0)), 0.0)
 
 
+@oracle.each_engine
 @settings(max_examples=25)
 @given(oracle.problems(max_width=6, trunk=False))
-def test_fisher_products_give_the_explicit_hessian_of_the_kl(problem):
+def test_fisher_products_give_the_explicit_hessian_of_the_kl(Engine, problem):
     architecture, old, _, batch = problem
-    multiply = CompiledEngine(architecture, old).fisher_product(batch.observations)
+    multiply = Engine(architecture, old).fisher_product(batch.observations)
     ours = [multiply(unit) for unit in np.eye(architecture.actor_size)]
     oracle.assert_close(ours, explicit_fisher(architecture, old, batch.observations), 1e-5)
 
@@ -94,7 +96,9 @@ def test_without_the_line_search_the_step_is_the_scaled_natural_gradient(kind, e
     architecture, old, _, batch = problem = small_problem(kind)
     size, flat = architecture.actor_size, oracle.tensor(old).requires_grad_()
     g = -oracle.gradient(oracle.loss(architecture, flat, old, batch, SURROGATE)[0], flat)[:size]
-    matrix = explicit_fisher(architecture, old, batch.observations[::every]) + 0.05 * np.eye(size)
+    matrix = explicit_fisher(
+        architecture, old, batch.observations.rows(slice(None, None, every))
+    ) + 0.05 * np.eye(size)
     direction = np.linalg.solve(matrix, g)
     expected = np.sqrt(2 * 0.03 / (direction @ matrix @ direction)) * direction
 
@@ -111,7 +115,9 @@ def test_without_the_line_search_the_step_is_the_scaled_natural_gradient(kind, e
 @each_kind
 def test_a_step_that_is_too_long_is_shrunk_or_undone_exactly(kind):
     problem, options = small_problem(kind), {"target_kl": 2.0, "cg_damping": 1e-4}
-    problem.batch.advantages[:] = problem.batch.actions[:, 0] * problem.batch.observations[:, 0]
+    problem.batch.advantages[:] = (
+        problem.batch.actions[:, 0] * problem.batch.observations.numbers[:, 0]
+    )
     options["sub_sampling_factor"] = 50  # a poor Fisher matrix, so the full step overshoots
     old = problem.old[: problem.architecture.actor_size]
     full, unchecked = update(sf.TRPO(line_search=False, **options), problem)
@@ -184,7 +190,7 @@ def test_the_critics_fit_is_adam_on_the_squared_error(problem):
     cuts = shuffled(len(batch.targets), 70, np.random.default_rng(0))
     for rows in np.split(cuts.order, cuts.edges[1:-1]):
         adam.zero_grad()
-        values = oracle.values(architecture, flat, batch.observations[rows])
+        values = oracle.values(architecture, flat, batch.observations.rows(rows))
         torch.nn.functional.mse_loss(values, oracle.tensor(batch.targets[rows])).backward()
         adam.step()
     engine = CompiledEngine(architecture, old)
@@ -193,7 +199,7 @@ def test_the_critics_fit_is_adam_on_the_squared_error(problem):
 
 
 def test_fitting_the_critic_on_another_thread_changes_nothing():
-    architecture = Architecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
+    architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
     problem, trpo = oracle.random_problem(architecture, 2000, seed=0), sf.TRPO()
     in_turn = CompiledEngine(architecture, problem.old)
     trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl.start)

@@ -91,9 +91,9 @@ from gymnasium.envs.classic_control import CartPoleEnv
 print("top level ran")
 
 class Chatty(CartPoleEnv):
-    def reset(self, **options):
+    def step(self, action):
         print("noise on standard output")
-        return super().reset(**options)
+        return super().step(action)
 
 gym.register("ByClass-v0", Chatty, max_episode_steps=20)
 gym.register("ByName-v0", "__main__:Chatty", max_episode_steps=20)

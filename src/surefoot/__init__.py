@@ -7,7 +7,7 @@ from surefoot import theory
 from surefoot.algorithms import PPO, TRPO, PolicyGradient
 from surefoot.api import Run, evaluate, load, train
 from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
-from surefoot.core.network import MLP
+from surefoot.core.network import CNN, MLP, Modules
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.policy import Policy
 from surefoot.training.evaluation import Evaluation
@@ -23,6 +23,7 @@ from surefoot.training.hooks import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "CNN",
     "MLP",
     "PPO",
     "TRPO",
@@ -32,6 +33,7 @@ __all__ = [
     "EvaluationEvent",
     "FileError",
     "Hook",
+    "Modules",
     "Policy",
     "PolicyGradient",
     "RolloutEvent",

@@ -1,33 +1,33 @@
 """`train`, `load` and `evaluate`: they resolve settings and put the parts together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-
 from surefoot.algorithms import PPO, Algorithm
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.kinds import KEYWORDS, SWITCH
-from surefoot.core.network import MLP
-from surefoot.core.spaces import ActionLayout, ObservationLayout
+from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
+from surefoot.engines.choice import DEVICE, ENGINE, choose_device
 from surefoot.policy.actor import Actor
 from surefoot.policy.file import read_policy
-from surefoot.policy.policy import Policy, contents_of
+from surefoot.policy.policy import Policy, actor_of, contents_of
 from surefoot.report.console import ConsoleReport
 from surefoot.rollout.episodes import play
-from surefoot.rollout.source import EnvLike, Source, check_fit, probe
+from surefoot.rollout.probe import check_fit, spaces_of
+from surefoot.rollout.source import EnvLike, Source, is_vector
 from surefoot.training import environments, run_folder
-from surefoot.training.config import EPISODE_CAP, EPISODES, SEED, resolve
+from surefoot.training.config import EPISODE_CAP, EPISODES, SEED
 from surefoot.training.config_file import config_text
 from surefoot.training.evaluation import Evaluation, summarise
 from surefoot.training.hooks import Hook, checked_hooks
-from surefoot.training.learner import Learner, first_policy
+from surefoot.training.learner import Learner
 from surefoot.training.loop import Loop
 from surefoot.training.metrics_log import MetricsLog
+from surefoot.training.plan import as_network, make_plan
 from surefoot.training.seeds import Streams
 
 
@@ -54,20 +54,27 @@ def train(
     n_envs: int | None = None,
     workers: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    network: MLP | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    frame_stack: int | None = None,
+    action_masks: bool | None = None,
+    network: Any = None,
+    engine: str | None = None,
+    device: str | None = None,
     eval_env: EnvLike | None = None,
     eval_every: int | None = None,
     eval_episodes: int | None = None,
     eval_max_steps: int | None = None,
     norm_obs: bool | None = None,
     norm_reward: bool | None = None,
+    clip_reward: float | None = None,
     rescale_actions: bool | None = None,
     hooks: Hook | Iterable[Hook] = (),
     verbose: bool = True,
 ) -> Run:
-    """Train a policy on `env`: an id, a function that makes an environment, or an environment.
+    """Train a policy on `env`: an id, a factory, an environment or a vector environment.
 
-    `algorithm` is `PPO()` unless given. The run is saved in the folder `out`, if there is one. A
+    `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Modules` or one module as
+    the trunk; without it, the observations decide. The run is saved in `out`, if given. A
     setting left at None takes the preset's value, or else its default: `surefoot train --help`
     describes each.
     """
@@ -78,6 +85,12 @@ def train(
         "n_envs": n_envs,
         "workers": workers,
         "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+        "frame_stack": frame_stack,
+        "action_masks": action_masks,
+        "engine": engine,
+        "device": device,
+        "clip_reward": clip_reward,
         "eval_every": eval_every,
         "eval_episodes": eval_episodes,
         "eval_max_steps": eval_max_steps,
@@ -86,29 +99,16 @@ def train(
         "rescale_actions": rescale_actions,
     }
     given = {name: value for name, value in named.items() if value is not None}
-    if isinstance(env, gym.Env):
-        given = environments.limited_to_one_env(given, has_eval_env=eval_env is not None)
-    config = resolve(
-        given, PPO() if algorithm is None else algorithm, MLP() if network is None else network
-    )
-    run, user_hooks = config.run, checked_hooks(hooks)
+    user_hooks, overwrite = checked_hooks(hooks), SWITCH.read("overwrite", overwrite)
     folder = None if out is None else as_path("out", out)
-    overwrite = SWITCH.read("overwrite", overwrite)
     if folder and not overwrite:
         run_folder.check_free(folder)
-
-    source, streams = Source(env, run.env_kwargs), Streams(run.seed)
-    eval_source = environments.evaluation_source(source, eval_env, run)
-    spaces = probe(source, needs_copies=run.n_envs > 1 or eval_source is source)
-    observations = ObservationLayout(spaces[0])
-    actions = ActionLayout(spaces[1], rescale=run.rescale_actions)
-    contents = first_policy(config, observations, actions, source.name, streams.network())
-    if eval_source and eval_source is not source:
-        check_fit(contents, eval_source, probe(eval_source, needs_copies=False))
+    plan = make_plan(env, eval_env, given, PPO() if algorithm is None else algorithm, network)
+    config, source, eval_source, device, contents = plan
 
     with ExitStack() as stack:
-        crew = environments.start_crew(source, eval_source, run, stack)
-        learner = Learner(config, contents, streams.updates())
+        crew = environments.start_crew(source, eval_source, config.run, contents, device, stack)
+        learner = Learner(config, contents, Streams(config.run.seed).updates(), device)
         Actor(contents).warm_up()
         own_hooks: list[Hook] = []
         if folder:
@@ -116,15 +116,22 @@ def train(
             own_hooks.append(run_folder.Saver(folder, learner))
             own_hooks.append(MetricsLog(folder / run_folder.METRICS, learner.metric_names))
         if verbose:
-            own_hooks.append(ConsoleReport(source.label, crew.processes, folder))
+            own_hooks.append(ConsoleReport(source.label, device, crew.processes, folder))
         loop = Loop(config, learner, crew.collectors, crew.evaluators, own_hooks + user_hooks)
         loop.run()
     return Run(loop.policy, loop.best or loop.policy, loop.steps, folder, config.values())
 
 
-def load(path: PathLike) -> Policy:
-    """Read a policy file. A run folder means its best policy, or its last if it has no best."""
-    return Policy(read_policy(run_folder.policy_file(as_path("path", path))))
+def load(
+    path: PathLike, *, network: Any = None, engine: str = "auto", device: str = "cpu"
+) -> Policy:
+    """Read a policy file. A run folder means its best policy, or its last if it has no best.
+
+    A policy with your own modules needs them again, as `network`.
+    """
+    engine, device = ENGINE.read("engine", engine), DEVICE.read("device", device)
+    contents = read_policy(run_folder.policy_file(as_path("path", path)), as_network(network))
+    return Policy(contents, choose_device(contents.architecture.network, engine, device))
 
 
 def evaluate(
@@ -134,12 +141,15 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    frame_stack: int | None = None,
     max_steps: int | None = None,
 ) -> Evaluation:
     """Play deterministic episodes. Episode i starts from `reset(seed=seed + i)`.
 
     Without `env`, or with the id that the policy was trained on, the training `env_kwargs` apply,
-    under any given here. An episode is cut at `max_steps`, or at 10,000 if there is no time limit.
+    under any given here. Its wrappers apply to any `env`, unless others are given. An episode is
+    cut at `max_steps`, or at 10,000 if there is no time limit.
     """
     if not isinstance(policy, Policy):
         raise SettingError(f"policy must be a Policy, such as surefoot.load(path), not {policy!r}.")
@@ -150,11 +160,27 @@ def evaluate(
     if isinstance(env, str) and env == policy.env_id:
         kwargs = policy.env_kwargs | kwargs
 
-    source, contents = Source(env, kwargs), contents_of(policy)
+    source = Source(env, kwargs, _wrapping(policy, env, wrappers, frame_stack))
     with ExitStack() as stack:
-        made, actor = source.open(stack), Actor(contents)
-        check_fit(contents, source, (made.observation_space, made.action_space))
-        return summarise([play(made, actor, first + i, cap) for i in range(count)], cap)
+        made = source.open(stack)
+        check_fit(contents_of(policy), source, spaces_of(made, source))
+        return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
+
+
+def _wrapping(policy: Policy, env: EnvLike, wrappers: Any, frame_stack: int | None) -> Wrapping:
+    recorded = Wrapping() if is_vector(env) else contents_of(policy).wrapping
+    if wrappers is None and recorded.imports:
+        raise SettingError(
+            f"The policy names the wrappers {', '.join(recorded.wrappers)!r}, and making "
+            f"{recorded.imports[0]} would import a module. If you trust it, give them with "
+            "--wrappers (wrappers= in Python)."
+        )
+    return Wrapping(
+        recorded.wrappers if wrappers is None else WRAPPERS.read("wrappers", wrappers),
+        recorded.frame_stack
+        if frame_stack is None
+        else FRAME_STACK.read("frame_stack", frame_stack),
+    )
 
 
 def _recorded_id(policy: Policy) -> str:

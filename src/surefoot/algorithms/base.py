@@ -5,10 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
 from surefoot.core.kinds import SWITCH, choice, optional, real, whole
-from surefoot.core.network import MLP
+from surefoot.core.network import Network
 from surefoot.core.settings import Settings, setting
+from surefoot.core.spaces import Observations
 from surefoot.engines.protocol import Batch, Engine, Minibatches
 from surefoot.maths.returns import generalized_advantages, td_errors
 
@@ -16,12 +18,12 @@ from surefoot.maths.returns import generalized_advantages, td_errors
 class Experience(NamedTuple):
     """A rollout as the network sees it: observations normalised and rewards scaled."""
 
-    observations: Array
+    observations: Observations
     actions: Array
     rewards: Array
     terminated: Array
     segment_ends: Array
-    final_observations: Array
+    final_observations: Observations
 
 
 @dataclass
@@ -63,8 +65,11 @@ class Algorithm(Settings):
         default=True, kind=SWITCH, help="Standardise the advantages of each minibatch."
     )
 
-    def _check(self, network: MLP) -> None:
+    def _check(self, network: Network) -> None:
         """Raise a `SettingError` if these settings cannot train such a network."""
+
+    def _check_actor(self, architecture: Architecture) -> None:
+        """The same, for what shows only once the network is built."""
 
     def _update(
         self, engine: Engine, experience: Experience, batch: Batch, state: State, progress: float
@@ -76,8 +81,8 @@ class Algorithm(Settings):
 def make_batch(algorithm: Algorithm, engine: Engine, experience: Experience) -> Batch:
     """Record π_old and V_old, and estimate the advantages."""
     values, advantages, targets = estimate(algorithm, engine, experience)
-    old = engine.distribution(experience.observations)
-    return Batch(experience.observations, experience.actions, advantages, targets, values, old)
+    old = values, engine.distribution(experience.observations), engine.parameters()
+    return Batch(experience.observations, experience.actions, advantages, targets, *old)
 
 
 def estimate(

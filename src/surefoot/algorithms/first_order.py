@@ -5,7 +5,7 @@ import math
 from surefoot.algorithms.base import Algorithm
 from surefoot.core.errors import SettingError
 from surefoot.core.kinds import optional, real
-from surefoot.core.network import MLP
+from surefoot.core.network import Network
 from surefoot.core.objective import Objective
 from surefoot.core.settings import setting
 from surefoot.engines.protocol import StepRule
@@ -35,12 +35,12 @@ class FirstOrder(Algorithm):
         help="A longer gradient is scaled down to this norm.",
     )
 
-    def _check(self, network: MLP) -> None:
-        if network.shared_layers and self.critic_learning_rate is not None:
+    def _check(self, network: Network) -> None:
+        if network._shared and self.critic_learning_rate is not None:
             raise SettingError(
                 "critic_learning_rate needs a separate critic, because a shared trunk takes one "
                 "step for both losses. Remove it and weigh the critic with vf_coef, or remove "
-                "shared_layers."
+                "shared_layers or set share_trunk to false."
             )
 
     def _plain_objective(self, progress: float) -> Objective:

@@ -13,6 +13,7 @@ class PolicyGradientReport(NamedTuple):
 
     policy_loss: float
     value_loss: float
+    auxiliary_loss: float
     entropy: float
     kl: float
     grad_norm: float
@@ -39,6 +40,7 @@ class PolicyGradient(FirstOrder):
         return PolicyGradientReport(
             policy_loss=-self._value_of_objective(engine, batch),
             value_loss=step.losses.value_loss,
+            auxiliary_loss=step.auxiliary_loss,
             entropy=after.entropy,
             kl=after.kl,
             grad_norm=step.grad_norm,

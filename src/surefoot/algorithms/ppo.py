@@ -24,6 +24,7 @@ class PPOReport(NamedTuple):
 
     policy_loss: float
     value_loss: float
+    auxiliary_loss: float
     entropy: float
     kl: float
     clip_fraction: float
@@ -123,6 +124,7 @@ class PPO(FirstOrder):
         return PPOReport(
             policy_loss=objective.kl_coef * during.losses.kl - during.losses.surrogate,
             value_loss=during.losses.value_loss,
+            auxiliary_loss=during.auxiliary_loss,
             entropy=after.entropy,
             kl=after.kl,
             clip_fraction=during.losses.clip_fraction,

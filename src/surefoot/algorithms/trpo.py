@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from surefoot.algorithms.base import Algorithm, Experience, State, shuffled
 from surefoot.algorithms.first_order import RATE
+from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.kinds import SWITCH, optional, real, whole
-from surefoot.core.network import MLP
+from surefoot.core.network import Network
 from surefoot.core.objective import Objective
 from surefoot.core.settings import inherited, setting
 from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, combine
@@ -39,6 +40,7 @@ class TRPOReport(NamedTuple):
 
     policy_loss: float
     value_loss: float
+    auxiliary_loss: float
     entropy: float
     kl: float
     target_kl: float
@@ -96,11 +98,23 @@ class TRPO(Algorithm):
         default=10, kind=whole(1, 10**6), help="The critic's passes over each rollout."
     )
 
-    def _check(self, network: MLP) -> None:
-        if network.shared_layers:
+    def _check(self, network: Network) -> None:
+        if network._shared:
             raise SettingError(
                 "TRPO cannot use a shared trunk: fitting the critic would move the policy after "
-                "its KL was checked. Remove shared_layers, or use PPO."
+                "its KL was checked. Remove shared_layers or set share_trunk to false, or use PPO."
+            )
+
+    def _check_actor(self, architecture: Architecture) -> None:
+        if architecture.random_actor:
+            raise SettingError(
+                "TRPO cannot hold its constraint for an actor with random layers, such as dropout: "
+                "the KL would differ with each draw. Remove them from the actor, or use PPO."
+            )
+        if architecture.actor_has_auxiliary_loss:
+            raise SettingError(
+                "TRPO's step follows the surrogate alone, so it would ignore the actor's "
+                "auxiliary_loss. Keep that to the critic, or use PPO."
             )
 
     def _update(
@@ -115,6 +129,7 @@ class TRPO(Algorithm):
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
             value_loss=critic.losses.value_loss,
+            auxiliary_loss=critic.auxiliary_loss,
             entropy=actor.losses.entropy,
             kl=actor.losses.kl,
             target_kl=delta,
@@ -158,7 +173,8 @@ class TRPO(Algorithm):
         return ActorStep(after, expected, actual, backtracks, False, residual)
 
     def _damped_fisher(self, engine: Engine, batch: Batch) -> Multiply:
-        fisher = engine.fisher_product(batch.observations[:: self.sub_sampling_factor])
+        every = slice(None, None, self.sub_sampling_factor)
+        fisher = engine.fisher_product(batch.observations.rows(every))
 
         def multiply(v: Array) -> Array:
             return fisher(v) + self.cg_damping * v

@@ -19,7 +19,11 @@ def evaluate(
     seed: Count = "0",
     env: Annotated[str | None, Parameter(metavar="ID")] = None,
     env_kwargs: Annotated[str | None, Parameter(metavar="JSON")] = None,
+    wrappers: Annotated[str | None, Parameter(metavar="TEXT")] = None,
+    frame_stack: Count = None,
     max_steps: Count = None,
+    engine: Annotated[str, Parameter(metavar="NAME")] = "auto",
+    device: Annotated[str, Parameter(metavar="NAME")] = "cpu",
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
 ) -> None:
     """Play a saved policy's likeliest actions, and print each episode's return and length.
@@ -36,6 +40,14 @@ def evaluate(
         A Gymnasium id. [default: the one it was trained on]
     env_kwargs
         Keyword arguments for the environment, over those it was trained with.
+    wrappers
+        Wrappers for the environment. [default: those it was trained with]
+    frame_stack
+        Observations to stack. [default: as in training]
+    engine
+        compiled, torch or auto.
+    device
+        Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
     max_steps
         Cut an episode here. [default: the time limit, or 10,000 if there is none]
     as_json
@@ -45,9 +57,11 @@ def evaluate(
         "episodes": episodes,
         "seed": seed,
         "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+        "frame_stack": frame_stack,
         "max_steps": max_steps,
     }
-    result = api.evaluate(api.load(path), env, **text)
+    result = api.evaluate(api.load(path, engine=engine, device=device), env, **text)
     summary = {
         "returns": result.returns,
         "lengths": result.lengths,

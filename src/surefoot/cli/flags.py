@@ -1,13 +1,14 @@
 """Flags made from the declarations of the settings."""
 
 import inspect
+import json
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
 from surefoot.algorithms import ALGORITHMS
 from surefoot.core.kinds import SWITCH
-from surefoot.core.network import MLP
+from surefoot.core.network import CNN, MLP
 from surefoot.core.settings import Declaration, declarations
 from surefoot.training.config import RunSettings
 from surefoot.training.presets import PRESETS
@@ -21,6 +22,8 @@ def as_text(value: Any) -> str:
     """A value as one would type it."""
     if isinstance(value, tuple):
         return ",".join(map(str, value)) or "none"
+    if isinstance(value, dict):
+        return json.dumps(value)
     return str(value).lower()
 
 
@@ -28,8 +31,9 @@ def setting_parameters() -> list[inspect.Parameter]:
     """One keyword for each setting. Values stay text, so the settings' own kinds read them."""
     parameters = [
         _parameter(name, declared, _described(declared) + _exceptions(name), group)
-        for cls, group in ((RunSettings, RUN), (MLP, NETWORK))
+        for cls, group in ((RunSettings, RUN), (MLP, NETWORK), (CNN, NETWORK))
         for name, declared in declarations(cls).items()
+        if cls is not CNN or name not in declarations(MLP)
     ]
     users: dict[str, dict[str, Declaration]] = {}
     for algo, algorithm in ALGORITHMS.items():

@@ -22,6 +22,7 @@ class FileError(SurefootError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them if none is near."""
-    options = list(known)
-    nearest = difflib.get_close_matches(word.lower(), options, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."
+    options = {option.lower(): option for option in known}
+    if nearest := difflib.get_close_matches(word.lower(), options, n=1):
+        return f"Did you mean {options[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(options.values())}."

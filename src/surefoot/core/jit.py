@@ -14,7 +14,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Numba's cache notices an edit to a kernel's own file only. These files hold code and constants
 # that kernels elsewhere absorb, so their digest is part of every cache entry's name.
-_SHARED_SOURCES = ("core/jit.py", "core/network.py", "engines/compiled/*.py")
+_SHARED_SOURCES = (
+    "core/jit.py",
+    "core/arrays.py",
+    "core/heads.py",
+    "engines/protocol.py",
+    "engines/compiled/*.py",
+)
 
 # Full fastmath would let LLVM delete the checks for NaN, so only fused multiply-add is allowed.
 # Kernels allocate nothing, so they need no reference counts (`_nrt`).

@@ -1,43 +1,43 @@
-"""The shape of a network, and the order of its parameters."""
+"""The settings of a network: an MLP, the built-in CNN, or a user's own PyTorch modules."""
 
-import math
-from dataclasses import dataclass
-from enum import IntEnum
-from functools import cached_property
-from typing import NamedTuple
+import sys
+from typing import Any, ClassVar
 
-from surefoot.core.arrays import Array
-from surefoot.core.errors import SettingError
-from surefoot.core.kinds import WIDTHS, choice, real
-from surefoot.core.settings import Settings, setting
-
-# Every step keeps the log standard deviation in this range, so densities stay finite.
-MIN_LOG_STD = -20.0
-MAX_LOG_STD = 5.0
-
-# A larger observation or reward is refused like an infinite one: its variance could overflow.
-MAX_MAGNITUDE = 1e100
-
-MAX_PARAMETERS = 100_000_000
+from surefoot.core.heads import MAX_LOG_STD, MIN_LOG_STD
+from surefoot.core.kinds import MAX_WIDTH, SWITCH, WIDTHS, Kind, choice, optional, real, whole
+from surefoot.core.settings import Settings, inherited, setting, values
 
 
-class MLP(Settings):
-    """An actor and a critic of dense layers, separate or on a shared trunk."""
+def is_module(value: object) -> bool:
+    """Whether this is a `torch.nn.Module`. If PyTorch is not imported yet, nothing is."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _to_module(value: object) -> object:
+    if not is_module(value):
+        raise TypeError
+    return value
+
+
+_MODULE = optional(Kind("an instance of torch.nn.Module", _to_module))
+
+
+class Network(Settings):
+    """What all networks have. By itself, it stands for the one that suits the observations."""
+
+    _name: ClassVar[str] = "auto"
 
     actor_layers: tuple[int, ...] = setting(
-        default=(128, 128), kind=WIDTHS, help="Widths of the actor's hidden layers."
+        default=(128, 128),
+        kind=WIDTHS,
+        help="Widths of the actor's hidden layers. After a trunk, none unless you give them.",
     )
     critic_layers: tuple[int, ...] = setting(
-        default=(128, 128), kind=WIDTHS, help="Widths of the critic's hidden layers."
-    )
-    shared_layers: tuple[int, ...] = setting(
-        default=(),
-        kind=WIDTHS,
-        help="Widths of a trunk that feeds both. With a trunk, actor and critic have hidden "
-        "layers of their own only if you give them.",
+        default=(128, 128), kind=WIDTHS, help="The same for the critic."
     )
     activation: str = setting(
-        default="tanh", kind=choice("tanh", "relu"), help="Activation of the hidden layers."
+        default="tanh", kind=choice("tanh", "relu"), help="Activation of those hidden layers."
     )
     log_std_init: float = setting(
         default=-1.0,
@@ -45,125 +45,83 @@ class MLP(Settings):
         help="Initial log standard deviation of Box actions.",
     )
 
-
-class HeadKind(IntEnum):
-    """The family of a head's distribution."""
-
-    GAUSSIAN = 0
-    CATEGORICAL = 1
-
-
-class Head(NamedTuple):
-    """One independent part of the action distribution, fed by `size` of the actor's outputs."""
-
-    kind: HeadKind
-    size: int
+    @property
+    def _has_trunk(self) -> bool:
+        """Whether actor and critic read a trunk's features, and not the observation."""
+        return False
 
     @property
-    def action_size(self) -> int:
-        """How many numbers a sample has: one per dimension, or the index of the choice."""
-        return self.size if self.kind == HeadKind.GAUSSIAN else 1
+    def _shared(self) -> bool:
+        """Whether that is one trunk for both."""
+        return self._has_trunk
+
+    def _storable(self) -> dict[str, Any]:
+        """The settings that a file can hold."""
+        return values(self)
 
 
-class Dense(NamedTuple):
-    """One layer, named as in "actor.0". Each part's last layer is linear, except the trunk's."""
+class MLP(Network):
+    """An actor and a critic of dense layers, separate or on a shared trunk."""
 
-    name: str
-    inputs: int
-    outputs: int
-    hidden: bool
+    _name = "mlp"
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """An `MLP` fitted to an environment.
-
-    Its parameters travel as one flat float32 vector: trunk, actor, log std, critic. Weights are
-    (outputs, inputs), as in PyTorch.
-    """
-
-    inputs: int
-    heads: tuple[Head, ...]
-    mlp: MLP
-
-    def __post_init__(self) -> None:
-        if self.size > MAX_PARAMETERS:
-            raise SettingError(
-                f"The network would have {self.size:,} parameters and the limit is "
-                f"{MAX_PARAMETERS:,}. Use fewer or narrower layers."
-            )
+    shared_layers: tuple[int, ...] = setting(
+        default=(), kind=WIDTHS, help="Widths of an MLP's trunk, which feeds actor and critic."
+    )
 
     @property
-    def outputs(self) -> int:
-        """The width of the actor's last layer."""
-        return sum(head.size for head in self.heads)
+    def _has_trunk(self) -> bool:
+        return bool(self.shared_layers)
+
+
+class CNN(Network):
+    """A trunk that convolves each image and joins the result with the other observations."""
+
+    _name = "cnn"
+
+    cnn_features: int = setting(
+        default=512, kind=whole(1, MAX_WIDTH), help="Width of the CNN's last layer."
+    )
+    share_trunk: bool = setting(
+        default=True,
+        kind=SWITCH,
+        help="Whether actor and critic share one CNN or trunk module, or get a copy each.",
+    )
 
     @property
-    def action_size(self) -> int:
-        """How many numbers a sampled action has."""
-        return sum(head.action_size for head in self.heads)
-
-    @cached_property
-    def gaussian_outputs(self) -> list[int]:
-        """Which of the actor's outputs are means, each with a log standard deviation."""
-        kinds = [head.kind for head in self.heads for _ in range(head.size)]
-        return [output for output, kind in enumerate(kinds) if kind == HeadKind.GAUSSIAN]
+    def _has_trunk(self) -> bool:
+        return True
 
     @property
-    def trunk(self) -> list[Dense]:
-        """The layers that feed both actor and critic."""
-        return _chain("trunk", [self.inputs, *self.mlp.shared_layers], ends_linear=False)
+    def _shared(self) -> bool:
+        return self.share_trunk
+
+
+class Modules(Network):
+    """A user's own PyTorch modules. Dense layers stand in for a missing actor or critic."""
+
+    _name = "modules"
+
+    trunk: Any = setting(default=None, kind=_MODULE, help="From observations to features.")
+    actor: Any = setting(
+        default=None, kind=_MODULE, help="From features or observations to means and logits."
+    )
+    critic: Any = setting(
+        default=None, kind=_MODULE, help="From features or observations to one value."
+    )
+    share_trunk: bool = inherited(CNN, "share_trunk", default=True)
 
     @property
-    def actor(self) -> list[Dense]:
-        """The layers from the features to the action distribution."""
-        return _chain("actor", [self._features, *self.mlp.actor_layers, self.outputs])
+    def _has_trunk(self) -> bool:
+        return self.trunk is not None
 
     @property
-    def critic(self) -> list[Dense]:
-        """The layers from the features to the value."""
-        return _chain("critic", [self._features, *self.mlp.critic_layers, 1])
+    def _shared(self) -> bool:
+        return self._has_trunk and self.share_trunk
 
-    @property
-    def _features(self) -> int:
-        return (self.inputs, *self.mlp.shared_layers)[-1]
-
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each parameter's shape, in the order of the flat vector."""
-        log_std = {"log_std": (len(self.gaussian_outputs),)} if self.gaussian_outputs else {}
-        return _shapes(self.trunk + self.actor) | log_std | _shapes(self.critic)
-
-    @cached_property
-    def size(self) -> int:
-        """The length of the flat vector."""
-        return sum(map(math.prod, self.shapes.values()))
-
-    @cached_property
-    def actor_size(self) -> int:
-        """The length of the flat vector's leading part, which decides the action distribution."""
-        return self.size - sum(map(math.prod, _shapes(self.critic).values()))
-
-    def split(self, flat: Array) -> dict[str, Array]:
-        """Named views of a flat vector."""
-        named, start = {}, 0
-        for name, shape in self.shapes.items():
-            end = start + math.prod(shape)
-            named[name], start = flat[start:end].reshape(shape), end
-        return named
+    def _storable(self) -> dict[str, Any]:
+        named = values(self).items()
+        return {name: value for name, value in named if name not in ("trunk", "actor", "critic")}
 
 
-def _chain(part: str, widths: list[int], *, ends_linear: bool = True) -> list[Dense]:
-    last = len(widths) - 2
-    return [
-        Dense(f"{part}.{i}", widths[i], widths[i + 1], hidden=i < last or not ends_linear)
-        for i in range(last + 1)
-    ]
-
-
-def _shapes(layers: list[Dense]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for layer in layers:
-        shapes[f"{layer.name}.weight"] = (layer.outputs, layer.inputs)
-        shapes[f"{layer.name}.bias"] = (layer.outputs,)
-    return shapes
+NETWORKS: dict[str, type[Network]] = {cls._name: cls for cls in (MLP, CNN, Modules)}

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
+from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.arrays import Array
-from surefoot.core.network import Architecture
 
 HIDDEN_GAIN = math.sqrt(2)
 ACTOR_GAIN = 0.01  # The first policy then barely depends on the observation.
 CRITIC_GAIN = 1.0
 
 
-def initial_parameters(architecture: Architecture, rng: np.random.Generator) -> Array:
+def initial_parameters(architecture: DenseArchitecture, rng: np.random.Generator) -> Array:
     """Orthogonal weights and zero biases, as one flat vector."""
     flat = np.zeros(architecture.size, np.float32)
     named = architecture.split(flat)
@@ -24,7 +24,7 @@ def initial_parameters(architecture: Architecture, rng: np.random.Generator) -> 
             gain = HIDDEN_GAIN if layer.hidden else last_gain
             named[f"{layer.name}.weight"][:] = gain * orthogonal(layer.outputs, layer.inputs, rng)
     if "log_std" in named:
-        named["log_std"][:] = architecture.mlp.log_std_init
+        named["log_std"][:] = architecture.network.log_std_init
     return flat
 
 

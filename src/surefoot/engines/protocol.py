@@ -4,27 +4,34 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
-from surefoot.core.network import Architecture
 from surefoot.core.objective import Objective
+from surefoot.core.spaces import Observations
+
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-5  # as in the PPO authors' code and in Stable-Baselines3
 
 
 class Distribution(NamedTuple):
     """The action distribution in each of N states."""
 
-    outputs: Array  # (N, outputs): means, or log-probabilities, according to the head
+    outputs: Array  # (N, outputs): a Gaussian's means, a categorical's log π, a Bernoulli's logits
     log_std: Array  # (outputs,): zero outside Gaussian heads
 
 
 class Batch(NamedTuple):
     """N steps to learn from, and what the network made of them before the update."""
 
-    observations: Array  # (N, inputs), normalised
+    observations: Observations  # as the network reads them
     actions: Array  # (N, action_size), as sampled
     advantages: Array  # (N,)
     targets: Array  # (N,)
     old_values: Array  # (N,)
     old: Distribution
+    old_parameters: Array  # for a network with dropout, whose π_old depends on the draw
 
 
 class Losses(NamedTuple):
@@ -54,6 +61,7 @@ class EpochReport(NamedTuple):
     steps: int
     skipped: int  # steps not taken because their gradient was not finite
     stopped_early: bool
+    auxiliary_loss: float = 0.0
 
 
 class Minibatches(NamedTuple):
@@ -74,7 +82,9 @@ class AdamState(NamedTuple):
 class Engine(Protocol):
     """An actor, a critic and their optimiser."""
 
-    architecture: Architecture
+    @property
+    def architecture(self) -> Architecture:
+        """What the parameters mean."""
 
     def parameters(self) -> Array:
         """A copy of all parameters, as the architecture's flat vector."""
@@ -88,10 +98,19 @@ class Engine(Protocol):
     def adam_state(self) -> AdamState:
         """A copy of the optimiser's state."""
 
-    def values(self, observations: Array) -> Array:
+    def set_adam_state(self, state: AdamState) -> None:
+        """Go on from a saved optimiser."""
+
+    def buffers(self) -> dict[str, Array]:
+        """A copy of what the network holds besides its parameters."""
+
+    def track_statistics(self, observations: Observations) -> None:
+        """Let layers such as batch norm see these states. At any other time they are frozen."""
+
+    def values(self, observations: Observations) -> Array:
         """V(s) for each row."""
 
-    def distribution(self, observations: Array) -> Distribution:
+    def distribution(self, observations: Observations) -> Distribution:
         """π(·|s) for each row."""
 
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
@@ -100,7 +119,7 @@ class Engine(Protocol):
     def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
         """The same terms, and their loss's gradient by the parameters of a separate actor."""
 
-    def fisher_product(self, observations: Array) -> Callable[[Array], Array]:
+    def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         """v -> H v, with H the Hessian of the mean KL over these states, for a separate actor.
 
         The function holds until the actor's parameters change.
@@ -118,6 +137,15 @@ class Engine(Protocol):
         """One Adam step down the loss for each minibatch."""
 
 
+def epoch_report(means: Array, norms: Array, count: int) -> EpochReport:
+    """From the loss's terms in each minibatch, and the gradient norm of each one reached."""
+    taken, reached = norms[np.isfinite(norms)], len(norms)
+    with np.errstate(invalid="ignore", over="ignore"):
+        losses = Losses(*means[: max(reached, 1)].mean(axis=0).tolist())
+    grad_norm = float(taken.mean()) if len(taken) else math.nan
+    return EpochReport(losses, grad_norm, len(taken), reached - len(taken), reached < count)
+
+
 def combine(epochs: Sequence[EpochReport]) -> EpochReport:
     """Several epochs as one: counts are added, and means are weighted by the steps tried."""
     weights = [max(epoch.steps + epoch.skipped, 1) for epoch in epochs]
@@ -131,4 +159,5 @@ def combine(epochs: Sequence[EpochReport]) -> EpochReport:
         sum(epoch.steps for epoch in epochs),
         sum(epoch.skipped for epoch in epochs),
         epochs[-1].stopped_early,
+        mean([epoch.auxiliary_loss for epoch in epochs]),
     )

@@ -2,59 +2,84 @@
 
 from numpy import float64
 
-from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, inner, kernel
-from surefoot.core.network import MAX_MAGNITUDE
+from surefoot.core.arrays import MAX_MAGNITUDE, Array
+from surefoot.core.jit import as_int, inlined, inner, kernel
 from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.dense import dense_forward
-from surefoot.engines.compiled.heads import sample
+from surefoot.engines.compiled.heads import apply_mask, sample
 from surefoot.engines.compiled.matrix import fill_zeros
 from surefoot.engines.compiled.simd import Pointer, at
 
-# The rows of an affine map with limits, as used for both observations and actions.
-OFFSET, SCALE, LOW, HIGH = range(4)
+# The rows of an affine map with limits, as used for both observations and actions. An observed
+# number that has CHOICES is one-hot instead.
+OFFSET, SCALE, LOW, HIGH, CHOICES = range(5)
 
 ALL_VALID = -1
 
 
 @inner
-def encode_one(raw: Array, row: int, table: Array, categories: int, features: Pointer) -> bool:
-    """Normalise in float64 and then cast, or set one of `categories` flags. False if invalid."""
-    if categories:
-        index = raw[row, 0] - table[OFFSET, 0]
-        if not (0 <= index < categories and index == as_int(index)):
-            return False
-        fill_zeros(features, categories)
-        features[as_int(index)] = 1
-        return True
+def encode_one(raw: Array, row: int, table: Array, features: Pointer) -> bool:
+    """Normalise each number in float64 and then cast, or set its one flag. False if invalid."""
+    k = 0
     for j in range(raw.shape[1]):
-        if not abs(raw[row, j]) <= MAX_MAGNITUDE:
-            return False
-        scaled = (raw[row, j] - table[OFFSET, j]) * table[SCALE, j]
-        features[j] = clamp(scaled, table[LOW, j], table[HIGH, j])
+        choices, shifted = as_int(table[CHOICES, j]), raw[row, j] - table[OFFSET, j]
+        if choices:
+            if not (0 <= shifted < choices and shifted == as_int(shifted)):
+                return False
+            fill_zeros(at(features, k), choices)
+            features[k + as_int(shifted)] = 1
+            k += choices
+        else:
+            if not abs(raw[row, j]) <= MAX_MAGNITUDE:
+                return False
+            features[k] = clamp(shifted * table[SCALE, j], table[LOW, j], table[HIGH, j])
+            k += 1
     return True
 
 
 @kernel
-def encode(raw: Array, table: Array, categories: int, features: Array) -> int:
+def encode(raw: Array, table: Array, features: Array) -> int:
     """Fill each row of `features`. Returns the first invalid row, or `ALL_VALID`."""
     for row in range(len(raw)):
-        if not encode_one(raw, row, table, categories, at(features, row * features.shape[1])):
+        if not encode_one(raw, row, table, at(features, row * features.shape[1])):
             return row
     return ALL_VALID
+
+
+@inlined
+def choose_one(
+    heads: Array,
+    outputs: Pointer,
+    log_std: Pointer,
+    table: Array,
+    masks: Array,
+    noise: Array,
+    samples: Array,
+    mapped: Array,
+    row: int,
+) -> bool:
+    """Mask the actor's outputs, sample, and map to the action space. False if all is masked."""
+    if masks.shape[1] and not apply_mask(heads, outputs, masks, row):
+        return False
+    draw = at(noise, row * noise.shape[1])
+    sample(heads, outputs, log_std, draw, at(samples, row * samples.shape[1]))
+    for j in range(samples.shape[1]):
+        action = table[OFFSET, j] + table[SCALE, j] * float64(samples[row, j])
+        mapped[row, j] = clamp(action, table[LOW, j], table[HIGH, j])
+    return True
 
 
 @kernel
 def act(
     actor_layers: Array,
-    heads: Array,
     parameters: Array,
     log_std_at: int,
     activations: Array,
     observation_table: Array,
-    categories: int,
-    action_table: Array,
     raw: Array,
+    heads: Array,
+    table: Array,
+    masks: Array,
     noise: Array,
     samples: Array,
     mapped: Array,
@@ -69,12 +94,29 @@ def act(
     block, log_std = at(activations, 0), at(parameters, log_std_at)
     outputs = at(block, actor_layers[len(actor_layers) - 1].output_at)
     for row in range(first, last):
-        if not encode_one(raw, row, observation_table, categories, block):
+        if not encode_one(raw, row, observation_table, block):
             return row
         dense_forward(actor_layers, as_int(0), len(actor_layers), parameters, block, as_int(1))
-        draw = at(noise, row * noise.shape[1])
-        sample(heads, outputs, log_std, draw, at(samples, row * samples.shape[1]))
-        for j in range(samples.shape[1]):
-            action = action_table[OFFSET, j] + action_table[SCALE, j] * float64(samples[row, j])
-            mapped[row, j] = clamp(action, action_table[LOW, j], action_table[HIGH, j])
+        if not choose_one(heads, outputs, log_std, table, masks, noise, samples, mapped, row):
+            return row
+    return ALL_VALID
+
+
+@kernel
+def choose(
+    first: int,
+    outputs: Array,
+    log_std: Array,
+    heads: Array,
+    table: Array,
+    masks: Array,
+    noise: Array,
+    samples: Array,
+    mapped: Array,
+) -> int:
+    """The end of `act`, for `outputs` that another engine found for the rows from `first` on."""
+    for row in range(first, first + len(outputs)):
+        own = at(outputs, (row - first) * outputs.shape[1])
+        if not choose_one(heads, own, at(log_std, 0), table, masks, noise, samples, mapped, row):
+            return row
     return ALL_VALID

@@ -1,15 +1,21 @@
-"""Running a policy's actor: buffers around the compiled step."""
+"""Running a policy's actor: buffers around the compiled step, or around a PyTorch network."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.core.network import HeadKind
-from surefoot.engines.compiled.layout import aligned_zeros, layout_of, padded
+from surefoot.core.heads import HeadKind
+from surefoot.core.spaces import Observations
+from surefoot.core.spaces.masks import mask_fault
+from surefoot.engines.choice import make_engine, one_torch_thread
+from surefoot.engines.compiled.layout import aligned_zeros, head_table, layout_of, padded
+from surefoot.engines.protocol import Engine
 from surefoot.policy import acting
 from surefoot.policy.contents import Contents
 from surefoot.policy.normaliser import observation_table
@@ -18,58 +24,107 @@ from surefoot.policy.normaliser import observation_table
 class Tape(NamedTuple):
     """Rows of observations to fill in, and the actions that `act(first, last)` finds for them."""
 
-    observations: Array  # (rows, *shape) float64
+    seen: Observations  # raw
     samples: Array  # (rows, size) float32
     mapped: Array  # (rows, size) float64, inside the action space
     act: Callable[[int, int], int]  # returns the first invalid row, or `acting.ALL_VALID`
 
 
 class Actor:
-    """The part of a policy that acts."""
+    """The part of a policy that acts. `engines/choice.py` says what `device` means."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, device: str | None = None) -> None:
         self.observations, self.actions = contents.observations, contents.actions
-        self._architecture = architecture = contents.architecture
+        self._contents, self._device = contents, device
+        self._compiled = device is None and isinstance(contents.architecture, DenseArchitecture)
         self._table = observation_table(self.observations, contents.normaliser)
-        layout, actions = layout_of(architecture), self.actions
-        self._constants = (
-            layout.layers[: layout.critic_first],
-            layout.heads,
-            padded(layout, contents.parameters[: architecture.actor_size]),
-            layout.log_std_at,
-            aligned_zeros(layout.block_size),
-            self._table,
-            self.observations.categories,
-            np.stack([actions.offset, actions.scale, actions.low, actions.high]),
+        self._heads = head_table(self.actions.heads)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The whole network, which only the compiled step does without."""
+        contents = self._contents
+        return make_engine(
+            contents.architecture, contents.parameters, contents.buffers, self._device
         )
+
+    def empty(self, rows: int) -> Observations:
+        """Room for raw observations, and for masks if the policy uses them."""
+        return self.observations.empty(rows, self.actions.mask_size if self.actions.masked else 0)
 
     def tape(self, rows: int, rng: np.random.Generator | None) -> Tape:
         """Room for `rows` steps, with their noise drawn now. Without `rng`, actions are modes."""
-        raw = np.zeros((rows, self.observations.size))
-        samples = np.empty((rows, self._architecture.action_size), np.float32)
-        mapped = np.empty(samples.shape)
-        noise = self._noise(rows, rng)
-        act = partial(acting.act, *self._constants, raw, noise, samples, mapped)
-        return Tape(raw.reshape(rows, *self.observations.shape), samples, mapped, act)
+        return self.tape_for(self.empty(rows), rng)
+
+    def tape_for(self, seen: Observations, rng: np.random.Generator | None) -> Tape:
+        """The same, on rows that exist."""
+        samples = np.empty((len(seen.numbers), self._contents.architecture.action_size), np.float32)
+        mapped, noise = np.empty(samples.shape), self._noise(len(samples), rng)
+        ending: Any = (self._heads, self.actions.table, seen.masks, noise, samples, mapped)
+        if self._compiled:
+            reading: Any = (self._table, seen.numbers)
+            act = partial(acting.act, *self._dense_network, *reading, *ending)
+        else:
+            act = partial(self._act_by_engine, seen, ending)
+        return Tape(seen, samples, mapped, act)
+
+    def repeatable(self) -> AbstractContextManager[None]:
+        """Within this, actions are the same in the trainer's process as in a worker's."""
+        return nullcontext() if self._compiled else one_torch_thread()
 
     def warm_up(self) -> None:
         """Compile the step if need be, so that workers find it in the cache."""
-        self.tape(0, None).act(0, 0)
+        tape = self.tape(1, None)
+        tape.seen.numbers[:] = self.observations.starts
+        tape.act(0, 1)
 
-    def features(self, raw: Array) -> Array:
+    def inputs(self, raw: Observations) -> Observations:
         """What the network reads for each row of `raw`."""
-        features = np.empty((len(raw), self.observations.width), np.float32)
-        self.check(raw, acting.encode(raw, self._table, self.observations.categories, features))
-        return features
+        inputs, row = self._encoded(raw)
+        self.check(raw, row)
+        return inputs
 
-    def check(self, raw: Array, row: int) -> None:
+    def check(self, raw: Observations, row: int) -> None:
         """Raise if a kernel returned an invalid `row` of `raw`."""
         if row != acting.ALL_VALID:
-            raise SettingError(f"Observation {row} {self.observations.fault(raw[row])}.")
+            where = f"In row {row}, the" if len(raw.numbers) > 1 else "The"
+            raise SettingError(f"{where} {self.fault(raw, row)}.")
+
+    def fault(self, raw: Observations, row: int) -> str:
+        """Why a row is invalid, as the end of a sentence."""
+        fault = self.observations.fault(raw.numbers[row]) or mask_fault(
+            self.actions, raw.masks[row]
+        )
+        return fault or "network's output is not finite"
+
+    @cached_property
+    def _dense_network(self) -> tuple[Any, ...]:
+        architecture = self._contents.architecture
+        layout = layout_of(architecture)
+        parameters = padded(layout, self._contents.parameters[: architecture.actor_size])
+        block = aligned_zeros(layout.block_size)
+        return layout.layers[: layout.critic_first], parameters, layout.log_std_at, block
+
+    def _encoded(self, raw: Observations) -> tuple[Observations, int]:
+        numbers = np.empty((len(raw.numbers), self.observations.width), np.float32)
+        return raw._replace(numbers=numbers), acting.encode(raw.numbers, self._table, numbers)
+
+    def _act_by_engine(self, seen: Observations, ending: Any, first: int, last: int) -> int:
+        inputs, invalid = self._encoded(seen.rows(slice(first, last)))
+        if invalid != acting.ALL_VALID:
+            return first + invalid
+        outputs, log_std = self.engine.distribution(inputs)
+        if not np.isfinite(outputs).all():
+            return first + int(np.isfinite(outputs).all(axis=1).argmin())
+        return acting.choose(first, outputs, log_std, *ending)
 
     def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:
         if rng is None:
-            return np.zeros((rows, self._architecture.outputs), np.float32)
-        draws = {HeadKind.GAUSSIAN: rng.normal, HeadKind.CATEGORICAL: rng.gumbel}
-        parts = [draws[head.kind](size=(rows, head.size)) for head in self._architecture.heads]
+            return np.zeros((rows, self._contents.architecture.outputs), np.float32)
+        draws = {
+            HeadKind.GAUSSIAN: rng.normal,
+            HeadKind.CATEGORICAL: rng.gumbel,
+            HeadKind.BERNOULLI: rng.logistic,
+        }
+        parts = [draws[head.kind](size=(rows, head.size)) for head in self.actions.heads]
         return np.concatenate(parts, axis=1, dtype=np.float32)

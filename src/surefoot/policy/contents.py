@@ -1,11 +1,13 @@
 """Everything that a policy is, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
-from surefoot.core.network import Architecture
 from surefoot.core.spaces import ActionLayout, ObservationLayout
+from surefoot.core.wrapping import Wrapping
 from surefoot.policy.normaliser import Normaliser
 
 
@@ -24,6 +26,8 @@ class Contents:
     actions: ActionLayout
     architecture: Architecture
     parameters: Array
+    buffers: Mapping[str, Array]
     normaliser: Normaliser | None
     value_scale: float  # the critic's unit, in the environment's rewards
     env: EnvName | None
+    wrapping: Wrapping

@@ -5,6 +5,8 @@ Reading one unpickles nothing, evaluates nothing and imports nothing that the fi
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +14,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from surefoot.core import settings, spaces
+from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
-from surefoot.core.errors import FileError, SurefootError
+from surefoot.core.errors import FileError, SettingError, SurefootError
 from surefoot.core.files import write_atomically
-from surefoot.core.network import MLP, Architecture
+from surefoot.core.network import MLP, NETWORKS, Modules, Network
+from surefoot.core.spaces import ActionLayout, ObservationLayout
+from surefoot.core.spaces.description import count_numbers, describe, rebuild
+from surefoot.core.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE
+from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
+from surefoot.engines import choice
 from surefoot.maths.statistics import RunningMoments
 from surefoot.policy.contents import Contents, EnvName
 from surefoot.policy.normaliser import Normaliser
@@ -34,16 +41,22 @@ class TrainingState(NamedTuple):
 
 def write_policy(path: Path, contents: Contents, training: TrainingState | None = None) -> None:
     """Write the file, leaving any older one intact if that fails."""
-    tensors = contents.architecture.split(contents.parameters)
+    network, tensors = (
+        contents.architecture.network,
+        contents.architecture.split(contents.parameters),
+    )
+    tensors |= {f"buffer.{name}": buffer for name, buffer in contents.buffers.items()}
     header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "observation_space": spaces.describe(contents.observations.space),
-        "action_space": spaces.describe(contents.actions.space),
+        "observation_space": describe(contents.observations.space),
+        "action_space": describe(contents.actions.space),
         "rescale_actions": contents.actions.rescale,
-        "network": {"type": "MLP", **settings.values(contents.architecture.mlp)},
+        "action_masks": contents.actions.masked,
+        "network": {"type": network._name, **network._storable()},
         "normaliser": None,
         "value_scale": contents.value_scale,
         "env": contents.env._asdict() if contents.env else None,
+        **contents.wrapping._asdict(),
     }
     if contents.normaliser:
         (samples, mean, variance), clip, epsilon = contents.normaliser
@@ -53,19 +66,21 @@ def write_policy(path: Path, contents: Contents, training: TrainingState | None 
         header["training"] = training.values
         tensors |= {f"training.{name}": tensor for name, tensor in training.tensors.items()}
     # safetensors writes the wrong values for a view that is not contiguous.
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     write_atomically(path, safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
 
 
-def read_policy(path: Path) -> Contents:
-    """Read and check a policy file or a checkpoint."""
+def read_policy(path: Path, network: Network | None = None) -> Contents:
+    """Read and check a policy file or a checkpoint. `network` has the modules that it needs."""
     try:
         with path.open("rb") as file:
             if file.read(4) == b"PK\x03\x04":
                 raise FileError(f"{path} is a zip archive. Give a .safetensors file from Surefoot.")
         with safetensors.safe_open(path, framework="np") as opened:
             header = _header(path, opened.metadata())
-            return _contents(header, opened)
+            return _contents(path, header, opened, network)
+    except _NotTheFilesFault as wrapped:
+        raise wrapped.args[0] from None
     except FileError:
         raise
     except FileNotFoundError:
@@ -100,21 +115,31 @@ def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
     return header
 
 
-def _contents(header: dict[str, Any], opened: Any) -> Contents:
+def _contents(path: Path, header: dict[str, Any], opened: Any, given: Network | None) -> Contents:
     def tensor(name: str, shape: tuple[int, ...]) -> Array:
         found: Array = opened.get_tensor(name)
         if found.shape != shape or not np.isfinite(found).all():
             raise ValueError(f"{name} should be finite and of shape {shape}")
         return found.ravel()
 
-    observations = spaces.ObservationLayout(spaces.rebuild(header["observation_space"]))
-    actions = spaces.ActionLayout(
-        spaces.rebuild(header["action_space"]), rescale=bool(header["rescale_actions"])
+    network = _network(path, header["network"], given)
+    observations = ObservationLayout(
+        _space(header["observation_space"]), images=not isinstance(network, MLP)
     )
-    # Every setting is read from the file, so a change of the defaults cannot change a policy.
-    mlp = MLP(**{name: header["network"][name] for name in settings.declarations(MLP)})
-    architecture = Architecture(observations.width, actions.heads, mlp)
+    actions = ActionLayout(
+        _space(header["action_space"]),
+        rescale=bool(header["rescale_actions"]),
+        masked=bool(header["action_masks"]),
+    )
+    if not isinstance(network, MLP):
+        with _users_own():
+            choice.choose_device(network, "torch", "cpu")
+    with _users_own() if given else nullcontext():
+        architecture = choice.fit(network, observations, actions.heads)
+    if isinstance(network, Modules):
+        _check_modules(path, architecture, opened)
     parts = [tensor(name, shape) for name, shape in architecture.shapes.items()]
+    buffers = {name: opened.get_tensor(f"buffer.{name}") for name in architecture.buffer_shapes}
 
     normaliser = None
     if stored := header["normaliser"]:
@@ -133,7 +158,59 @@ def _contents(header: dict[str, Any], opened: Any) -> Contents:
         actions,
         architecture,
         np.concatenate(parts, dtype=np.float32),
+        buffers,
         normaliser,
         float(header["value_scale"]),
         EnvName(str(env["id"]), dict(env["kwargs"])) if env else None,
+        Wrapping(
+            WRAPPERS.read("wrappers", header["wrappers"]),
+            FRAME_STACK.read("frame_stack", header["frame_stack"]),
+        ),
     )
+
+
+class _NotTheFilesFault(Exception):
+    """Carries an error in the user's network or installation past the handler for damage."""
+
+
+@contextmanager
+def _users_own() -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        raise _NotTheFilesFault(error) from None
+
+
+def _space(description: dict[str, Any]) -> Any:
+    if count_numbers(description) > MAX_PIXELS + MAX_SPACE_SIZE:
+        raise ValueError("a space is larger than any that Surefoot supports")
+    return rebuild(description)
+
+
+def _network(path: Path, stored: dict[str, Any], given: Network | None) -> Network:
+    """Every setting is read from the file, so a change of the defaults cannot change a policy."""
+    kind = NETWORKS[stored["type"]]
+    settings = {name: stored[name] for name in kind()._storable()}
+    if kind is not Modules:
+        return kind(**settings)
+    if not isinstance(given, Modules):
+        raise FileError(
+            f"{path} holds the weights of your own PyTorch modules, but a file cannot hold their "
+            "code. Give them again, in Python: surefoot.load(path, network=...)."
+        )
+    return Modules(trunk=given.trunk, actor=given.actor, critic=given.critic, **settings)
+
+
+def _check_modules(path: Path, architecture: Architecture, opened: Any) -> None:
+    """Refuse modules that are not those which were trained."""
+    buffers = {f"buffer.{name}": shape for name, shape in architecture.buffer_shapes.items()}
+    given, names = architecture.shapes | buffers, opened.keys()
+    own = (name for name in names if not name.startswith(("normaliser.", "training.")))
+    stored = {name: tuple(opened.get_slice(name).get_shape()) for name in own}
+    for name in given | stored:
+        if given.get(name) != stored.get(name):
+            raise FileError(
+                f"{name} is {stored.get(name, 'absent')} in {path}, but "
+                f"{given.get(name, 'absent')} in the network that you gave. Give the same modules "
+                "as in training."
+            )

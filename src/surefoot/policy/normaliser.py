@@ -23,10 +23,14 @@ class Normaliser(NamedTuple):
 
 
 def observation_table(layout: ObservationLayout, normaliser: Normaliser | None) -> Array:
-    """The offset, scale, low and high that the compiled step applies to each observed number."""
-    if normaliser is None:
-        return np.repeat([[layout.start], [1.0], [-math.inf], [math.inf]], layout.size, axis=1)
-    samples, mean, variance = normaliser.moments
-    scale = (samples > 0) / np.sqrt(variance + normaliser.epsilon)
-    limit = np.full(layout.size, normaliser.clip)
-    return np.stack([mean, scale, -limit, limit])
+    """Each observed number's offset, scale, low, high and choices, for the compiled step."""
+    ones = np.ones(layout.size)
+    table = np.stack([layout.starts, ones, -math.inf * ones, math.inf * ones, layout.choices])
+    if normaliser is not None:
+        samples, mean, variance = normaliser.moments
+        scale, limit = (
+            (samples > 0) / np.sqrt(variance + normaliser.epsilon),
+            normaliser.clip * ones,
+        )
+        table[:4] = np.where(layout.continuous, [mean, scale, -limit, limit], table[:4])
+    return table

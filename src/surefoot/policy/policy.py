@@ -1,17 +1,19 @@
 """The public face of a policy."""
 
 import copy
+import warnings
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
-from numpy.typing import ArrayLike
 
-from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
-from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.core.heads import MASKED
+from surefoot.core.spaces import Observations
+from surefoot.core.spaces.masks import MaskError, flat_mask, mask_fault
+from surefoot.engines.choice import make_engine
 from surefoot.maths.densities import log_probabilities
 from surefoot.policy.actor import Actor
 from surefoot.policy.contents import Contents
@@ -25,8 +27,8 @@ class Policy:
     policy once it exists.
     """
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
+    def __init__(self, contents: Contents, device: str | None = None) -> None:
+        self._contents, self._device = contents, device
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -50,42 +52,54 @@ class Policy:
 
     def predict(
         self,
-        observation: ArrayLike,
+        observation: Any,
         deterministic: bool = True,
         *,
+        action_masks: Any = None,
         rng: np.random.Generator | None = None,
     ) -> Any:
-        """The likeliest action, or with `deterministic=False` one drawn from `rng`."""
-        raw, single = self._observations(observation)
-        tape = self._actor.tape(len(raw), None if deterministic else np.random.default_rng(rng))
-        tape.observations[:] = raw.reshape(tape.observations.shape)
-        self._actor.check(raw, tape.act(0, len(raw)))
-        actions = self._contents.actions
+        """The likeliest allowed action, or with `deterministic=False` one drawn from `rng`."""
+        raw, single = self._read(observation, action_masks)
+        tape = self._actor.tape_for(raw, None if deterministic else np.random.default_rng(rng))
+        if len(raw.numbers):
+            self._actor.check(raw, tape.act(0, len(raw.numbers)))
         if single:
-            return actions.reader(tape.mapped)(0)
-        return actions.cast(tape.mapped).reshape(len(raw), *actions.shape)
+            return self._contents.actions.reader(tape.mapped)(0)
+        return self._contents.actions.batch_reader(tape.mapped)(slice(None))
 
-    def value(self, observation: ArrayLike) -> Any:
+    def value(self, observation: Any) -> Any:
         """The critic's estimate of the discounted return, in the environment's reward units."""
-        raw, single = self._observations(observation)
-        values = self._engine.values(self._actor.features(raw)).astype(np.float64)
+        raw, single = self._contents.observations.read(observation)
+        values = self._actor.engine.values(self._actor.inputs(raw)).astype(np.float64)
         values *= self._contents.value_scale
         return float(values[0]) if single else values
 
-    def log_prob(self, observation: ArrayLike, action: ArrayLike) -> Any:
+    def log_prob(self, observation: Any, action: Any, *, action_masks: Any = None) -> Any:
         """log π(action | observation). For a Box: the density before clipping, in its units."""
-        raw, single = self._observations(observation)
+        raw, single = self._read(observation, action_masks)
         layout = self._contents.actions
-        actions, _ = _rows("action", action, layout.shape, layout.size)
-        if len(actions) != len(raw):
-            raise SettingError(f"Got {len(raw)} observations and {len(actions)} actions.")
-        samples = (actions - layout.offset) / layout.scale
-        if layout.categories and not np.isin(samples, np.arange(layout.categories)).all():
-            raise SettingError(f"Every action must be in {layout.space}.")
-        outputs, log_std = self._engine.distribution(self._actor.features(raw))
+        samples = layout.samples_of(action)
+        if len(samples) != len(raw.numbers):
+            raise SettingError(f"Got {len(raw.numbers)} observations and {len(samples)} actions.")
+        for row, flags in enumerate(raw.masks if action_masks is not None else ()):
+            if mask_fault(layout, flags):
+                self._actor.check(raw, row)
+        outputs, log_std = self._actor.engine.distribution(self._actor.inputs(raw))
         densities = log_probabilities(layout.heads, outputs, log_std, samples)
+        if action_masks is not None:
+            densities[densities < MASKED / 2] = -np.inf
         densities -= np.log(layout.scale).sum()
         return float(densities[0]) if single else densities
+
+    def torch_module(self) -> Any:
+        """A copy of the network as a PyTorch module, with `trunk`, `actor`, `critic` and `log_std`.
+
+        It reads observations as they are after normalisation.
+        """
+        contents = self._contents
+        parts = contents.architecture, contents.parameters, contents.buffers
+        engine: Any = make_engine(*parts, self._device or "cpu")
+        return engine.module
 
     def save(self, path: PathLike) -> None:
         """Write the whole policy as one safetensors file."""
@@ -95,19 +109,28 @@ class Policy:
         return f"<Policy from {self.observation_space} to {self.action_space}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self._contents,)  # without the working memory, which is laid out per CPU
+        return Policy, (self._contents, self._device)  # The working memory is laid out per CPU.
 
     @cached_property
     def _actor(self) -> Actor:
-        return Actor(self._contents)
+        return Actor(self._contents, self._device)
 
-    @cached_property
-    def _engine(self) -> CompiledEngine:
-        return CompiledEngine(self._contents.architecture, self._contents.parameters)
-
-    def _observations(self, observation: ArrayLike) -> tuple[Array, bool]:
-        layout = self._contents.observations
-        return _rows("observation", observation, layout.shape, layout.size)
+    def _read(self, observation: Any, mask: Any) -> tuple[Observations, bool]:
+        raw, single = self._contents.observations.read(observation)
+        layout = self._contents.actions
+        if mask is None:
+            if layout.masked:
+                warnings.warn(
+                    "This policy was trained with action masks, so without action_masks it may "
+                    "choose an action that is not allowed.",
+                    stacklevel=3,
+                )
+            return raw, single
+        try:
+            flags = flat_mask(layout, mask, () if single else (len(raw.numbers),))
+        except MaskError as error:
+            raise SettingError(f"The {error}.") from None
+        return raw._replace(masks=np.array(flags, order="C", ndmin=2)), single
 
 
 def contents_of(policy: Policy) -> Contents:
@@ -115,15 +138,6 @@ def contents_of(policy: Policy) -> Contents:
     return policy._contents
 
 
-def _rows(name: str, given: ArrayLike, shape: tuple[int, ...], size: int) -> tuple[Array, bool]:
-    """One element or a batch as float64 rows, and whether it was one."""
-    try:
-        array = np.array(given, np.float64, order="C")
-    except (TypeError, ValueError):
-        hint = " env.reset() returns (observation, info)." if isinstance(given, tuple) else ""
-        raise SettingError(f"The {name} must be numbers of shape {shape}.{hint}") from None
-    if shape not in (array.shape, array.shape[1:]):
-        raise SettingError(
-            f"The {name} must have shape {shape}, or be a batch of those, not {array.shape}."
-        )
-    return array.reshape(-1, size), array.shape == shape
+def actor_of(policy: Policy) -> Actor:
+    """A policy's actor, for the rest of the package."""
+    return policy._actor

@@ -5,6 +5,7 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from surefoot.policy.policy import contents_of
 from surefoot.report.text import duration, mean_and_std, number, printable
 from surefoot.training.hooks import (
     EndEvent,
@@ -26,7 +27,8 @@ SECONDS_BETWEEN_LINES = 10.0
 class ConsoleReport(Hook):
     """Tells which run this is, how it is going and where it was saved."""
 
-    def __init__(self, env: str, processes: int, folder: Path | None) -> None:
+    def __init__(self, env: str, device: str | None, processes: int, folder: Path | None) -> None:
+        self._engine = "the compiled engine" if device is None else f"the torch engine ({device})"
         self._env, self._processes, self._folder = env, processes, folder
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
@@ -50,6 +52,9 @@ class ConsoleReport(Hook):
             f"{_count(n_envs, 'environment')} × {rollout} per update, "
             f"{_count(self._processes, 'worker')}, {evaluation}"
         )
+        network = {"modules": "Your modules"}.get(settings["network"], settings["network"].upper())
+        masks = ", with action masks" if contents_of(event.policy).actions.masked else ""
+        self._say(f"{network} on {self._engine}{masks}")
         if self._folder:
             self._say(f"Run folder: {self._folder}")
         self._bar = _start_bar(event.total_steps)
@@ -82,7 +87,7 @@ class ConsoleReport(Hook):
     def on_end(self, event: EndEvent) -> None:
         if self._bar:
             self._bar.stop()
-        finished = event.error is None and event.steps == event.total_steps
+        finished = event.error is None and event.steps >= event.total_steps
         self._say(
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
             f"{duration(event.elapsed)} ({event.steps / event.elapsed:,.0f} steps/s)"
@@ -98,7 +103,7 @@ class ConsoleReport(Hook):
         speed = (event.steps - steps_then) / (event.elapsed - then)
         return (
             f"{event.steps:,} steps | {speed:,.0f} steps/s | return {number(self._mean_return)} | "
-            f"{duration((event.total_steps - event.steps) / speed)} left"
+            f"{duration(max(event.total_steps - event.steps, 0) / speed)} left"
         )
 
     def _say(self, line: str) -> None:

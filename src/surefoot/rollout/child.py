@@ -11,7 +11,8 @@ import cloudpickle
 import gymnasium as gym
 
 from surefoot.core.errors import SurefootError
-from surefoot.rollout.source import Source, failure
+from surefoot.rollout.faults import failure
+from surefoot.rollout.source import Source
 from surefoot.rollout.workers import LocalWorker, Seeds
 
 # A worker is a fresh interpreter. It neither forks nor imports the user's main module, so it
@@ -44,8 +45,8 @@ def pack_sources(source: Source, eval_source: Source | None) -> bytes:
 
 
 def send(pipe: IO[bytes], message: Any) -> None:
-    """Write one message."""
-    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    """Write one message. A user's network may be of a class that the other side cannot import."""
+    pipe.write(cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     pipe.flush()
 
 

@@ -1,43 +1,93 @@
-"""Playing one evaluation episode."""
+"""Playing evaluation episodes."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.rollout import Episode
+from surefoot.core.spaces.masks import MaskError
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
-from surefoot.rollout.slot import invalid, reset
-from surefoot.rollout.source import Env, failure
+from surefoot.rollout.faults import failure, invalid
+from surefoot.rollout.making import Env
+from surefoot.rollout.masks import mask_reader
+from surefoot.rollout.resets import reset
+from surefoot.rollout.source import is_vector
+from surefoot.rollout.vector import VectorHerd
 
 # Where an episode is cut if the environment has no TimeLimit and the user gave no cap.
 DEFAULT_CAP = 10_000
 
 
-def play(env: Env, actor: Actor, seed: int, max_steps: int | None) -> Episode:
-    """Take the likeliest action from `reset(seed=seed)` until the episode ends or hits the cap."""
+def play(env: Any, actor: Actor, seeds: Sequence[int], max_steps: int | None) -> list[Episode]:
+    """One episode of the likeliest actions for each seed, until it ends or hits the cap."""
     cap = max_steps or _time_limit(env) or DEFAULT_CAP
-    tape = actor.tape(1, None)
-    observations, act, action_at = tape.observations, tape.act, actor.actions.reader(tape.mapped)
+    with actor.repeatable():
+        if not is_vector(env):
+            return [_play_one(env, actor, seed, cap) for seed in seeds]
+        herd = VectorHerd(env)
+        rounds = (seeds[start : start + herd.size] for start in range(0, len(seeds), herd.size))
+        return [one for some in rounds for one in _play_together(herd, actor, some, cap)]
+
+
+def _play_one(env: Env, actor: Actor, seed: int, cap: int) -> Episode:
+    tape, read_mask = actor.tape(1, None), mask_reader(env, actor.actions)
+    write, action_at = actor.observations.writer(tape.seen), actor.actions.reader(tape.mapped)
     who, total, length, over = f"The evaluation episode with seed {seed}", 0.0, 0, False
     try:
-        observation = reset(env, actor.observations, seed)
+        observation, info = reset(env, actor.observations, seed)
         while not over and length < cap:
-            observations[0] = observation
-            if act(0, 1) != ALL_VALID:
-                raise invalid(who, length, f"observation {actor.observations.fault(observations)}")
-            observation, reward, terminated, truncated, _ = env.step(action_at(0))
+            write(0, observation)
+            if read_mask:
+                tape.seen.masks[0] = read_mask(info)
+            if tape.act(0, 1) != ALL_VALID:
+                raise invalid(who, length, actor.fault(tape.seen, 0))
+            observation, reward, terminated, truncated, info = env.step(action_at(0))
             total, length, over = total + float(reward), length + 1, terminated or truncated
             if not math.isfinite(total):
                 raise invalid(who, length, f"reward is {reward}")
     except SurefootError:
         raise
+    except MaskError as error:
+        raise invalid(who, length, str(error)) from None
     except Exception as error:
         raise failure(f"{who} failed at step {length + 1}", error) from error
     return Episode(total, length, capped=not over)
 
 
-def _time_limit(env: Env) -> int | None:
+def _play_together(herd: VectorHerd, actor: Actor, seeds: Sequence[int], cap: int) -> list[Episode]:
+    """Only each environment's first episode counts, so short ones are not favoured."""
+    tape, every = actor.tape(herd.size, None), slice(None)
+    write, actions_in = (
+        actor.observations.writer(tape.seen),
+        actor.actions.batch_reader(tape.mapped),
+    )
+    playing = np.arange(herd.size) < len(seeds)
+    totals, lengths = np.zeros(herd.size), np.zeros(herd.size, int)
+    herd.reset(actor, seeds[0])
+    for step in range(cap):
+        write(every, herd.observations)
+        if herd.masks is not None:
+            tape.seen.masks[:] = herd.masks
+        if (row := tape.act(0, herd.size)) != ALL_VALID:
+            raise invalid(f"Evaluation environment {row}", step, actor.fault(tape.seen, row))
+        outcome = herd.step(actions_in(every))
+        totals, lengths = totals + np.where(playing, outcome.rewards, 0), lengths + playing
+        for slot in np.flatnonzero(~np.isfinite(totals)):
+            raise invalid(f"Evaluation environment {slot}", step + 1, f"reward is {totals[slot]}")
+        playing[list(outcome.endings)] = False
+        if not playing.any():
+            break
+    return list(map(Episode, totals.tolist(), lengths.tolist(), playing.tolist()))[: len(seeds)]
+
+
+def _time_limit(env: Any) -> int | None:
     try:
+        if is_vector(env):
+            return int(env.spec.max_episode_steps)
         return int(env.get_wrapper_attr("_max_episode_steps"))
     except (AttributeError, TypeError):
         return None

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from surefoot.core.rollout import Episode, Rollout, concatenate
+from surefoot.core.rollout import Episode, Rollout
 from surefoot.policy.actor import Actor
 from surefoot.policy.contents import Contents
 from surefoot.rollout.episodes import play
-from surefoot.rollout.slot import Slot
-from surefoot.rollout.source import Env, Source
+from surefoot.rollout.lockstep import LockStep
+from surefoot.rollout.slot import Slot, Slots
+from surefoot.rollout.source import Source, is_vector
+from surefoot.rollout.vector import VectorHerd
 
 Seeds = Mapping[int, np.random.SeedSequence]  # by slot
 
@@ -30,30 +34,47 @@ class Workers(Protocol):
 
 
 class LocalWorker:
-    """Steps its slots one after another, in this process. `Workers` documents the methods."""
+    """Steps its environments in this process. `Workers` documents the methods.
 
-    def __init__(self, source: Source, seeds: Seeds, eval_source: Source | None) -> None:
+    They go in lock-step if they are a vector environment, or if the actor is on an accelerator.
+    """
+
+    def __init__(
+        self, source: Source, seeds: Seeds, eval_source: Source | None, device: str | None = None
+    ) -> None:
         with ExitStack() as stack:
-            self._slots = {
-                i: Slot(i, source.open(stack, quiet=True), seed) for i, seed in seeds.items()
-            }
+            self._collector = _collector(source, seeds, device, stack)
             self._stack = stack.pop_all()
-        self._eval_source = eval_source
-        self._eval_env: Env | None = None
+        self._eval_source, self._device = eval_source, device
+        self._eval_env: Any = None
 
     def collect(self, policy: Contents, steps: Mapping[int, int], episodes: int | None) -> Rollout:
-        actor = Actor(policy)
-        return concatenate([self._slots[i].collect(actor, steps[i], episodes) for i in steps])
+        actor = Actor(policy, self._device)
+        with actor.repeatable():
+            return self._collector.collect(actor, steps, episodes)
 
     def play(self, policy: Contents, seeds: Sequence[int], max_steps: int | None) -> list[Episode]:
         if self._eval_env is None:
             assert self._eval_source is not None
             self._eval_env = self._eval_source.open(self._stack, quiet=True)
-        for slot in self._slots.values():
-            if slot.env.unwrapped is self._eval_env.unwrapped:
-                slot.abandon_episode()
-        actor = Actor(policy)
-        return [play(self._eval_env, actor, seed, max_steps) for seed in seeds]
+        self._collector.lend(self._eval_env)
+        return play(self._eval_env, Actor(policy, self._device), seeds, max_steps)
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _collector(
+    source: Source, seeds: Seeds, device: str | None, stack: ExitStack
+) -> Slots | LockStep:
+    envs = []
+    for seed in seeds.values():
+        envs.append(source.open(stack, quiet=True))
+        if is_vector(envs[0]):
+            return LockStep(VectorHerd(envs[0]), seed)
+    if device is not None and envs:
+        makers = [partial(envs.__getitem__, i) for i in range(len(envs))]
+        # In the other modes, a final observation could be lost or a step spent on a reset.
+        joined = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+        return LockStep(VectorHerd(joined), seeds[0])
+    return Slots({i: Slot(i, env, seeds[i]) for i, env in zip(seeds, envs, strict=True)})

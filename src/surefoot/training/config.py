@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from surefoot.algorithms import Algorithm
+from surefoot.algorithms import TRPO, Algorithm
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
-from surefoot.core.kinds import KEYWORDS, SWITCH, choice, optional, whole
-from surefoot.core.network import MLP
+from surefoot.core.kinds import KEYWORDS, SWITCH, choice, optional, real, whole
+from surefoot.core.network import CNN, Network
 from surefoot.core.settings import Settings, setting
+from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
+from surefoot.engines.choice import DEVICE, ENGINE
 from surefoot.rollout.episodes import DEFAULT_CAP
 from surefoot.training.presets import PRESETS
 
@@ -45,6 +47,28 @@ class RunSettings(Settings):
     env_kwargs: dict[str, Any] = setting(
         default={}, kind=KEYWORDS, help="Keyword arguments for the environment, as JSON."
     )
+    wrappers: tuple[str, ...] = setting(
+        default=(),
+        kind=WRAPPERS,
+        help="Wrappers for each environment, innermost first: Gymnasium's by name, and others as "
+        "package.Wrapper.",
+    )
+    frame_stack: int = setting(
+        default=1, kind=FRAME_STACK, help="Observe this many of the latest observations."
+    )
+    action_masks: bool = setting(
+        default=True, kind=SWITCH, help="Keep to the environment's action masks, if it gives any."
+    )
+    engine: str = setting(
+        default="auto",
+        kind=ENGINE,
+        help="compiled, torch, or auto: compiled for an MLP on the CPU, and otherwise torch.",
+    )
+    device: str = setting(
+        default="cpu",
+        kind=DEVICE,
+        help="Where the torch engine runs: cpu, cuda, cuda:N, mps, or auto for any GPU.",
+    )
     eval_every: int = setting(
         default=10_000, kind=whole(0), help="Steps between evaluations. 0 turns evaluation off."
     )
@@ -61,11 +85,20 @@ class RunSettings(Settings):
     norm_reward: bool = setting(
         default=True, kind=SWITCH, help="Divide rewards by the spread of the discounted return."
     )
+    clip_reward: float | None = setting(
+        default=None,
+        kind=optional(real(0, above=True)),
+        help="Learn from rewards clipped to this size. Reported returns are not clipped.",
+    )
     rescale_actions: bool = setting(
         default=True,
         kind=SWITCH,
         help="Map the policy's [-1, 1] onto a bounded Box. Actions are clipped either way.",
     )
+
+    @property
+    def wrapping(self) -> Wrapping:
+        return Wrapping(self.wrappers, self.frame_stack)
 
 
 @dataclass(frozen=True)
@@ -74,7 +107,7 @@ class Config:
 
     run: RunSettings
     algorithm: Algorithm
-    network: MLP
+    network: Network
 
     @property
     def rollout_steps(self) -> int:
@@ -84,30 +117,38 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """Every setting by name."""
-        parts = (self.run, self.algorithm, self.network)
-        named = {name: value for part in parts for name, value in settings.values(part).items()}
-        return {"algo": self.algorithm._name} | named
+        chosen = {"algo": self.algorithm._name, "network": self.network._name}
+        named = settings.values(self.run) | settings.values(self.algorithm)
+        return chosen | named | self.network._storable()
 
 
-def resolve(run: Mapping[str, Any], algorithm: Algorithm, network: MLP) -> Config:
-    """What the user gave wins over the preset, which wins over the defaults."""
+def resolve_run(given: Mapping[str, Any], algorithm: Algorithm) -> RunSettings:
+    """The run's own settings, which say how to make the environment."""
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
-    if not isinstance(network, MLP):
-        raise SettingError(f"network must be settings such as surefoot.MLP(), not {network!r}.")
-    preset = PRESETS[RunSettings(**run).preset]
-    mixed = preset.settings_for(algorithm._name)
-    if network.shared_layers:  # What a preset says of separate networks does not apply.
-        mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
-    mixed |= dict(run) | settings.given(algorithm) | settings.given(network)
+    asked = RunSettings(**given)
+    preset = settings.belonging_to(RunSettings, PRESETS[asked.preset].settings_for(algorithm._name))
+    kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
+    return RunSettings(**preset | dict(given) | {"env_kwargs": kwargs})
 
-    resolved_run = RunSettings(**settings.belonging_to(RunSettings, mixed))
+
+def resolve(run: Mapping[str, Any], algorithm: Algorithm, network: Network) -> Config:
+    """What the user gave wins over the preset, which wins over the defaults."""
+    resolved_run = resolve_run(run, algorithm)
+    preset = PRESETS[resolved_run.preset]
+    mixed = preset.settings_for(algorithm._name)
+    if network._has_trunk:  # What a preset says of separate networks does not apply.
+        mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
+    if isinstance(network, CNN) and isinstance(algorithm, TRPO):
+        mixed["share_trunk"] = False
+    mixed |= settings.given(algorithm) | settings.given(network)
+
     if mixed.get("n_steps") is None:
         mixed["n_steps"] = math.ceil(preset.rollout_steps[algorithm._name] / resolved_run.n_envs)
     config = Config(
         resolved_run,
         type(algorithm)(**settings.belonging_to(type(algorithm), mixed)),
-        MLP(**settings.belonging_to(MLP, mixed)),
+        type(network)(**settings.belonging_to(type(network), mixed)),
     )
     config.algorithm._check(config.network)
     return config

@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+import cloudpickle
+
+from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.errors import EnvError, SettingError
+from surefoot.policy.contents import Contents
 from surefoot.rollout.child import pack_sources
 from surefoot.rollout.processes import ProcessWorkers, usable_cores
 from surefoot.rollout.source import EnvLike, Source
@@ -22,23 +26,23 @@ class Crew(NamedTuple):
     processes: int
 
 
-def limited_to_one_env(given: Mapping[str, Any], *, has_eval_env: bool) -> dict[str, Any]:
-    """The run settings for a ready `Env`, which cannot be cloned."""
-    asked = RunSettings(**given)
-    for name in ("n_envs", "workers"):
-        if name in given and getattr(asked, name) != 1:
+def limited_to(given: Mapping[str, Any], size: int, *, can_evaluate: bool) -> dict[str, Any]:
+    """The run settings for a ready `Env` or any vector environment, of `size` environments."""
+    asked, fixed = RunSettings(**given), {"n_envs": size, "workers": 1}
+    for name, value in fixed.items():
+        if name in given and getattr(asked, name) != value:
             raise SettingError(
-                f"{name}={given[name]} needs copies of the environment, and a ready Env cannot be "
-                "copied. Give an id or a factory."
+                f"{name}={given[name]} does not fit: a ready Env or a vector environment cannot be "
+                f"copied or shared out, so {name} is {value}. Give an id or a factory for one Env."
             )
-    if has_eval_env:
-        return {**given, "n_envs": 1, "workers": 1}
+    if can_evaluate:
+        return {**given, **fixed}
     if "eval_every" in given and asked.eval_every:
         raise SettingError(
             "Evaluation needs a second environment, and a ready Env cannot be copied. Give "
             "eval_env, or an id or a factory as env."
         )
-    return {**given, "n_envs": 1, "workers": 1, "eval_every": 0}
+    return {**given, **fixed, "eval_every": 0}
 
 
 def evaluation_source(source: Source, eval_env: EnvLike | None, run: RunSettings) -> Source | None:
@@ -47,31 +51,49 @@ def evaluation_source(source: Source, eval_env: EnvLike | None, run: RunSettings
         return None
     if eval_env is None:
         return source
-    return Source(eval_env, run.env_kwargs if isinstance(eval_env, str) else {})
+    return Source(eval_env, run.env_kwargs if isinstance(eval_env, str) else {}, run.wrapping)
 
 
 def start_crew(
-    source: Source, eval_source: Source | None, run: RunSettings, stack: ExitStack
+    source: Source,
+    eval_source: Source | None,
+    run: RunSettings,
+    contents: Contents,
+    device: str | None,
+    stack: ExitStack,
 ) -> Crew:
     """Start the workers, which `stack` will close. Processes go on starting in the background."""
     seeds = Streams(run.seed).slots(run.n_envs)
-    count = min(run.workers or usable_cores(), run.n_envs)
+    # An MLP acts fastest in the compiled step, wherever it is trained.
+    on_cpu = device in (None, "cpu") or isinstance(contents.architecture, DenseArchitecture)
+    if not on_cpu and (run.workers or 1) > 1:
+        raise SettingError(
+            f"A network on {device} acts for all environments at once, in this process. Remove "
+            "workers. To step them in parallel, give a gymnasium.vector.AsyncVectorEnv."
+        )
+    count = min(run.workers or usable_cores(), run.n_envs) if on_cpu else 1
     evaluate_here = eval_source is not None and eval_source.is_instance
-    packed = _packed(source, None if evaluate_here else eval_source, run) if count > 1 else None
+    sent = (source, None if evaluate_here else eval_source)
+    packed = _packed(*sent, contents, run) if count > 1 else None
     if packed is None:
-        local = stack.enter_context(closing(LocalWorker(source, seeds, eval_source)))
-        return Crew(local, local, 1)
+        local = LocalWorker(source, seeds, eval_source, None if on_cpu else device)
+        return Crew(stack.enter_context(closing(local)), local, 1)
     processes = stack.enter_context(closing(ProcessWorkers(count, packed, seeds)))
     if evaluate_here:
         return Crew(processes, LocalWorker(source, {}, eval_source), count)
     return Crew(processes, processes, count)
 
 
-def _packed(source: Source, eval_source: Source | None, run: RunSettings) -> bytes | None:
+def _packed(
+    source: Source, eval_source: Source | None, contents: Contents, run: RunSettings
+) -> bytes | None:
+    what = "network"
     try:
+        cloudpickle.dumps(contents.architecture)
+        what = "environment's factory"
         return pack_sources(source, eval_source)
     except Exception as error:
-        problem = f"The environment's factory cannot be sent to worker processes ({error})."
+        problem = f"The {what} cannot be sent to worker processes ({error})."
         if run.workers:
             raise EnvError(f"{problem} Create that object inside it, or set workers=1.") from error
         warnings.warn(f"{problem} Training runs in this process instead.", stacklevel=4)

@@ -7,21 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.algorithms.base import Experience, State, make_batch
-from surefoot.core.errors import SettingError
-from surefoot.core.network import Architecture
-from surefoot.core.rollout import Rollout
-from surefoot.core.spaces import ActionLayout, ObservationLayout
-from surefoot.engines.compiled.engine import CompiledEngine
-from surefoot.engines.initial import initial_parameters
-from surefoot.maths.statistics import RunningMoments, explained_variance
+from surefoot.core.rollout import Rollout, seen_in
+from surefoot.engines.choice import make_engine
+from surefoot.maths.statistics import explained_variance
 from surefoot.policy.actor import Actor
-from surefoot.policy.contents import Contents, EnvName
+from surefoot.policy.contents import Contents
 from surefoot.policy.file import TrainingState
-from surefoot.policy.normaliser import Normaliser
 from surefoot.training.config import Config
 from surefoot.training.rewards import RewardScaler
-
-MAX_ROLLOUT_NUMBERS = 1_000_000_000
 
 
 class Checkpoint(NamedTuple):
@@ -31,33 +24,16 @@ class Checkpoint(NamedTuple):
     training: TrainingState
 
 
-def first_policy(
-    config: Config,
-    observations: ObservationLayout,
-    actions: ActionLayout,
-    env: EnvName | None,
-    rng: np.random.Generator,
-) -> Contents:
-    """An untrained policy for these spaces."""
-    numbers = min(config.rollout_steps, config.run.steps) * (observations.width + actions.width)
-    if numbers > MAX_ROLLOUT_NUMBERS:
-        raise SettingError(
-            f"One rollout would hold {numbers:,} numbers and the limit is "
-            f"{MAX_ROLLOUT_NUMBERS:,}. Lower n_steps or n_envs."
-        )
-    architecture = Architecture(observations.width, actions.heads, config.network)
-    normalised = config.run.norm_obs and not observations.categories
-    normaliser = Normaliser(RunningMoments.empty(observations.size)) if normalised else None
-    parameters = initial_parameters(architecture, rng)
-    return Contents(observations, actions, architecture, parameters, normaliser, 1.0, env)
-
-
 class Learner:
     """Owns all that learning changes. `checkpoint` is whole even if an update is interrupted."""
 
-    def __init__(self, config: Config, contents: Contents, rng: np.random.Generator) -> None:
-        self._algorithm = config.algorithm
-        self._engine = CompiledEngine(contents.architecture, contents.parameters)
+    def __init__(
+        self, config: Config, contents: Contents, rng: np.random.Generator, device: str | None
+    ) -> None:
+        self._algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
+        self._engine = make_engine(
+            contents.architecture, contents.parameters, contents.buffers, device
+        )
         self._state = State(rng)
         self._budget, self._steps, self._updates = config.run.steps, 0, 0
         self._rewards = None
@@ -72,22 +48,25 @@ class Learner:
 
     def prime(self, rollout: Rollout) -> None:
         """Take a first rollout's statistics, without learning from it."""
-        self._finish(rollout, self._reward_scale(rollout))
+        self._finish(rollout, self._reward_scale(self._clipped(rollout)))
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """One update. The normaliser stays as it was in the rollout until the update is over."""
+        rollout = self._clipped(rollout)
         actor, scale = Actor(self.checkpoint.contents), self._reward_scale(rollout)
+        seen, finals = map(actor.inputs, seen_in(rollout))
         experience = Experience(
-            actor.features(rollout.observations),
+            seen,
             rollout.actions,
             rollout.rewards / scale,
             rollout.terminated,
             rollout.segment_ends,
-            actor.features(rollout.final_observations),
+            finals,
         )
         batch = make_batch(self._algorithm, self._engine, experience)
         progress = self._steps / self._budget
         report = self._algorithm._update(self._engine, experience, batch, self._state, progress)
+        self._engine.track_statistics(seen)
         self._updates += 1
         self._finish(rollout, scale)
         if report.skipped_steps:
@@ -98,6 +77,10 @@ class Learner:
             )
         fit = explained_variance(batch.old_values, batch.targets)
         return dict(zip(self.metric_names, (*report, fit), strict=True))
+
+    def _clipped(self, rollout: Rollout) -> Rollout:
+        limit = self._clip_reward
+        return replace(rollout, rewards=rollout.rewards.clip(-limit, limit)) if limit else rollout
 
     def _reward_scale(self, rollout: Rollout) -> float:
         if self._rewards is None:
@@ -111,6 +94,7 @@ class Learner:
         contents = replace(
             old,
             parameters=self._engine.parameters(),
+            buffers=self._engine.buffers(),
             normaliser=old.normaliser.merged(rollout.observations) if old.normaliser else None,
             value_scale=value_scale,
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from surefoot.algorithms import ALGORITHMS
+from surefoot.maths.schedules import Schedule
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,45 @@ _TEXTBOOK = Preset(
     },
 )
 
+# PPO's values follow its paper's Atari experiments.
+_ATARI_LOSS = {"ent_coef": 0.01, "vf_coef": 0.5, "max_grad_norm": 0.5}
+_ATARI = Preset(
+    rollout_steps={"ppo": 1024, "trpo": 1024, "pg": 40},
+    common={
+        **_RAW,
+        "steps": 10_000_000,
+        "n_envs": 8,
+        "env_kwargs": {"frameskip": 1},
+        "wrappers": ("AtariPreprocessing",),
+        "frame_stack": 4,
+        "clip_reward": 1.0,
+        "eval_every": 250_000,
+        "eval_max_steps": 27_000,  # the emulator's own limit of 108,000 frames
+        "cnn_features": 512,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+    },
+    by_algorithm={
+        "ppo": {
+            **_ATARI_LOSS,
+            "learning_rate": Schedule(2.5e-4),
+            "clip_range": Schedule(0.1),
+            "batch_size": 256,
+            "n_epochs": 3,
+            "recompute_advantage": False,
+        },
+        "trpo": {
+            "target_kl": 1e-3,
+            "cg_max_steps": 10,
+            "sub_sampling_factor": 8,
+            "learning_rate": 1e-4,
+            "batch_size": 256,
+            "n_critic_updates": 3,
+        },
+        "pg": {**_ATARI_LOSS, "learning_rate": Schedule(7e-4)},
+    },
+)
+
 PRESETS = {
     "default": Preset(
         rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
@@ -103,4 +143,5 @@ PRESETS = {
     "paper": _PAPER,
     "sb3": replace(_PAPER, common=_PAPER.common | _RAW),
     "textbook": _TEXTBOOK,
+    "atari": _ATARI,
 }

@@ -6,17 +6,16 @@ from typing import NamedTuple
 from numpy import bool_, float32
 
 from surefoot.core.arrays import Array
+from surefoot.core.heads import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.core.jit import as_int, concurrent_kernel, inner, reduction
-from surefoot.core.network import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.core.objective import Objective
 from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.layout import Network
 from surefoot.engines.compiled.loss import KL, loss_and_gradient
 from surefoot.engines.compiled.simd import Pointer, at
-from surefoot.engines.protocol import Batch, Minibatches, StepRule
+from surefoot.engines.protocol import ADAM_BETAS, ADAM_EPSILON, Batch, Minibatches, StepRule
 
-BETA1, BETA2 = 0.9, 0.999
-EPSILON = 1e-5  # as in the PPO authors' code and in Stable-Baselines3
+BETA1, BETA2 = ADAM_BETAS
 
 # A moment that decays below this becomes 0, because arithmetic on denormals can be very slow.
 _NEGLIGIBLE = float32(1e-30)
@@ -50,7 +49,7 @@ def adam_step(
     # Both bias corrections are folded into the step size and epsilon.
     correction = math.sqrt(1 - math.pow(BETA2, steps))
     size = float32(rate * correction / (1 - math.pow(BETA1, steps)))
-    epsilon, scale = float32(EPSILON * correction), float32(gradient_scale)
+    epsilon, scale = float32(ADAM_EPSILON * correction), float32(gradient_scale)
     for i in range(end - start):
         g = scale * gradient[i]
         m = float32(BETA1) * first[i] + float32(1 - BETA1) * g

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.arrays import Array
-from surefoot.core.network import MAX_LOG_STD, MIN_LOG_STD, Architecture
+from surefoot.core.heads import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.core.objective import Objective
+from surefoot.core.spaces import Observations
 from surefoot.engines.compiled.adam import Moments, run_epoch
 from surefoot.engines.compiled.fisher import cache_activations, fisher_product
 from surefoot.engines.compiled.inference import forward
@@ -21,13 +23,14 @@ from surefoot.engines.protocol import (
     Losses,
     Minibatches,
     StepRule,
+    epoch_report,
 )
 
 
 class CompiledEngine:
     """An MLP actor and critic with Adam. `Engine` documents the methods."""
 
-    def __init__(self, architecture: Architecture, parameters: Array) -> None:
+    def __init__(self, architecture: DenseArchitecture, parameters: Array) -> None:
         self.architecture = architecture
         self._net = net = allocate(architecture, parameters)
         self._layout = layout_of(architecture)
@@ -56,10 +59,20 @@ class CompiledEngine:
         first, second, steps = self._moments
         return AdamState(self._unpadded(first), self._unpadded(second), int(steps[0]))
 
-    def values(self, observations: Array) -> Array:
+    def set_adam_state(self, state: AdamState) -> None:
+        first, second, steps = self._moments
+        first[self._layout.positions], second[self._layout.positions], steps[0] = state
+
+    def buffers(self) -> dict[str, Array]:
+        return {}
+
+    def track_statistics(self, observations: Observations) -> None:
+        """Dense layers keep none."""
+
+    def values(self, observations: Observations) -> Array:
         return self._forward(observations, *self._critic_layers)[:, 0]
 
-    def distribution(self, observations: Array) -> Distribution:
+    def distribution(self, observations: Observations) -> Distribution:
         net = self._net
         outputs = self._forward(observations, net.actor_first, net.critic_first)
         return Distribution(outputs, self._log_std.copy())
@@ -72,12 +85,13 @@ class CompiledEngine:
         losses = self._losses(batch, objective, self._actor_layers, backward=True)
         return losses, self._net.gradient.take(self._actor_positions)
 
-    def fisher_product(self, observations: Array) -> Callable[[Array], Array]:
+    def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         assert not self.architecture.trunk
-        net, count = self._net, len(observations)
+        numbers, _, masks = self._checked_observations(observations)
+        net, count = self._net, len(numbers)
         block_size = net.layers[net.critic_first]["output_at"]  # the critic's part is not needed
         cache = aligned_zeros(math.ceil(count / BLOCK) * block_size).reshape(-1, block_size)
-        cache_activations(net, self._checked_observations(observations), cache)
+        cache_activations(net, numbers, masks, cache)
 
         def multiply(direction: Array) -> Array:
             fisher_product(net, cache, count, padded(self._layout, direction))
@@ -103,16 +117,16 @@ class CompiledEngine:
     def _unpadded(self, buffer: Array) -> Array:
         return buffer.take(self._layout.positions)
 
-    def _forward(self, observations: Array, first: int, last: int) -> Array:
-        width = self._net.layers[last - 1]["outputs"]
-        outputs = np.empty((len(observations), width), np.float32)
-        forward(self._net, self._checked_observations(observations), first, last, outputs)
+    def _forward(self, observations: Observations, first: int, last: int) -> Array:
+        numbers, _, masks = self._checked_observations(observations)
+        outputs = np.empty((len(numbers), self._net.layers[last - 1]["outputs"]), np.float32)
+        forward(self._net, numbers, masks, first, last, outputs)
         return outputs
 
     def _losses(
         self, batch: Batch, objective: Objective, layers: tuple[int, int], *, backward: bool
     ) -> Losses:
-        means, rows = np.empty(len(Losses._fields)), np.arange(len(batch.observations))
+        means, rows = np.empty(len(Losses._fields)), np.arange(len(batch.actions))
         loss_and_gradient(self._net, self._checked(batch), rows, objective, layers, backward, means)
         return Losses(*means.tolist())
 
@@ -129,17 +143,19 @@ class CompiledEngine:
         net = self._critic_net if layers == self._critic_layers else self._net
         moments, batch = self._moments, self._checked(batch)
         reached = run_epoch(net, moments, batch, minibatches, objective, rule, layers, means, norms)
-        taken = norms[:reached][np.isfinite(norms[:reached])]
-        with np.errstate(invalid="ignore", over="ignore"):
-            losses = Losses(*means[: max(reached, 1)].mean(axis=0).tolist())
-        grad_norm = float(taken.mean()) if len(taken) else math.nan
-        return EpochReport(losses, grad_norm, len(taken), reached - len(taken), reached < count)
+        return epoch_report(means, norms[:reached], count)
 
-    def _checked_observations(self, observations: Array) -> Array:
-        return _float32(observations, len(observations), self.architecture.inputs)
+    def _checked_observations(self, observations: Observations) -> Observations:
+        numbers, pixels, masks = observations
+        count, flags = len(numbers), self.architecture.mask_size if masks.shape[1] else 0
+        return Observations(
+            _float32(numbers, count, self.architecture.inputs),
+            _contiguous(pixels, np.uint8, count, 0),
+            _contiguous(masks, np.bool_, count, flags),
+        )
 
     def _checked(self, batch: Batch) -> Batch:
-        count, outputs = len(batch.observations), self.architecture.outputs
+        count, outputs = len(batch.observations.numbers), self.architecture.outputs
         return Batch(
             self._checked_observations(batch.observations),
             _float32(batch.actions, count, self.architecture.action_size),
@@ -149,11 +165,16 @@ class CompiledEngine:
             Distribution(
                 _float32(batch.old.outputs, count, outputs), _float32(batch.old.log_std, outputs)
             ),
+            _float32(batch.old_parameters, self.architecture.size),
         )
 
 
 def _float32(array: Array, *shape: int) -> Array:
+    return _contiguous(array, np.float32, *shape)
+
+
+def _contiguous(array: Array, dtype: type[np.generic], *shape: int) -> Array:
     """Kernels read through raw pointers, so nothing else may reach them."""
     if array.shape != shape:
         raise ValueError(f"Expected an array of shape {shape}, got {array.shape}.")
-    return np.ascontiguousarray(array, np.float32)
+    return np.ascontiguousarray(array, dtype)

@@ -6,6 +6,8 @@ KL's Hessian in those. So a product is one forward-mode pass, M, and one backwar
 
 import math
 
+from numpy import float64
+
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.engines.compiled.activations import multiply_by_slope
@@ -18,14 +20,21 @@ from surefoot.engines.compiled.dense import (
     transpose_weights,
     weights_of,
 )
-from surefoot.engines.compiled.heads import GAUSSIAN, INVERSE, log_softmax, prepare_variances
+from surefoot.engines.compiled.heads import (
+    BERNOULLI,
+    GAUSSIAN,
+    INVERSE,
+    bit_log_probabilities,
+    prepare_variances,
+    to_distribution,
+)
 from surefoot.engines.compiled.layout import BLOCK, DISCARD, Network
 from surefoot.engines.compiled.matrix import copy, product
 from surefoot.engines.compiled.simd import Pointer, at
 
 
 @concurrent_kernel
-def cache_activations(net: Network, observations: Array, cache: Array) -> None:
+def cache_activations(net: Network, observations: Array, masks: Array, cache: Array) -> None:
     """Fill each row of `cache` with one block of the actor's activations."""
     count, width = observations.shape
     last = net.layers[net.critic_first - 1]
@@ -34,7 +43,8 @@ def cache_activations(net: Network, observations: Array, cache: Array) -> None:
         copy(block, at(observations, index * BLOCK * width), rows * width)
         dense_forward(net.layers, as_int(0), net.critic_first, net.parameters, block, rows)
         for i in range(rows):
-            log_softmax(net.heads, at(block, last.output_at + i * last.pitch))
+            outputs = at(block, last.output_at + i * last.pitch)
+            to_distribution(net.heads, outputs, masks, index * BLOCK + i)
 
 
 @inner
@@ -55,7 +65,7 @@ def tangent_forward(net: Network, direction: Array, block: Pointer, rows: int) -
 
 @inner
 def apply_metric(net: Network, block: Pointer, rows: int, share: float) -> None:
-    """M: 1 / σ² for a mean, and diag(p) - p pᵀ for logits. Each sample weighs `share`."""
+    """M: 1 / σ² for a mean, p (1 - p) for a bit, diag(p) - p pᵀ for a choice. Times `share`."""
     layer = net.layers[net.critic_first - 1]
     for i in range(rows):
         outputs = at(block, layer.output_at + i * layer.pitch)
@@ -65,6 +75,10 @@ def apply_metric(net: Network, block: Pointer, rows: int, share: float) -> None:
             if head.kind == GAUSSIAN:
                 for j in range(head.first, head.last):
                     tangent[j] *= share * net.variances[INVERSE, j]
+            elif head.kind == BERNOULLI:
+                for j in range(head.first, head.last):
+                    zero, one = bit_log_probabilities(float64(outputs[j]))
+                    tangent[j] *= share * math.exp(zero + one)
             else:
                 expected = 0.0
                 for j in range(head.first, head.last):

@@ -1,7 +1,7 @@
 """Action distributions for one sample: sampling, comparison with the old one, and derivatives.
 
-`new` and `old` point at a row of the actor's outputs: means under a Gaussian head, and
-log-probabilities under a categorical one. Sums are float64.
+`new` and `old` point at a row of the actor's outputs: means under a Gaussian head,
+log-probabilities under a categorical one and logits under a Bernoulli one. Sums are float64.
 """
 
 import math
@@ -9,25 +9,62 @@ import math
 from numpy import float64
 
 from surefoot.core.arrays import Array
+from surefoot.core.heads import MASKED, HeadKind
 from surefoot.core.jit import as_int, inlined, inner
-from surefoot.core.network import HeadKind
 from surefoot.engines.compiled.layout import Network
 from surefoot.engines.compiled.simd import Pointer, at
 
-GAUSSIAN = HeadKind.GAUSSIAN.value
+GAUSSIAN, CATEGORICAL, BERNOULLI = map(int, HeadKind)
 INVERSE, OLD, OLD_INVERSE = range(3)  # rows of `Network.variances`
 
 _UNIT_GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 
 
 @inner
+def apply_mask(heads: Array, logits: Pointer, masks: Array, row: int) -> bool:
+    """Give what `masks[row]` forbids a probability of 0. False if a head has no choice left."""
+    for h in range(len(heads)):
+        head = heads[h]
+        if head.kind == CATEGORICAL:
+            any_allowed = False
+            for j in range(head.first, head.last):
+                if masks[row, head.mask_at + j - head.first]:
+                    any_allowed = True
+                else:
+                    logits[j] = MASKED
+            if not any_allowed:
+                return False
+        elif head.kind == BERNOULLI:
+            for j in range(head.first, head.last):
+                pair = head.mask_at + 2 * (j - head.first)
+                zero, one = masks[row, pair], masks[row, pair + 1]
+                if not (zero or one):
+                    return False
+                logits[j] = MASKED if not one else logits[j] if zero else -MASKED
+    return True
+
+
+@inner
+def bit_log_probabilities(logit: float) -> tuple[float, float]:
+    """log P(0) and log P(1), without overflow."""
+    shared = math.log1p(math.exp(-abs(logit)))
+    return -max(logit, 0.0) - shared, min(logit, 0.0) - shared
+
+
+@inner
 def sample(heads: Array, new: Pointer, log_std: Pointer, noise: Pointer, action: Pointer) -> None:
-    """mean + σ · normal noise, or argmax(logit + Gumbel noise). Zero noise gives the mode."""
+    """mean + σ · normal noise, argmax(logit + Gumbel noise), or logit + logistic noise > 0.
+
+    Zero noise gives the mode.
+    """
     for h in range(len(heads)):
         head = heads[h]
         if head.kind == GAUSSIAN:
             for j in range(head.first, head.last):
                 action[head.action_at + j - head.first] = new[j] + math.exp(log_std[j]) * noise[j]
+        elif head.kind == BERNOULLI:
+            for j in range(head.first, head.last):
+                action[head.action_at + j - head.first] = 1 if new[j] + noise[j] > 0 else 0
         else:
             best = head.first
             for j in range(head.first + 1, head.last):
@@ -41,7 +78,7 @@ def log_softmax(heads: Array, new: Pointer) -> None:
     """Turn each categorical head's logits into log-probabilities, in place."""
     for h in range(len(heads)):
         head = heads[h]
-        if head.kind != GAUSSIAN:
+        if head.kind == CATEGORICAL:
             top = new[head.first]
             for j in range(head.first + 1, head.last):
                 top = new[j] if new[j] > top else top
@@ -51,6 +88,14 @@ def log_softmax(heads: Array, new: Pointer) -> None:
             log_total = math.log(total)
             for j in range(head.first, head.last):
                 new[j] = (new[j] - top) - log_total
+
+
+@inlined
+def to_distribution(heads: Array, new: Pointer, masks: Array, row: int) -> None:
+    """Turn the actor's outputs for the state `row` into its distribution, in place."""
+    if masks.shape[1]:
+        apply_mask(heads, new, masks, row)
+    log_softmax(heads, new)
 
 
 @inner
@@ -83,6 +128,14 @@ def compare(
                 log_ratio += (old_distance - miss * miss * inverse) / 2 - widening
                 kl += widening + ((old_variance + shift * shift) * inverse - 1) / 2
                 entropy += log_std[j] + _UNIT_GAUSSIAN_ENTROPY
+        elif head.kind == BERNOULLI:
+            for j in range(head.first, head.last):
+                zero, one = bit_log_probabilities(float64(new[j]))
+                old_zero, old_one = bit_log_probabilities(float64(old[j]))
+                is_one = action[head.action_at + j - head.first] > 0
+                log_ratio += one - old_one if is_one else zero - old_zero
+                kl += math.exp(old_zero) * (old_zero - zero) + math.exp(old_one) * (old_one - one)
+                entropy -= math.exp(zero) * zero + math.exp(one) * one
         else:
             chosen = head.first + as_int(action[head.action_at])
             log_ratio += float64(new[chosen]) - old[chosen]
@@ -120,6 +173,15 @@ def differentiate(
                     on_log_prob * (miss * miss * inverse - 1)
                     + on_kl * (1 - (old_variance + shift * shift) * inverse)
                     + on_entropy
+                )
+        elif head.kind == BERNOULLI:
+            for j in range(head.first, head.last):
+                zero, one = bit_log_probabilities(float64(new[j]))
+                p, old_p = math.exp(one), math.exp(bit_log_probabilities(float64(old[j]))[1])
+                delta[j] = (
+                    on_log_prob * (action[head.action_at + j - head.first] - p)
+                    + on_kl * (p - old_p)
+                    - on_entropy * new[j] * math.exp(zero + one)
                 )
         else:
             chosen = head.first + as_int(action[head.action_at])

@@ -5,13 +5,15 @@ zero and gets a zero gradient, so it stays zero.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.core.architecture import Dense, DenseArchitecture
 from surefoot.core.arrays import Array
-from surefoot.core.network import Architecture, Dense
+from surefoot.core.heads import Head, spans
 from surefoot.engines.compiled import activations
 from surefoot.engines.compiled.simd import REGISTERS
 
@@ -37,7 +39,8 @@ _LAYER_FIELDS = (
     "input_gradient",
 )
 LAYER = np.dtype([(name, np.intp) for name in _LAYER_FIELDS], align=True)
-HEAD = np.dtype([(name, np.intp) for name in ("kind", "first", "last", "action_at")], align=True)
+_HEAD_FIELDS = ("kind", "first", "last", "action_at", "mask_at")
+HEAD = np.dtype([(name, np.intp) for name in _HEAD_FIELDS], align=True)
 
 # One record of LAYER or HEAD inside compiled code, where fields read as attributes.
 Record = Any
@@ -79,7 +82,7 @@ def _pitch(columns: int) -> int:
 
 
 @lru_cache(maxsize=16)
-def layout_of(architecture: Architecture) -> Layout:
+def layout_of(architecture: DenseArchitecture) -> Layout:
     """Lay out an architecture for this CPU."""
     parameters, transposed, block = _Cursor(), _Cursor(), _Cursor()
     positions = np.empty(architecture.size, np.intp)
@@ -90,7 +93,7 @@ def layout_of(architecture: Architecture) -> Layout:
         for layer in chain:
             columns = _round_up(layer.outputs, REGISTERS.lanes)
             pitch = _pitch(columns)
-            activation = architecture.mlp.activation if layer.hidden else None
+            activation = architecture.network.activation if layer.hidden else None
             backward = input_gradient != DISCARD
             source = {
                 "inputs": layer.inputs,
@@ -127,7 +130,7 @@ def layout_of(architecture: Architecture) -> Layout:
 
     return Layout(
         layers=np.array([tuple(row[name] for name in _LAYER_FIELDS) for row in rows], LAYER),
-        heads=_head_table(architecture),
+        heads=head_table(architecture.heads),
         actor_first=shared,
         critic_first=critic_first,
         log_std_at=log_std_at,
@@ -139,11 +142,12 @@ def layout_of(architecture: Architecture) -> Layout:
     )
 
 
-def _head_table(architecture: Architecture) -> Array:
-    rows, output, action = [], 0, 0
-    for head in architecture.heads:
-        rows.append((head.kind, output, output + head.size, action))
-        output, action = output + head.size, action + head.action_size
+def head_table(heads: Sequence[Head]) -> Array:
+    """The heads as records that a kernel can read."""
+    rows = [
+        (kind, outputs.start, outputs.stop, action.start, mask.start)
+        for kind, outputs, action, mask in spans(heads)
+    ]
     return np.array(rows, HEAD)
 
 
@@ -180,7 +184,7 @@ class Network(NamedTuple):
     variances: Array  # (3, outputs), float64: 1 / σ² now, and σ² and 1 / σ² before the update
 
 
-def allocate(architecture: Architecture, flat: Array) -> Network:
+def allocate(architecture: DenseArchitecture, flat: Array) -> Network:
     """Working memory for a network with the given parameters."""
     layout = layout_of(architecture)
     return Network(

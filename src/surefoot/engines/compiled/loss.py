@@ -57,7 +57,7 @@ def actor_loss(
         new = at(net.activations, layer.output_at + i * layer.pitch)
         old = at(batch.old.outputs, row * layer.outputs)
         action = at(batch.actions, row * batch.actions.shape[1])
-        heads.log_softmax(net.heads, new)
+        heads.to_distribution(net.heads, new, batch.observations.masks, row)
         log_ratio, kl, entropy = heads.compare(net, new, old, at(batch.old.log_std, 0), action)
 
         ratio = math.exp(log_ratio)
@@ -122,7 +122,7 @@ def loss_and_gradient(
 
     for start in range(as_int(0), len(rows), BLOCK):
         some = rows[start : start + BLOCK]
-        gather_observations(block, batch.observations, some)
+        gather_observations(block, batch.observations.numbers, some)
         dense_forward(net.layers, first, last, net.parameters, block, len(some))
         if with_actor:
             actor_loss(net, batch, some, objective, standardise, share, means)

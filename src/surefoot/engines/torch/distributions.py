@@ -1,0 +1,91 @@
+"""Action distributions on tensors. Each function gives one number for each state."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from surefoot.core.heads import MASKED, HeadKind, Span
+
+_HALF_LOG_2_PI = math.log(2 * math.pi) / 2
+
+
+class Distribution(NamedTuple):
+    """As the protocol's `Distribution`, with the heads' columns."""
+
+    spans: Sequence[Span]
+    outputs: Tensor
+    log_std: Tensor
+
+
+def from_outputs(
+    spans: Sequence[Span], outputs: Tensor, log_std: Tensor, masks: Tensor
+) -> Distribution:
+    """Mask the actor's logits, and turn a categorical's into log-probabilities."""
+    parts = []
+    for kind, columns, _, flags in spans:
+        own = outputs if len(spans) == 1 else outputs[:, columns]
+        if kind == HeadKind.CATEGORICAL:
+            own = own.where(masks[:, flags], MASKED) if masks.shape[1] else own
+            own = own.log_softmax(dim=1)
+        elif kind == HeadKind.BERNOULLI and masks.shape[1]:
+            zero, one = masks[:, flags][:, 0::2], masks[:, flags][:, 1::2]
+            own = own.where(zero, -MASKED).where(one, MASKED)
+        parts.append(own)
+    return Distribution(spans, parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), log_std)
+
+
+def log_prob(pi: Distribution, actions: Tensor) -> Tensor:
+    """log π(a|s)."""
+    terms = []
+    for kind, columns, action, _ in pi.spans:
+        own, taken = pi.outputs[:, columns], actions[:, action]
+        if kind == HeadKind.GAUSSIAN:
+            z = (taken - own) * (-pi.log_std[columns]).exp()
+            terms.append(-z.square() / 2 - (pi.log_std[columns] + _HALF_LOG_2_PI))
+        elif kind == HeadKind.BERNOULLI:
+            terms.append(logsigmoid((2 * taken - 1) * own))
+        else:
+            terms.append(own.gather(1, taken.long()))
+    return _total(terms)
+
+
+def entropy(pi: Distribution) -> Tensor:
+    """-E[log π]."""
+    terms = []
+    for kind, columns, _, _ in pi.spans:
+        if kind == HeadKind.GAUSSIAN:
+            terms.append((pi.log_std[columns] + (_HALF_LOG_2_PI + 0.5)).expand(len(pi.outputs), -1))
+        else:
+            log_p = _log_probabilities(kind, pi.outputs[:, columns])
+            terms.append(-log_p.exp() * log_p)
+    return _total(terms)
+
+
+def kl(old: Distribution, new: Distribution) -> Tensor:
+    """KL(old ‖ new)."""
+    terms = []
+    for kind, columns, _, _ in new.spans:
+        before, after = old.outputs[:, columns], new.outputs[:, columns]
+        if kind == HeadKind.GAUSSIAN:
+            widening = new.log_std[columns] - old.log_std[columns]
+            shift = (after - before) * (-new.log_std[columns]).exp()
+            terms.append(shift.square() / 2 + (widening + (-2 * widening).expm1() / 2))
+        else:
+            log_p, log_q = _log_probabilities(kind, before), _log_probabilities(kind, after)
+            terms.append(log_p.exp() * (log_p - log_q))
+    return _total(terms)
+
+
+def _log_probabilities(kind: HeadKind, outputs: Tensor) -> Tensor:
+    """Of every outcome: each category, or each bit's 0 and 1."""
+    if kind == HeadKind.BERNOULLI:
+        return logsigmoid(torch.cat([-outputs, outputs], dim=1))
+    return outputs
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return (terms[0] if len(terms) == 1 else torch.cat(terms, dim=1)).sum(dim=1)

@@ -1,0 +1,281 @@
+"""The `Engine` protocol on PyTorch's autograd."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.architecture import Architecture
+from surefoot.core.arrays import Array
+from surefoot.core.heads import MAX_LOG_STD, MIN_LOG_STD
+from surefoot.core.objective import Objective
+from surefoot.core.spaces import Observations
+from surefoot.engines.protocol import (
+    AdamState,
+    Batch,
+    Distribution,
+    EpochReport,
+    Losses,
+    Minibatches,
+    StepRule,
+    epoch_report,
+)
+from surefoot.engines.torch import distributions, modules
+from surefoot.engines.torch.adam import Adam
+from surefoot.engines.torch.devices import seeded
+from surefoot.engines.torch.loss import actor_loss, standardised, value_loss
+from surefoot.engines.torch.model import Inputs, Model, array, gradient_of
+
+# A pass over a whole rollout takes this many input numbers at a time, which bounds its memory.
+BLOCK_NUMBERS = 4_000_000
+STATISTICS_ROWS = 512
+
+
+class _Tensors(NamedTuple):
+    """A `Batch` on the device."""
+
+    inputs: Inputs
+    actions: Tensor
+    advantages: Tensor
+    targets: Tensor
+    old_values: Tensor
+    old: distributions.Distribution
+
+    def old_of(self, rows: slice | Tensor) -> distributions.Distribution:
+        return self.old._replace(outputs=self.old.outputs[rows])
+
+
+class TorchEngine:
+    """Any actor and critic with Adam. `Engine` documents the methods.
+
+    The modules are in evaluation mode, except during a gradient step.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        parameters: Array,
+        buffers: Mapping[str, Array] | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.architecture = architecture
+        self._model = Model(architecture, parameters, buffers or {}, device)
+        self._adam = Adam(self._model.flat)
+        self.module = self._model.module
+
+    def parameters(self) -> Array:
+        return array(self._model.flat)
+
+    def actor_parameters(self) -> Array:
+        return array(self._model.flat[: self.architecture.actor_size])
+
+    def set_actor_parameters(self, parameters: Array) -> None:
+        self._model.flat[: self.architecture.actor_size] = self._model.tensor(parameters)
+        self._bound_log_std()
+
+    def adam_state(self) -> AdamState:
+        return AdamState(array(self._adam.first), array(self._adam.second), self._adam.steps)
+
+    def set_adam_state(self, state: AdamState) -> None:
+        self._adam.first[:], self._adam.second[:] = map(self._model.tensor, state[:2])
+        self._adam.steps = state.steps
+
+    def buffers(self) -> dict[str, Array]:
+        return {name: array(tensor) for name, tensor in modules.untrained(self.module).items()}
+
+    @torch.no_grad()
+    def track_statistics(self, observations: Observations) -> None:
+        layers, count = modules.statistics_layers(self.module), len(observations.numbers)
+        if layers and count > 1:
+            some = observations.rows(slice(None, None, math.ceil(count / STATISTICS_ROWS)))
+            for layer in layers:
+                layer.train()
+            features = self._model.features(self._model.inputs(some))
+            self.module.actor(features)
+            self.module.critic(features)
+            self.module.eval()
+
+    @torch.no_grad()
+    def values(self, observations: Observations) -> Array:
+        model, inputs = self._model, self._model.inputs(observations)
+        parts = [model.values(model.features(inputs.rows(rows))) for rows, _ in _blocks(inputs)]
+        return array(torch.cat(parts))
+
+    @torch.no_grad()
+    def distribution(self, observations: Observations) -> Distribution:
+        inputs = self._model.inputs(observations)
+        parts = [_policy(self._model, inputs.rows(rows)) for rows, _ in _blocks(inputs)]
+        return Distribution(array(torch.cat([p.outputs for p in parts])), array(parts[0].log_std))
+
+    @torch.no_grad()
+    def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
+        return Losses(
+            *np.sum([terms for _, terms in self._actor_blocks(batch, objective)], axis=0).tolist()
+        )
+
+    @torch.enable_grad()
+    def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
+        means, gradient = (
+            np.zeros(len(Losses._fields)),
+            np.zeros(self.architecture.actor_size, np.float32),
+        )
+        for loss, terms in self._actor_blocks(batch, objective):
+            means += terms
+            gradient += array(gradient_of(loss, self._model.actor_parameters))
+        return Losses(*means.tolist()), gradient
+
+    def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
+        inputs, parameters = self._model.inputs(observations), self._model.actor_parameters
+        blocks = list(_blocks(inputs))
+
+        def kl_gradient(index: int) -> Tensor:
+            rows, share = blocks[index]
+            new = _policy(self._model, inputs.rows(rows))
+            old = new._replace(outputs=new.outputs.detach(), log_std=new.log_std.detach())
+            kl = share * distributions.kl(old, new).mean()
+            return gradient_of(kl, parameters, create_graph=True)
+
+        # The graph of a single block is kept. Those of many would not fit in memory.
+        graph = cache(kl_gradient) if len(blocks) == 1 else kl_gradient
+
+        @torch.enable_grad()
+        def multiply(direction: Array) -> Array:
+            v, product = self._model.tensor(direction), np.zeros(len(direction), np.float32)
+            for index in range(len(blocks)):
+                product += array(gradient_of(graph(index) @ v, parameters, retain_graph=True))
+            return product
+
+        return multiply
+
+    def critic_epoch(self, batch: Batch, minibatches: Minibatches, rate: float) -> EpochReport:
+        regression, rule = Objective(vf_coef=1.0), StepRule(0.0, rate)
+        return self._epoch(batch, minibatches, regression, rule, with_actor=False)
+
+    def epoch(
+        self, batch: Batch, minibatches: Minibatches, objective: Objective, rule: StepRule
+    ) -> EpochReport:
+        return self._epoch(batch, minibatches, objective, rule, with_actor=True)
+
+    @torch.enable_grad()
+    def _epoch(
+        self,
+        batch: Batch,
+        minibatches: Minibatches,
+        objective: Objective,
+        rule: StepRule,
+        *,
+        with_actor: bool,
+    ) -> EpochReport:
+        model, split = self._model, self.architecture.actor_size if with_actor else 0
+        parameters = model.actor_parameters * with_actor + model.critic_parameters
+        rates = [(slice(split), rule.actor_rate), (slice(split, None), rule.critic_rate)]
+        order = torch.as_tensor(minibatches.order, device=model.device)
+        cuts = [order[start:end] for start, end in pairwise(minibatches.edges.tolist())]
+        means, norms = [], []
+        with _learning(self.module if with_actor else self.module.critic):
+            loss_of = self._minibatch_loss(batch, objective, with_actor)
+            first_seed = zlib.crc32(minibatches.order.tobytes(), self._adam.steps % 2**32)
+            for seed, rows in enumerate(cuts, first_seed):
+                loss, terms = loss_of(rows, seed)
+                gradient = gradient_of(loss, parameters)
+                *measured, norm = torch.stack([*terms, gradient.norm()]).tolist()
+                means.append(measured)
+                if Losses(*measured[:-1]).kl > rule.max_kl:
+                    break
+                norms.append(norm)
+                if math.isfinite(norm):
+                    gradient *= min(1.0, rule.max_grad_norm / (norm + 1e-6))
+                    self._adam.step(gradient, rates)
+                    if with_actor:
+                        self._bound_log_std()
+        table = np.array(means)
+        report = epoch_report(table[:, :-1], np.array(norms), len(cuts))
+        return report._replace(auxiliary_loss=float(table[:, -1].mean()))
+
+    def _minibatch_loss(
+        self, batch: Batch, objective: Objective, with_actor: bool
+    ) -> Callable[[Tensor, int], tuple[Tensor, list[Tensor]]]:
+        """(rows, seed) -> the loss, and its terms: those of `Losses`, then the auxiliary one."""
+        model, data = self._model, self._tensors(batch)
+        auxiliary = modules.auxiliary_layers(self.module if with_actor else self.module.critic)
+        zero = torch.zeros((), device=model.device)
+        before = None
+        if with_actor and self.architecture.random_actor:
+            before = Model(
+                self.architecture, batch.old_parameters, self.buffers(), str(model.device)
+            )
+            modules.enter_training(before.module)
+
+        def loss_of(rows: Tensor, seed: int) -> tuple[Tensor, list[Tensor]]:
+            inputs, old, loss, terms = data.inputs.rows(rows), data.old_of(rows), zero, [zero] * 4
+            if before:  # π_old and π get the same dropout masks, so only θ sets them apart.
+                with self._drawing(seed), torch.no_grad():
+                    old = _policy(before, inputs)
+            with self._drawing(seed):
+                features = model.features(inputs)
+                new = model.distribution(features, inputs.masks) if with_actor else None
+                values = model.values(features)
+                extra = sum((layer.auxiliary_loss() for layer in auxiliary), zero)
+            if new:
+                advantages = standardised(data.advantages[rows], objective)
+                loss, terms = actor_loss(old, new, data.actions[rows], advantages, objective)
+            error = value_loss(values, data.old_values[rows], data.targets[rows], objective)
+            return loss + objective.vf_coef * error + extra, [*terms, error, extra]
+
+        return loss_of
+
+    def _actor_blocks(self, batch: Batch, objective: Objective) -> Iterator[tuple[Tensor, Array]]:
+        """Each block's share of the actor's loss and of its terms."""
+        data = self._tensors(batch)
+        advantages = standardised(data.advantages, objective)
+        for rows, share in _blocks(data.inputs):
+            old, new = data.old_of(rows), _policy(self._model, data.inputs.rows(rows))
+            loss, terms = actor_loss(old, new, data.actions[rows], advantages[rows], objective)
+            yield share * loss, share * np.array([*torch.stack(terms).tolist(), 0.0])
+
+    def _tensors(self, batch: Batch) -> _Tensors:
+        tensor = self._model.tensor
+        return _Tensors(
+            self._model.inputs(batch.observations),
+            tensor(batch.actions),
+            tensor(batch.advantages),
+            tensor(batch.targets),
+            tensor(batch.old_values),
+            distributions.Distribution(self._model.spans, *map(tensor, batch.old)),
+        )
+
+    def _drawing(self, seed: int) -> AbstractContextManager[Any]:
+        random = self.architecture.random_actor or self.architecture.random_critic
+        return seeded(seed, self._model.device) if random else nullcontext()
+
+    def _bound_log_std(self) -> None:
+        if self.module.log_std is not None:
+            self.module.log_std.data.clamp_(MIN_LOG_STD, MAX_LOG_STD)
+
+
+def _policy(model: Model, inputs: Inputs) -> distributions.Distribution:
+    return model.distribution(model.features(inputs), inputs.masks)
+
+
+def _blocks(inputs: Inputs) -> Iterator[tuple[slice, float]]:
+    """Slices that cover the rows, each with its share of them."""
+    count = len(inputs.numbers)
+    size = max(1, BLOCK_NUMBERS // (inputs.numbers.shape[1] + inputs.pixels.shape[1]))
+    for start in range(0, count, size):
+        yield slice(start, start + size), min(size, count - start) / count
+
+
+@contextmanager
+def _learning(module: nn.Module) -> Iterator[None]:
+    modules.enter_training(module)
+    try:
+        yield
+    finally:
+        module.eval()

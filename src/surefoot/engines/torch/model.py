@@ -1,0 +1,91 @@
+"""A module on a device, with its parameters in one flat tensor."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.core.architecture import Architecture
+from surefoot.core.arrays import Array
+from surefoot.core.heads import spans
+from surefoot.core.spaces import Observations
+from surefoot.engines.torch.assembly import ModuleArchitecture, module_of
+from surefoot.engines.torch.distributions import Distribution, from_outputs
+from surefoot.engines.torch.modules import structured, trainable, untrained
+
+
+class Inputs(NamedTuple):
+    """`Observations` on the device."""
+
+    numbers: Tensor
+    pixels: Tensor
+    masks: Tensor
+
+    def rows(self, index: slice | Tensor) -> "Inputs":
+        return Inputs(self.numbers[index], self.pixels[index], self.masks[index])
+
+
+class Model:
+    """Each parameter is a view of `flat`, so one operation on it steps or replaces them all."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        parameters: Array,
+        buffers: Mapping[str, Array],
+        device: str,
+    ) -> None:
+        self.architecture, self.device = architecture, torch.device(device)
+        self.module = module_of(architecture).to(self.device)
+        self.flat = self.tensor(parameters).clone()
+        named, start = trainable(self.module), 0
+        for parameter in named.values():
+            parameter.data = self.flat[start : start + parameter.numel()].view(parameter.shape)
+            start += parameter.numel()
+        self.actor_parameters = [p for name, p in named.items() if not name.startswith("critic.")]
+        self.critic_parameters = [p for name, p in named.items() if name.startswith("critic.")]
+        for name, tensor in untrained(self.module).items():
+            tensor.data = torch.tensor(buffers[name], dtype=tensor.dtype, device=self.device)
+        self.spans = list(spans(architecture.heads))
+        self._gaussian = torch.tensor(architecture.gaussian_outputs, device=self.device).long()
+        self._zeros = torch.zeros(architecture.outputs, device=self.device)
+
+    def tensor(self, array: Array) -> Tensor:
+        """An array as float32 on the device."""
+        return torch.as_tensor(np.ascontiguousarray(array, np.float32), device=self.device)
+
+    def inputs(self, observations: Observations) -> Inputs:
+        return Inputs(*(torch.as_tensor(part, device=self.device) for part in observations))
+
+    def features(self, inputs: Inputs) -> Any:
+        """What the actor and the critic read."""
+        if isinstance(self.architecture, ModuleArchitecture):
+            layout = self.architecture.layout
+            return self.module.trunk(structured(layout, inputs.numbers, inputs.pixels))
+        return self.module.trunk(inputs.numbers)
+
+    def distribution(self, features: Any, masks: Tensor) -> Distribution:
+        log_std: Tensor = self._zeros if self.module.log_std is None else self.module.log_std
+        if len(log_std) < len(self._zeros):
+            log_std = self._zeros.index_copy(0, self._gaussian, log_std)
+        outputs = self.module.actor(features).reshape(len(masks), -1)
+        return from_outputs(self.spans, outputs, log_std, masks)
+
+    def values(self, features: Any) -> Tensor:
+        values: Tensor = self.module.critic(features).reshape(-1)
+        return values
+
+
+def gradient_of(scalar: Tensor, parameters: list[Any], **options: Any) -> Tensor:
+    """The gradient as one flat tensor. It is 0 for a parameter that the scalar does not use."""
+    if not (parameters and scalar.requires_grad):
+        return scalar.new_zeros(sum(parameter.numel() for parameter in parameters))
+    parts: Any = torch.autograd.grad(scalar, parameters, materialize_grads=True, **options)
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+def array(tensor: Tensor) -> Array:
+    """A copy in NumPy."""
+    return tensor.detach().to("cpu", copy=True).numpy()

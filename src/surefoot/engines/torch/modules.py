@@ -1,0 +1,109 @@
+"""The modules that networks are assembled from."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.core.spaces import ObservationLayout
+from surefoot.core.spaces.tree import nest
+from surefoot.engines.initial import HIDDEN_GAIN
+
+
+class ActorCritic(nn.Module):
+    """A whole network. Without a shared trunk, `trunk` passes the observation on."""
+
+    def __init__(
+        self, trunk: nn.Module, actor: nn.Module, critic: nn.Module, gaussian_outputs: int
+    ) -> None:
+        super().__init__()
+        self.trunk, self.actor, self.critic = trunk, actor, critic
+        self.log_std = nn.Parameter(torch.zeros(gaussian_outputs)) if gaussian_outputs else None
+
+    def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
+        """The means and logits, and the values."""
+        features = self.trunk(observation)
+        return self.actor(features), self.critic(features).reshape(-1)
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that gradients move, in the order of the flat vector."""
+    order = ("trunk", "actor", "log_std", "critic")
+    named = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
+    return dict(sorted(named, key=lambda item: order.index(item[0].split(".")[0])))
+
+
+def untrained(module: nn.Module) -> dict[str, Tensor]:
+    """Buffers and frozen parameters."""
+    frozen = {name: p for name, p in module.named_parameters() if not p.requires_grad}
+    return dict(module.named_buffers()) | frozen
+
+
+def enter_training(module: nn.Module) -> None:
+    """Let dropout act. Batch norm keeps to its running statistics, as it does in a rollout."""
+    module.train()
+    for layer in statistics_layers(module):
+        layer.eval()
+
+
+def statistics_layers(module: nn.Module) -> list[nn.Module]:
+    """The layers that keep running statistics."""
+    return [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+
+
+def auxiliary_layers(module: nn.Module) -> list[Any]:
+    """The layers that add a term of their own to the loss."""
+    return [layer for layer in module.modules() if callable(getattr(layer, "auxiliary_loss", None))]
+
+
+def with_gain(layer: nn.Module, gain: float) -> nn.Module:
+    """Mark one of our own layers for orthogonal initialisation. A user's keeps its weights."""
+    vars(layer)["orthogonal_gain"] = gain
+    return layer
+
+
+class DenseLayers(nn.ModuleList):
+    """Dense layers, named as the compiled engine's. With a `last_gain`, the last is linear."""
+
+    def __init__(self, widths: Sequence[int], activation: str, last_gain: float | None) -> None:
+        count = len(widths) - 1
+        self.hidden, self.activation = count - (last_gain is not None), activation
+        gains = [HIDDEN_GAIN] * self.hidden + [last_gain or 0.0]
+        super().__init__(map(with_gain, map(nn.Linear, widths, widths[1:]), gains))
+
+    def forward(self, inputs: Any) -> Tensor:
+        x = flattened(inputs)
+        for index, layer in enumerate(self):
+            x = (
+                getattr(nn.functional, self.activation)(layer(x))
+                if index < self.hidden
+                else layer(x)
+            )
+        return x
+
+
+def tensors_in(nested: Any) -> Iterator[Tensor]:
+    """The leaves of dicts and tuples, in order."""
+    if isinstance(nested, dict | tuple | list):
+        for part in nested.values() if isinstance(nested, dict) else nested:
+            yield from tensors_in(part)
+    else:
+        yield nested
+
+
+def flattened(nested: Any) -> Tensor:
+    """One row for each sample."""
+    parts = [x if x.ndim == 2 else x.reshape(len(x), -1) for x in tensors_in(nested)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def structured(layout: ObservationLayout, numbers: Tensor, pixels: Tensor) -> Any:
+    """A batch as a module gets it: nested and shaped as the space, with images from 0 to 1."""
+
+    def parts() -> Iterator[Tensor]:
+        for leaf, in_pixels, _, inputs in layout.parts:
+            x = pixels[:, inputs] / 255 if in_pixels else numbers[:, inputs]
+            yield x if leaf.one_hot else x.reshape(len(x), *leaf.shape)
+
+    return nest(layout.space, parts())
