@@ -17,12 +17,13 @@ test: .venv/has-test
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2
 
-benchmark: .venv/has-benchmark
+benchmark: .venv/has-test
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/minibatch.py
+	$(BIN)/python benchmarks/torch_engine.py
 	$(BIN)/python benchmarks/footprint.py
 
-returns: .venv/has-surefoot
+returns: .venv/has-test
 	$(BIN)/python benchmarks/returns.py $(FLAGS)
 
 $(BIN)/python:

@@ -1,8 +1,10 @@
-"""What the benchmarks share: the command under test, and a line that names the machine."""
+"""What the benchmarks share: the command under test, a timer, and a line that names the machine."""
 
 import platform
 import re
+import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +16,15 @@ SUREFOOT = [sys.executable, "-m", "surefoot"]
 # 2 environments × 1,024 steps with the PPO paper's settings.
 SPEED_JOB = "train Walker2d-v5 --preset paper --n-envs 2 --workers 2 --eval-every 0 --quiet"
 SPEED_STEPS = 204_800
+
+
+def seconds(*commands: list[object]) -> float:
+    """The time until all the commands, started together, have ended."""
+    began = time.perf_counter()
+    processes = [subprocess.Popen(list(map(str, command))) for command in commands]
+    if any([process.wait() for process in processes]):  # noqa: C419 (wait for every one)
+        sys.exit(f"A command failed: {commands}")
+    return time.perf_counter() - began
 
 
 def describe(*packages: str) -> str:

@@ -22,6 +22,7 @@ from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.heads import Head, HeadKind
 from surefoot.core.network import MLP
 from surefoot.core.objective import Objective
+from surefoot.core.spaces import Observations
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.initial import initial_parameters
 from surefoot.engines.protocol import Batch, Minibatches, StepRule
@@ -44,7 +45,7 @@ class Eager:
         self.parameters = [*self.actor.parameters(), self.log_std, *self.critic.parameters()]
         nn.utils.vector_to_parameters(torch.tensor(flat), self.parameters)
         self.adam = torch.optim.Adam(self.parameters, lr=3e-4, eps=1e-5)
-        self.data = [torch.tensor(array) for array in batch[:4]]
+        self.data = [torch.tensor(array) for array in (batch.observations.numbers, *batch[1:4])]
         self.data.append(self.log_prob(*self.data[:2]).detach())
 
     def log_prob(self, observations: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -78,7 +79,8 @@ def measure(label: str) -> None:
     flat = initial_parameters(architecture, rng)
     engine = CompiledEngine(architecture, flat)
     data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]
-    batch = Batch(*data, engine.values(data[0]), engine.distribution(data[0]))
+    seen = Observations.of(data[0])
+    batch = Batch(seen, *data[1:], engine.values(seen), engine.distribution(seen), flat)
     eager, cuts = Eager(flat, batch), shuffled(SAMPLES, BATCH_SIZE, rng)
     objective = Objective(clip_range=0.2, vf_coef=0.5, normalize_advantage=True)
     rule = StepRule(3e-4, 3e-4, max_grad_norm=0.5)

@@ -1,29 +1,18 @@
 """Surefoot, Stable-Baselines3 and the simulator alone, one after another, as whole processes."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
-from machine import SPEED_JOB, SPEED_STEPS, SUREFOOT, describe
+from machine import SPEED_JOB, SPEED_STEPS, SUREFOOT, describe, seconds
 from simulator import Recording
 
 import surefoot as sf
 
 HERE = Path(__file__).parent
 JOBS = {"ppo": (sf.PPO, {}), "trpo": (sf.TRPO, {"cg_max_steps": 25, "n_critic_updates": 20})}
-
-
-def seconds(*commands: list[object]) -> float:
-    """The time until all the commands, started together, have ended."""
-    began = time.perf_counter()
-    processes = [subprocess.Popen(list(map(str, command))) for command in commands]
-    if any([process.wait() for process in processes]):  # noqa: C419 (wait for every one)
-        sys.exit(f"A command failed: {commands}")
-    return time.perf_counter() - began
 
 
 def compare(algo: str, steps: int, seed: int, folder: Path) -> str:

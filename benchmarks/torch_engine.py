@@ -1,0 +1,36 @@
+"""The PyTorch engine against Stable-Baselines3, as whole processes: an MLP, and the CNN on Pong."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from machine import SPEED_JOB, SUREFOOT, describe, seconds
+
+PEER = [sys.executable, Path(__file__).with_name("peer.py")]
+PONG = "train ALE/Pong-v5 --preset atari --eval-every 0 --quiet"
+JOBS = {
+    "MLP, Walker2d-v5": (f"{SPEED_JOB} --engine torch", "ppo", 40_960),
+    "CNN, Pong": (PONG, "pong", 10_240),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    seeds = parser.parse_args().seeds
+    print(describe("gymnasium", "torch", "stable-baselines3", "ale-py"))
+    print("| Job | Steps | Seed | SB3 | Surefoot | Speed-up |\n|---|---|---|---|---|---|")
+    for label, (job, peer_job, steps) in JOBS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*SUREFOOT, *job.split(), "--overwrite", "--out", folder]
+            seconds([*command, "--steps", 16])  # warms the compilation cache
+            for seed in seeds:
+                ours = seconds([*command, "--steps", steps, "--seed", seed])
+                peer = seconds([*PEER, peer_job, steps, seed, folder])
+                cells = f"{steps:,} | {seed} | {peer:.1f} s | {ours:.1f} s | {peer / ours:.2f}×"
+                print(f"| {label} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
