@@ -33,16 +33,28 @@ def tensor(array):
     return torch.tensor(np.asarray(array), dtype=torch.float64)
 
 
-def features(architecture, flat, observations, part):
+def features(architecture, flat, observations, part, inputs_of_activations=None):
     named = architecture.split(flat)
-    activation = getattr(torch, architecture.network.activation)
+    activation = getattr(torch.nn.functional, architecture.network.activation)
     x = tensor(getattr(observations, "numbers", observations))
     for prefix in ("trunk", part):
         names = [n[:-7] for n in named if n.startswith(prefix) and n.endswith(".weight")]
         for name in names:
             x = torch.nn.functional.linear(x, named[f"{name}.weight"], named[f"{name}.bias"])
-            x = activation(x) if prefix == "trunk" or name != names[-1] else x
+            if prefix == "trunk" or name != names[-1]:
+                if inputs_of_activations is not None:
+                    inputs_of_activations.append(x)
+                x = activation(x)
     return x
+
+
+def near_a_kink(architecture, flats, numbers):
+    """The rows in which rounding could put a ReLU on either side of 0, and so change its slope."""
+    found = [torch.ones(len(numbers), 1)]
+    for flat in flats:
+        for part in ("actor", "critic"):
+            features(architecture, tensor(flat), numbers, part, found)
+    return (torch.cat(found, dim=1).abs().amin(dim=1) < 2e-6).numpy()
 
 
 def values(architecture, flat, observations):
@@ -148,6 +160,8 @@ def random_problem(architecture, count, seed, masked=False):
     old = scale * normal(architecture.size)
     new = old + np.float32(0.08) * scale * normal(architecture.size)
     observations = Observations.of(normal(count, architecture.inputs))
+    redrawn = near_a_kink(architecture, (old, new), observations.numbers)
+    observations.numbers[redrawn] = normal(redrawn.sum(), architecture.inputs)
     if masked:
         observations = observations._replace(masks=random_masks(architecture.heads, count, rng))
     torch.manual_seed(seed)
@@ -169,7 +183,7 @@ def architectures(max_width=70, trunk=True):
         actor_layers=layers,
         critic_layers=layers,
         shared_layers=st.lists(widths, max_size=2 if trunk else 0),
-        activation=st.sampled_from(["tanh", "relu"]),
+        activation=st.sampled_from(["tanh", "relu", "leaky_relu", "elu"]),
     )
     heads = st.builds(Head, st.sampled_from(HeadKind), st.integers(1, min(19, max_width)))
     return st.builds(

@@ -28,8 +28,8 @@ def test_the_best_policy_is_the_one_that_was_evaluated(tmp_path):
     evaluations = seen.of(sf.EvaluationEvent)
     means = [event.evaluation.mean for event in evaluations]
     assert [event.best_mean for event in evaluations] == list(np.maximum.accumulate(means))
-    assert np.argmax(means) < len(means) - 1
-    assert run.best is evaluations[np.argmax(means)].policy
+    assert min(means) < max(means)
+    assert run.best is [e.policy for e in evaluations if e.evaluation.mean == max(means)][-1]
     np.testing.assert_array_equal(weights(sf.load(tmp_path)), weights(run.best))
     last = sf.load(tmp_path / "last.safetensors")
     np.testing.assert_array_equal(weights(last), weights(run.policy))

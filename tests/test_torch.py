@@ -261,8 +261,10 @@ def test_an_image_and_a_vector_are_joined(algorithm):
     def env():
         return Bandit(space, MultiBinary(2), draw, pay)
 
-    few = {"n_critic_updates": 1, "cg_max_steps": 8} if algorithm is sf.TRPO else {"batch_size": 32}
-    run = train(env, algorithm(n_steps=16, **few), network=sf.CNN(cnn_features=32), steps=2000)
+    few = {"n_critic_updates": 1, "cg_max_steps": 8}
+    if algorithm is sf.PPO:
+        few = {"batch_size": 64, "n_epochs": 6, "learning_rate": 1e-3}
+    run = train(env, algorithm(n_steps=16, **few), network=sf.CNN(cnn_features=64), steps=3000)
     assert sf.evaluate(run.policy, env, episodes=30).mean == 2
 
 

@@ -7,6 +7,8 @@ from surefoot.core.heads import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.core.kinds import MAX_WIDTH, SWITCH, WIDTHS, Kind, choice, optional, real, whole
 from surefoot.core.settings import Settings, inherited, setting, values
 
+ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu")
+
 
 def is_module(value: object) -> bool:
     """Whether this is a `torch.nn.Module`. If PyTorch is not imported yet, nothing is."""
@@ -37,7 +39,7 @@ class Network(Settings):
         default=(128, 128), kind=WIDTHS, help="The same for the critic."
     )
     activation: str = setting(
-        default="tanh", kind=choice("tanh", "relu"), help="Activation of those hidden layers."
+        default="tanh", kind=choice(*ACTIVATIONS), help="Activation of those hidden layers."
     )
     log_std_init: float = setting(
         default=-1.0,

@@ -1,5 +1,6 @@
 """Activations and their derivatives, written so that LLVM vectorises the loops."""
 
+import math
 from typing import Any
 
 from numpy import float32
@@ -7,10 +8,11 @@ from numpy import float32
 from surefoot.core.jit import inner
 from surefoot.engines.compiled.simd import Pointer
 
-LINEAR, TANH, RELU = 0, 1, 2
-BY_NAME = {"tanh": TANH, "relu": RELU}
+LINEAR, TANH, RELU, LEAKY_RELU, ELU = range(5)
+BY_NAME = {"tanh": TANH, "relu": RELU, "leaky_relu": LEAKY_RELU, "elu": ELU}
 
 _ZERO, _ONE = float32(0), float32(1)
+_LEAK = float32(0.01)
 
 # tanh(x) = x P(x²) / Q(x²): a minimax fit on [0, 8.7] with a relative error of 1.6e-8. Past 8.7,
 # tanh is within one float32 step of 1.
@@ -45,6 +47,12 @@ def activate(kind: int, values: Pointer, count: int) -> None:
     elif kind == RELU:
         for i in range(count):
             values[i] = _ZERO if values[i] < _ZERO else values[i]
+    elif kind == LEAKY_RELU:
+        for i in range(count):
+            values[i] *= _LEAK if values[i] < _ZERO else _ONE
+    elif kind == ELU:
+        for i in range(count):
+            values[i] = math.expm1(values[i]) if values[i] < _ZERO else values[i]
 
 
 @inner
@@ -57,3 +65,9 @@ def multiply_by_slope(kind: int, values: Pointer, outputs: Pointer, count: int) 
         for i in range(count):
             value = values[i]
             values[i] = value if outputs[i] > _ZERO else _ZERO
+    elif kind == LEAKY_RELU:
+        for i in range(count):
+            values[i] *= _ONE if outputs[i] > _ZERO else _LEAK
+    elif kind == ELU:
+        for i in range(count):
+            values[i] *= _ONE + min(outputs[i], _ZERO)

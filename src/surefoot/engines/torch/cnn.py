@@ -13,10 +13,9 @@ from surefoot.engines.torch.modules import flattened, tensors_in, with_gain
 
 # Channels, kernel, stride and padding. The first is the network of Mnih et al. 2015, which needs
 # images of 36 pixels or more.
-_LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
+LARGE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
 _SMALL = ((16, 3, 1, 1), (32, 3, 2, 1))
-_LEAST_SIDE_FOR_LARGE = 36
-_VECTOR_FEATURES = 64
+LEAST_SIDE_FOR_LARGE = 36
 
 
 class Convolutions(nn.Module):
@@ -27,9 +26,7 @@ class Convolutions(nn.Module):
         self.channels_last = channels_last(part.leaf.shape)
         self.sides = sides = height_and_width(part.leaf.shape)
         channels, layers = part.leaf.size // (sides[0] * sides[1]), []
-        for out, kernel, stride, padding in (
-            _LARGE if min(sides) >= _LEAST_SIDE_FOR_LARGE else _SMALL
-        ):
+        for out, kernel, stride, padding in LARGE if min(sides) >= LEAST_SIDE_FOR_LARGE else _SMALL:
             layers.append(with_gain(nn.Conv2d(channels, out, kernel, stride, padding), HIDDEN_GAIN))
             channels, sides = out, tuple((n + 2 * padding - kernel) // stride + 1 for n in sides)
         self.layers, self.width = nn.ModuleList(layers), channels * sides[0] * sides[1]
@@ -45,7 +42,10 @@ class Convolutions(nn.Module):
 
 
 class ImageTrunk(nn.Module):
-    """Convolves each image, embeds the rest, and joins them in one dense layer."""
+    """Convolves the images into `features` numbers. Other observations get as many, then both join.
+
+    Joined straight to the thousands of convolved numbers, a short vector would be drowned.
+    """
 
     def __init__(self, layout: ObservationLayout, features: int) -> None:
         super().__init__()
@@ -59,17 +59,20 @@ class ImageTrunk(nn.Module):
         images = [Convolutions(part) for part, is_image in marked if is_image]
         rest = sum(part.leaf.width for part, is_image in marked if not is_image)
         self.images = nn.ModuleList(images)
-        self.vector = with_gain(nn.Linear(rest, _VECTOR_FEATURES), HIDDEN_GAIN) if rest else None
-        width = sum(image.width for image in images) + _VECTOR_FEATURES * bool(rest)
-        self.join = with_gain(nn.Linear(width, features), HIDDEN_GAIN)
+        self.seen = _dense(sum(image.width for image in images), features)
+        self.vector = _dense(rest, features) if rest else None
+        self.join = _dense(2 * features, features) if rest else None
 
     def forward(self, observation: Any) -> Tensor:
         marked = list(zip(tensors_in(observation), self.is_image, strict=True))
         images = (x for x, is_image in marked if is_image)
-        parts = [convolve(x) for convolve, x in zip(self.images, images, strict=True)]
-        if self.vector is not None:
-            parts.append(
-                self.vector(flattened([x for x, is_image in marked if not is_image])).relu()
-            )
-        features: Tensor = self.join(flattened(parts)).relu()
+        convolved = [convolve(x) for convolve, x in zip(self.images, images, strict=True)]
+        features: Tensor = self.seen(flattened(convolved)).relu()
+        if self.vector is not None and self.join is not None:
+            rest = self.vector(flattened([x for x, is_image in marked if not is_image])).relu()
+            features = self.join(torch.cat([features, rest], dim=1)).relu()
         return features
+
+
+def _dense(inputs: int, outputs: int) -> nn.Module:
+    return with_gain(nn.Linear(inputs, outputs), HIDDEN_GAIN)
