@@ -21,6 +21,7 @@ benchmark: .venv/has-test
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/minibatch.py
 	$(BIN)/python benchmarks/torch_engine.py
+	$(BIN)/python benchmarks/switch.py
 	$(BIN)/python benchmarks/footprint.py
 
 returns: .venv/has-test

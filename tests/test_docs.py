@@ -47,7 +47,7 @@ def test_the_functions_and_pages_that_are_named_exist():
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for page in ("environments", "networks", "python", "bound"):
+    for page in ("environments", "networks", "sb3", "python", "bound"):
         for example in re.findall(r"```python\n(.*?)```", text(f"docs/{page}.md"), re.DOTALL):
             exec(example, names)
     assert names["run"].steps < 100_000  # the hook stopped it

@@ -13,7 +13,7 @@ from surefoot.core.kinds import KEYWORDS, SWITCH
 from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
 from surefoot.engines.choice import DEVICE, ENGINE, choose_device
 from surefoot.policy.actor import Actor
-from surefoot.policy.file import read_policy
+from surefoot.policy.file import read_checkpoint
 from surefoot.policy.policy import Policy, actor_of, contents_of
 from surefoot.report.console import ConsoleReport
 from surefoot.rollout.episodes import play
@@ -28,6 +28,7 @@ from surefoot.training.learner import Learner
 from surefoot.training.loop import Loop
 from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.plan import as_network, make_plan
+from surefoot.training.progress import Progress
 from surefoot.training.seeds import Streams
 
 
@@ -114,12 +115,16 @@ def train(
         if folder:
             run_folder.claim(folder, config_text(config, source.name), overwrite=overwrite)
             own_hooks.append(run_folder.Saver(folder, learner))
-            own_hooks.append(MetricsLog(folder / run_folder.METRICS, learner.metric_names))
+            own_hooks.append(
+                MetricsLog(folder / run_folder.METRICS, learner.metric_names, Progress())
+            )
         if verbose:
             own_hooks.append(ConsoleReport(source.label, device, crew.processes, folder))
-        loop = Loop(config, learner, crew.collectors, crew.evaluators, own_hooks + user_hooks)
+        loop = Loop(
+            config, learner, crew.collectors, crew.evaluators, own_hooks + user_hooks, Progress()
+        )
         loop.run()
-    return Run(loop.policy, loop.best or loop.policy, loop.steps, folder, config.values())
+    return Run(loop.policy, loop.best or loop.policy, loop.progress.steps, folder, config.values())
 
 
 def load(
@@ -130,7 +135,8 @@ def load(
     A policy with your own modules needs them again, as `network`.
     """
     engine, device = ENGINE.read("engine", engine), DEVICE.read("device", device)
-    contents = read_policy(run_folder.policy_file(as_path("path", path)), as_network(network))
+    file = run_folder.policy_file(as_path("path", path))
+    contents = read_checkpoint(file, as_network(network)).contents
     return Policy(contents, choose_device(contents.architecture.network, engine, device))
 
 
@@ -163,7 +169,7 @@ def evaluate(
     source = Source(env, kwargs, _wrapping(policy, env, wrappers, frame_stack))
     with ExitStack() as stack:
         made = source.open(stack)
-        check_fit(contents_of(policy), source, spaces_of(made, source))
+        check_fit(contents_of(policy), source.label, spaces_of(made, source))
         return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
 
 

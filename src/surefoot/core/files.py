@@ -21,6 +21,19 @@ def as_path(name: str, value: object) -> Path:
     return Path(text)
 
 
+def output_path(value: object, *suffixes: str, overwrite: bool = True) -> Path:
+    """Where to write a result, checked before the work that makes it."""
+    path = as_path("out", value)
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise SettingError(f"out must end in one of {', '.join(suffixes)}, not {path.name!r}.")
+    with writing(path):
+        if path.is_dir():
+            raise FileError(f"{path} is a folder. Name a file.")
+        if path.exists() and not overwrite:
+            raise FileError(f"{path} exists. Name another file, or replace it with --overwrite.")
+    return path
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write `path` into a `FileError`."""

@@ -1,22 +1,19 @@
-"""The policy file: tensors and one versioned JSON string, in safetensors.
+"""The policy file: what its header and its tensors mean.
 
 Reading one unpickles nothing, evaluates nothing and imports nothing that the file names.
 """
 
-import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
+from gymnasium import Space
 
 from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
-from surefoot.core.errors import FileError, SettingError, SurefootError
+from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
 from surefoot.core.network import MLP, NETWORKS, Modules, Network
 from surefoot.core.spaces import ActionLayout, ObservationLayout
@@ -25,29 +22,37 @@ from surefoot.core.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE
 from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
 from surefoot.engines import choice
 from surefoot.maths.statistics import RunningMoments
+from surefoot.policy.container import Stored, blaming, pack, unpack
 from surefoot.policy.contents import Contents, EnvName
 from surefoot.policy.normaliser import Normaliser
 
-FORMAT_VERSION = 1
-_KEY = "surefoot"
+_TRAINING = "training."
 
 
-class TrainingState(NamedTuple):
-    """What a checkpoint holds besides its policy."""
+class Checkpoint(NamedTuple):
+    """A policy, and whatever its trainer keeps beside it."""
 
-    values: dict[str, Any]
-    tensors: dict[str, Array]
+    contents: Contents
+    training: Stored | None = None
+
+    def adding(self, header: dict[str, Any], tensors: dict[str, Array]) -> "Checkpoint":
+        """The same with more training state."""
+        old = self.training or Stored({}, {})
+        return Checkpoint(self.contents, Stored(old.header | header, old.tensors | tensors))
 
 
-def write_policy(path: Path, contents: Contents, training: TrainingState | None = None) -> None:
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Write the file, leaving any older one intact if that fails."""
-    network, tensors = (
-        contents.architecture.network,
-        contents.architecture.split(contents.parameters),
-    )
+    write_atomically(path, checkpoint_bytes(checkpoint))
+
+
+def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
+    """The whole file."""
+    contents, training = checkpoint
+    network = contents.architecture.network
+    tensors = contents.architecture.split(contents.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in contents.buffers.items()}
     header: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
         "observation_space": describe(contents.observations.space),
         "action_space": describe(contents.actions.space),
         "rescale_actions": contents.actions.rescale,
@@ -59,132 +64,93 @@ def write_policy(path: Path, contents: Contents, training: TrainingState | None 
         **contents.wrapping._asdict(),
     }
     if contents.normaliser:
-        (samples, mean, variance), clip, epsilon = contents.normaliser
-        header["normaliser"] = {"samples": samples, "clip": clip, "epsilon": epsilon}
+        header["normaliser"] = contents.normaliser._asdict()
+        samples, mean, variance = header["normaliser"].pop("moments")
+        header["normaliser"]["samples"] = samples
         tensors |= {"normaliser.mean": mean, "normaliser.variance": variance}
     if training:
-        header["training"] = training.values
-        tensors |= {f"training.{name}": tensor for name, tensor in training.tensors.items()}
-    # safetensors writes the wrong values for a view that is not contiguous.
-    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
+        header["training"] = training.header
+        tensors |= {_TRAINING + name: tensor for name, tensor in training.tensors.items()}
+    return pack(Stored(header, tensors))
 
 
-def read_policy(path: Path, network: Network | None = None) -> Contents:
-    """Read and check a policy file or a checkpoint. `network` has the modules that it needs."""
-    try:
-        with path.open("rb") as file:
-            if file.read(4) == b"PK\x03\x04":
-                raise FileError(f"{path} is a zip archive. Give a .safetensors file from Surefoot.")
-        with safetensors.safe_open(path, framework="np") as opened:
-            header = _header(path, opened.metadata())
-            return _contents(path, header, opened, network)
-    except _NotTheFilesFault as wrapped:
-        raise wrapped.args[0] from None
-    except FileError:
-        raise
-    except FileNotFoundError:
-        raise FileError(f"{path} does not exist. Give a policy file or a run folder.") from None
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (
-        safetensors.SafetensorError,
-        SurefootError,
-        LookupError,
-        TypeError,
-        ValueError,
-        OverflowError,
-        AssertionError,  # how Gymnasium refuses some spaces
-    ) as error:
-        cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)
-        raise FileError(
-            f"{path} is damaged or is not a policy file ({cause}). Give a whole .safetensors file "
-            "that Surefoot wrote."
-        ) from error
+def read_checkpoint(path: Path, network: Network | None = None) -> Checkpoint:
+    """Read and check a policy file. `network` has the modules that it needs."""
+    return checkpoint_in(path, unpack(path), network)
 
 
-def _header(path: Path, metadata: dict[str, str] | None) -> dict[str, Any]:
-    if _KEY not in (metadata := metadata or {}):
-        raise FileError(f"{path} holds tensors but no policy. Give a file that Surefoot wrote.")
-    header: dict[str, Any] = json.loads(metadata[_KEY])
-    if header["format_version"] > FORMAT_VERSION:
-        raise FileError(
-            f"{path} has format version {header['format_version']}, and this Surefoot reads up to "
-            f"{FORMAT_VERSION}. Upgrade Surefoot."
+def checkpoint_in(path: Path, stored: Stored, given: Network | None) -> Checkpoint:
+    """The same for a file that is already unpacked."""
+    header = stored.header
+    with blaming(path):
+        network, (seen, done) = _network(path, header["network"], given), spaces_in(stored)
+        observations = ObservationLayout(seen, images=not isinstance(network, MLP))
+        actions = ActionLayout(
+            done, rescale=bool(header["rescale_actions"]), masked=bool(header["action_masks"])
         )
-    return header
-
-
-def _contents(path: Path, header: dict[str, Any], opened: Any, given: Network | None) -> Contents:
-    def tensor(name: str, shape: tuple[int, ...]) -> Array:
-        found: Array = opened.get_tensor(name)
-        if found.shape != shape or not np.isfinite(found).all():
-            raise ValueError(f"{name} should be finite and of shape {shape}")
-        return found.ravel()
-
-    network = _network(path, header["network"], given)
-    observations = ObservationLayout(
-        _space(header["observation_space"]), images=not isinstance(network, MLP)
-    )
-    actions = ActionLayout(
-        _space(header["action_space"]),
-        rescale=bool(header["rescale_actions"]),
-        masked=bool(header["action_masks"]),
-    )
-    if not isinstance(network, MLP):
-        with _users_own():
-            choice.choose_device(network, "torch", "cpu")
-    with _users_own() if given else nullcontext():
+    choice.choose_device(network, "auto", "cpu")  # A missing PyTorch is not the file's fault,
+    with nullcontext() if isinstance(network, Modules) else blaming(path):  # nor a user's module.
         architecture = choice.fit(network, observations, actions.heads)
     if isinstance(network, Modules):
-        _check_modules(path, architecture, opened)
-    parts = [tensor(name, shape) for name, shape in architecture.shapes.items()]
-    buffers = {name: opened.get_tensor(f"buffer.{name}") for name in architecture.buffer_shapes}
+        _check_modules(path, architecture, stored)
 
-    normaliser = None
-    if stored := header["normaliser"]:
-        mean, variance = (
-            tensor(f"normaliser.{name}", (observations.size,)).astype(np.float64)
-            for name in ("mean", "variance")
+    with blaming(path):
+        parts = [_tensor(stored, name, shape) for name, shape in architecture.shapes.items()]
+        if not 0 < float(header["value_scale"]) < math.inf:
+            raise ValueError("value_scale is out of range")
+        env = header["env"]
+        contents = Contents(
+            observations,
+            actions,
+            architecture,
+            np.concatenate(parts, dtype=np.float32),
+            {name: stored.tensors[f"buffer.{name}"] for name in architecture.buffer_shapes},
+            _normaliser(stored, observations.size) if header["normaliser"] else None,
+            float(header["value_scale"]),
+            EnvName(str(env["id"]), dict(env["kwargs"])) if env else None,
+            Wrapping(
+                WRAPPERS.read("wrappers", header["wrappers"]),
+                FRAME_STACK.read("frame_stack", header["frame_stack"]),
+            ),
         )
-        moments = RunningMoments(int(stored["samples"]), mean, variance)
-        normaliser = Normaliser(moments, float(stored["clip"]), float(stored["epsilon"]))
-        if not (variance.min() >= 0 and normaliser.clip > 0 and 0 < normaliser.epsilon < math.inf):
-            raise ValueError("the normaliser is out of range")
+        return Checkpoint(contents, training_in(stored))
 
-    env = header["env"]
-    return Contents(
-        observations,
-        actions,
-        architecture,
-        np.concatenate(parts, dtype=np.float32),
-        buffers,
-        normaliser,
-        float(header["value_scale"]),
-        EnvName(str(env["id"]), dict(env["kwargs"])) if env else None,
-        Wrapping(
-            WRAPPERS.read("wrappers", header["wrappers"]),
-            FRAME_STACK.read("frame_stack", header["frame_stack"]),
-        ),
+
+def training_in(stored: Stored) -> Stored | None:
+    """A file's training state, if it has any."""
+    if "training" not in stored.header:
+        return None
+    own = (name for name in stored.tensors if name.startswith(_TRAINING))
+    tensors = {name.removeprefix(_TRAINING): stored.tensors[name] for name in own}
+    return Stored(dict(stored.header["training"]), tensors)
+
+
+def spaces_in(stored: Stored) -> tuple[Space[Any], Space[Any]]:
+    """A file's observation and action spaces. Their size is checked before they are made."""
+    both = stored.header["observation_space"], stored.header["action_space"]
+    for description in both:
+        in_bytes, others = count_numbers(description)
+        if in_bytes > MAX_PIXELS + MAX_SPACE_SIZE or others > MAX_SPACE_SIZE:
+            raise ValueError("a space is larger than any that Surefoot supports")
+    return rebuild(both[0]), rebuild(both[1])
+
+
+def _tensor(stored: Stored, name: str, shape: tuple[int, ...]) -> Array:
+    found = stored.tensors[name]
+    if found.shape != shape or not np.isfinite(found).all():
+        raise ValueError(f"{name} should be finite and of shape {shape}")
+    return found.ravel()
+
+
+def _normaliser(stored: Stored, size: int) -> Normaliser:
+    mean, variance = (
+        _tensor(stored, f"normaliser.{name}", (size,)).astype(np.float64)
+        for name in ("mean", "variance")
     )
-
-
-class _NotTheFilesFault(Exception):
-    """Carries an error in the user's network or installation past the handler for damage."""
-
-
-@contextmanager
-def _users_own() -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        raise _NotTheFilesFault(error) from None
-
-
-def _space(description: dict[str, Any]) -> Any:
-    if count_numbers(description) > MAX_PIXELS + MAX_SPACE_SIZE:
-        raise ValueError("a space is larger than any that Surefoot supports")
-    return rebuild(description)
+    own = stored.header["normaliser"]
+    moments = RunningMoments(int(own["samples"]), mean, variance)
+    skipped = tuple(map(int, own["skipped"]))
+    return Normaliser(moments, float(own["clip"]), float(own["epsilon"]), skipped).checked()
 
 
 def _network(path: Path, stored: dict[str, Any], given: Network | None) -> Network:
@@ -196,21 +162,21 @@ def _network(path: Path, stored: dict[str, Any], given: Network | None) -> Netwo
     if not isinstance(given, Modules):
         raise FileError(
             f"{path} holds the weights of your own PyTorch modules, but a file cannot hold their "
-            "code. Give them again, in Python: surefoot.load(path, network=...)."
+            "code. Give them again, in Python, as network=."
         )
     return Modules(trunk=given.trunk, actor=given.actor, critic=given.critic, **settings)
 
 
-def _check_modules(path: Path, architecture: Architecture, opened: Any) -> None:
+def _check_modules(path: Path, architecture: Architecture, stored: Stored) -> None:
     """Refuse modules that are not those which were trained."""
     buffers = {f"buffer.{name}": shape for name, shape in architecture.buffer_shapes.items()}
-    given, names = architecture.shapes | buffers, opened.keys()
-    own = (name for name in names if not name.startswith(("normaliser.", "training.")))
-    stored = {name: tuple(opened.get_slice(name).get_shape()) for name in own}
-    for name in given | stored:
-        if given.get(name) != stored.get(name):
+    given = architecture.shapes | buffers
+    own = (name for name in stored.tensors if not name.startswith(("normaliser.", _TRAINING)))
+    found = {name: stored.tensors[name].shape for name in own}
+    for name in given | found:
+        if given.get(name) != found.get(name):
             raise FileError(
-                f"{name} is {stored.get(name, 'absent')} in {path}, but "
+                f"{name} is {found.get(name, 'absent')} in {path}, but "
                 f"{given.get(name, 'absent')} in the network that you gave. Give the same modules "
                 "as in training."
             )

@@ -16,6 +16,16 @@ class Normaliser(NamedTuple):
     moments: RunningMoments
     clip: float = 10.0
     epsilon: float = 1e-8
+    skipped: tuple[int, ...] = ()  # the columns that pass unchanged
+
+    def checked(self) -> "Normaliser":
+        """Itself, or a `ValueError` if a file gave it impossible numbers."""
+        samples, mean, variance = self.moments
+        finite = np.isfinite([mean, variance]).all() and 0 < self.epsilon < math.inf
+        known = all(0 <= column < len(mean) for column in self.skipped)
+        if not (finite and known and samples >= 0 and variance.min() >= 0 and self.clip > 0):
+            raise ValueError("the normaliser is out of range")
+        return self
 
     def merged(self, observations: Array) -> "Normaliser":
         """The normaliser that has also seen `observations`."""
@@ -28,9 +38,8 @@ def observation_table(layout: ObservationLayout, normaliser: Normaliser | None) 
     table = np.stack([layout.starts, ones, -math.inf * ones, math.inf * ones, layout.choices])
     if normaliser is not None:
         samples, mean, variance = normaliser.moments
-        scale, limit = (
-            (samples > 0) / np.sqrt(variance + normaliser.epsilon),
-            normaliser.clip * ones,
-        )
-        table[:4] = np.where(layout.continuous, [mean, scale, -limit, limit], table[:4])
+        scale = (samples > 0) / np.sqrt(variance + normaliser.epsilon)
+        limit, normalised = normaliser.clip * ones, layout.continuous.copy()
+        normalised[list(normaliser.skipped)] = False
+        table[:4] = np.where(normalised, [mean, scale, -limit, limit], table[:4])
     return table

@@ -17,7 +17,7 @@ from surefoot.engines.choice import make_engine
 from surefoot.maths.densities import log_probabilities
 from surefoot.policy.actor import Actor
 from surefoot.policy.contents import Contents
-from surefoot.policy.file import write_policy
+from surefoot.policy.file import Checkpoint, write_checkpoint
 
 
 class Policy:
@@ -103,7 +103,7 @@ class Policy:
 
     def save(self, path: PathLike) -> None:
         """Write the whole policy as one safetensors file."""
-        write_policy(as_path("path", path), self._contents)
+        write_checkpoint(as_path("path", path), Checkpoint(self._contents))
 
     def __repr__(self) -> str:
         return f"<Policy from {self.observation_space} to {self.action_space}>"

@@ -57,7 +57,7 @@ class ConsoleReport(Hook):
         self._say(f"{network} on {self._engine}{masks}")
         if self._folder:
             self._say(f"Run folder: {self._folder}")
-        self._bar = _start_bar(event.total_steps)
+        self._bar = start_bar(event.total_steps)
 
     def on_rollout(self, event: RolloutEvent) -> None:
         self._mean_return = event.mean_return
@@ -113,8 +113,8 @@ class ConsoleReport(Hook):
             print(printable(line), flush=True)
 
 
-def _start_bar(total: int) -> "Progress | None":
-    """A running progress bar, if the output is a terminal."""
+def start_bar(total: int, *, keep: bool = False) -> "Progress | None":
+    """A running progress bar, if the output is a terminal. With `keep`, it stays at the end."""
     # Imported here, because every worker imports this package and none of them draws.
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -123,7 +123,7 @@ def _start_bar(total: int) -> "Progress | None":
     if not console.is_interactive:
         return None
     columns = BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}")
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, expand=True)
+    bar = Progress(*columns, console=console, transient=not keep, refresh_per_second=4, expand=True)
     bar.add_task("starting", total=total)
     bar.start()
     return bar

@@ -74,7 +74,7 @@ def _play_together(herd: VectorHerd, actor: Actor, seeds: Sequence[int], cap: in
             tape.seen.masks[:] = herd.masks
         if (row := tape.act(0, herd.size)) != ALL_VALID:
             raise invalid(f"Evaluation environment {row}", step, actor.fault(tape.seen, row))
-        outcome = herd.step(actions_in(every))
+        outcome = herd.step(actions_in(every), tape.samples)
         totals, lengths = totals + np.where(playing, outcome.rewards, 0), lengths + playing
         for slot in np.flatnonzero(~np.isfinite(totals)):
             raise invalid(f"Evaluation environment {slot}", step + 1, f"reward is {totals[slot]}")

@@ -32,8 +32,8 @@ class Herd(Protocol):
     def reset(self, actor: Actor, seed: int) -> None:
         """Start a new episode in each environment, for this actor's spaces."""
 
-    def step(self, actions: Any) -> Outcome:
-        """Take a batch of actions."""
+    def step(self, actions: Any, samples: Array) -> Outcome:
+        """Take a batch of actions. `samples` are the same before rescaling and clipping."""
 
     def includes(self, env: Any) -> bool:
         """Whether stepping `env` would disturb these episodes."""
@@ -58,12 +58,16 @@ class LockStep:
         for track in self._tracks:
             track.abandon_episode()
 
+    def start(self, actor: Actor) -> None:
+        """Reset the environments, unless their episodes are under way."""
+        if not self._started:
+            self._herd.reset(actor, int(self._rng.integers(2**31 - self._herd.size)))
+            self._started = True
+
     def collect(self, actor: Actor, steps: Mapping[int, int], episodes: int | None) -> Rollout:
         """As many steps as `steps` adds up to, or until each slot has ended `episodes` episodes."""
         herd, n, wanted = self._herd, self._herd.size, sum(steps.values())
-        if not self._started:
-            herd.reset(actor, int(self._rng.integers(2**31 - n)))
-            self._started = True
+        self.start(actor)
         ticks = 2 * math.ceil(wanted / n) + 1  # At most every other step is a reset.
         tape, layout = actor.tape((ticks + 1) * n, self._rng), actor.observations
         write, actions_in = layout.writer(tape.seen), actor.actions.batch_reader(tape.mapped)
@@ -79,7 +83,7 @@ class LockStep:
                 raise self._tracks[row % n].invalid(
                     tick - skipped[row % n], actor.fault(tape.seen, row)
                 )
-            rewards[tick], ended, resets, stop = herd.step(actions_in(rows))
+            rewards[tick], ended, resets, stop = herd.step(actions_in(rows), tape.samples[rows])
             for slot in resets:
                 taken[tick, slot], skipped[slot] = False, skipped[slot] + 1
             tick, count = tick + 1, count + n - len(resets)

@@ -54,12 +54,12 @@ def spaces_of(env: Any, source: Source) -> tuple[gym.Space[Any], gym.Space[Any]]
         ) from error
 
 
-def check_fit(contents: Contents, source: Source, spaces: tuple[Any, ...]) -> None:
+def check_fit(contents: Contents, label: str, spaces: tuple[Any, ...]) -> None:
     """Refuse an environment whose observation and action `spaces` are not the policy's."""
     for layout, space in zip((contents.observations, contents.actions), spaces, strict=False):
         if not layout.accepts(space):
             raise EnvError(
-                f"The policy's {layout.role} space is {_brief(layout.space)}, but {source.label} "
+                f"The policy's {layout.role} space is {_brief(layout.space)}, but {label} "
                 f"has {_brief(space)}. Use the environment, env_kwargs and wrappers that it was "
                 "trained with."
             )

@@ -64,7 +64,8 @@ class Source:
             return EnvName(self.env, json.loads(json.dumps(self.kwargs)))
         return None
 
-    def _make(self, quiet: bool) -> Any:
+    def make(self, *, quiet: bool = False) -> Any:
+        """An environment without its wrappers."""
         if isinstance(self.env, str):
             return make_by_id(self.env, self.kwargs, quiet)
         if self.is_instance or not callable(self.env):
@@ -80,7 +81,7 @@ class Source:
 
         `quiet` drops Gymnasium's warnings about an id, which every copy would repeat.
         """
-        env = self._make(quiet)
+        env = self.make(quiet=quiet)
         if not self.is_instance:
             stack.callback(lambda: env.close())  # the outermost wrapper, once there is one
         if not is_vector(env):

@@ -63,7 +63,7 @@ class VectorHerd:
             )
             self._read_masks(info, np.ones(self.size, bool))
 
-    def step(self, actions: Any) -> Outcome:
+    def step(self, actions: Any, samples: Array) -> Outcome:
         self._ticks += 1
         with self._blamed():
             self.observations, rewards, terminated, truncated, info = self._env.step(actions)

@@ -20,14 +20,22 @@ from surefoot.rollout.vector import VectorHerd
 Seeds = Mapping[int, np.random.SeedSequence]  # by slot
 
 
-class Workers(Protocol):
-    """Results depend on the slots and seeds alone, never on how the work is shared out."""
+class Collectors(Protocol):
+    """Whatever gathers experience."""
 
     def collect(self, policy: Contents, steps: Mapping[int, int], episodes: int | None) -> Rollout:
         """`steps[slot]` steps of each slot named, in slot order. `episodes` may end one early."""
 
+
+class Evaluators(Protocol):
+    """Whatever scores a policy."""
+
     def play(self, policy: Contents, seeds: Sequence[int], max_steps: int | None) -> list[Episode]:
         """One deterministic episode for each seed, in that order, on the evaluation source."""
+
+
+class Workers(Collectors, Evaluators, Protocol):
+    """Results depend on the slots and seeds alone, never on how the work is shared out."""
 
     def close(self) -> None:
         """Close the environments and end the processes."""

@@ -2,14 +2,12 @@
 
 import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import SettingError
-from surefoot.core.files import PathLike, as_path, write_atomically
+from surefoot.core.files import PathLike, output_path, write_atomically
 from surefoot.theory.bounds import Expansion, kl
 from surefoot.theory.improvement import Step
 from surefoot.theory.mdp import FiniteMDP
@@ -23,14 +21,6 @@ _CURVES: dict[str, dict[str, Any]] = {
     "L": {"label": "L, surrogate", "color": "tab:orange", "linestyle": "--"},
     "M": {"label": "M = L − C · max KL", "color": "tab:blue"},
 }
-
-
-def figure_path(out: PathLike) -> Path:
-    """`out`, if its ending names a format that can be drawn."""
-    path = as_path("out", out)
-    if path.suffix.lower() not in FORMATS:
-        raise SettingError(f"out must end in one of {', '.join(FORMATS)}, not {path.name!r}.")
-    return path
 
 
 def plot(
@@ -48,7 +38,7 @@ def plot(
     """
     from matplotlib.figure import Figure  # imported here, because it is slow and rarely needed
 
-    path = figure_path(out)
+    path = output_path(out, *FORMATS)
     figure = Figure(figsize=(15, 5.2), layout="constrained")
     figure.suptitle(title, parse_math=False)
     far, near, iterations = figure.subplots(1, 3)

@@ -8,6 +8,7 @@ from surefoot.core.errors import SettingError
 from surefoot.core.rollout import Rollout
 from surefoot.policy.policy import Policy
 from surefoot.training.evaluation import Evaluation
+from surefoot.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Event:
 
     steps: int  # taken so far
     total_steps: int  # the budget
-    elapsed: float  # seconds since training began
+    elapsed: float  # seconds since training began or was resumed
     policy: Policy  # as it is now; safe to keep
     _stop: Callable[[], None] = field(repr=False)
 
@@ -27,7 +28,7 @@ class Event:
 
 @dataclass(frozen=True)
 class StartEvent(Event):
-    """Before the first step."""
+    """Before the first step, also of a resumed run."""
 
     settings: Mapping[str, Any]  # resolved, by the names of config.toml
 
@@ -60,6 +61,13 @@ class EvaluationEvent(Event):
 
 
 @dataclass(frozen=True)
+class RoundEvent(Event):
+    """After an update and any evaluation of it: a point that a run can resume from. Not public."""
+
+    progress: Progress
+
+
+@dataclass(frozen=True)
 class EndEvent(Event):
     """At the end, however the run ended."""
 
@@ -75,11 +83,14 @@ class Hook:
     def on_rollout(self, event: RolloutEvent) -> None:
         """Called after each rollout."""
 
+    def on_update(self, event: UpdateEvent) -> None:
+        """Called after each update."""
+
     def on_evaluation(self, event: EvaluationEvent) -> None:
         """Called after each evaluation."""
 
-    def on_update(self, event: UpdateEvent) -> None:
-        """Called after each update."""
+    def _on_round(self, event: RoundEvent) -> None:
+        """Called when the run's record can take its next entry."""
 
     def on_end(self, event: EndEvent) -> None:
         """Called once, also after an error or Ctrl-C."""

@@ -2,58 +2,50 @@
 
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from surefoot.algorithms.base import Experience, State, make_batch
 from surefoot.core.rollout import Rollout, seen_in
 from surefoot.engines.choice import make_engine
-from surefoot.maths.statistics import explained_variance
+from surefoot.engines.protocol import AdamState
+from surefoot.maths.statistics import RunningMoments, explained_variance
 from surefoot.policy.actor import Actor
+from surefoot.policy.container import Stored
 from surefoot.policy.contents import Contents
-from surefoot.policy.file import TrainingState
+from surefoot.policy.file import Checkpoint
 from surefoot.training.config import Config
 from surefoot.training.rewards import RewardScaler
 
 
-class Checkpoint(NamedTuple):
-    """A policy and the training state of the same moment."""
-
-    contents: Contents
-    training: TrainingState
-
-
 class Learner:
-    """Owns all that learning changes. `checkpoint` is whole even if an update is interrupted."""
+    """Owns all that learning changes. `algorithm` may be replaced between updates."""
 
     def __init__(
         self, config: Config, contents: Contents, rng: np.random.Generator, device: str | None
     ) -> None:
-        self._algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
+        self.algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
+        self.contents, self._device, self._state = contents, device, State(rng)
         self._engine = make_engine(
             contents.architecture, contents.parameters, contents.buffers, device
         )
-        self._state = State(rng)
-        self._budget, self._steps, self._updates = config.run.steps, 0, 0
         self._rewards = None
         if config.run.norm_reward:
             self._rewards = RewardScaler(config.run.n_envs, config.algorithm.gamma)
-        self.checkpoint = Checkpoint(contents, self._training_state())
 
     @property
     def metric_names(self) -> tuple[str, ...]:
         """The keys of what `learn` returns."""
-        return (*self._algorithm._report._fields, "explained_variance")
+        return (*self.algorithm._report._fields, "explained_variance")
 
     def prime(self, rollout: Rollout) -> None:
         """Take a first rollout's statistics, without learning from it."""
         self._finish(rollout, self._reward_scale(self._clipped(rollout)))
 
-    def learn(self, rollout: Rollout) -> dict[str, float]:
+    def learn(self, rollout: Rollout, progress: float) -> dict[str, float]:
         """One update. The normaliser stays as it was in the rollout until the update is over."""
         rollout = self._clipped(rollout)
-        actor, scale = Actor(self.checkpoint.contents), self._reward_scale(rollout)
+        actor, scale = Actor(self.contents), self._reward_scale(rollout)
         seen, finals = map(actor.inputs, seen_in(rollout))
         experience = Experience(
             seen,
@@ -63,11 +55,9 @@ class Learner:
             rollout.segment_ends,
             finals,
         )
-        batch = make_batch(self._algorithm, self._engine, experience)
-        progress = self._steps / self._budget
-        report = self._algorithm._update(self._engine, experience, batch, self._state, progress)
+        batch = make_batch(self.algorithm, self._engine, experience)
+        report = self.algorithm._update(self._engine, experience, batch, self._state, progress)
         self._engine.track_statistics(seen)
-        self._updates += 1
         self._finish(rollout, scale)
         if report.skipped_steps:
             warnings.warn(
@@ -78,46 +68,62 @@ class Learner:
         fit = explained_variance(batch.old_values, batch.targets)
         return dict(zip(self.metric_names, (*report, fit), strict=True))
 
+    def take_weights(self, contents: Contents) -> None:
+        """Go on from other weights of the same network, with the optimiser as it is."""
+        adam, self.contents = self._engine.adam_state(), contents
+        self._engine = make_engine(
+            contents.architecture, contents.parameters, contents.buffers, self._device
+        )
+        self._engine.set_adam_state(adam)
+
+    def checkpoint(self) -> Checkpoint:
+        """A copy of everything, as it is now."""
+        header, tensors = stored_optimiser(self._engine.adam_state())
+        header["coefficients"] = dict(self._state.coefficients)
+        header["rng"] = self._state.rng.bit_generator.state
+        if self._rewards:
+            samples, mean, variance = self._rewards.moments
+            header["returns"] = [samples, float(mean), float(variance)]
+            tensors["running_returns"] = self._rewards.returns.copy()
+        return Checkpoint(self.contents, Stored(header, tensors))
+
+    def restore(self, training: Stored) -> None:
+        """Take whichever parts of a checkpoint's training state are there."""
+        header, tensors = training
+        if "adam_steps" in header:
+            moments = tensors["adam.first"], tensors["adam.second"]
+            self._engine.set_adam_state(AdamState(*moments, int(header["adam_steps"])))
+        self._state.coefficients = dict(header.get("coefficients", {}))
+        if "rng" in header:
+            self._state.rng.bit_generator.state = header["rng"]
+        if self._rewards and "returns" in header:
+            samples, mean, variance = header["returns"]
+            self._rewards.moments = RunningMoments(samples, np.array(mean), np.array(variance))
+            self._rewards.returns[:] = tensors.get("running_returns", 0)
+
     def _clipped(self, rollout: Rollout) -> Rollout:
         limit = self._clip_reward
         return replace(rollout, rewards=rollout.rewards.clip(-limit, limit)) if limit else rollout
 
     def _reward_scale(self, rollout: Rollout) -> float:
         if self._rewards is None:
-            return 1.0
+            return self.contents.value_scale
         self._rewards.observe(rollout)
         return self._rewards.scale
 
     def _finish(self, rollout: Rollout, value_scale: float) -> None:
-        self._steps += len(rollout)
-        old = self.checkpoint.contents
-        contents = replace(
+        old = self.contents
+        self.contents = replace(
             old,
             parameters=self._engine.parameters(),
             buffers=self._engine.buffers(),
             normaliser=old.normaliser.merged(rollout.observations) if old.normaliser else None,
             value_scale=value_scale,
         )
-        self.checkpoint = Checkpoint(contents, self._training_state())
 
-    def _training_state(self) -> TrainingState:
-        adam = self._engine.adam_state()
-        values = {
-            "algo": self._algorithm._name,
-            "steps": self._steps,
-            "updates": self._updates,
-            "adam_steps": adam.steps,
-            "coefficients": dict(self._state.coefficients),
-            "rng": self._state.rng.bit_generator.state,
-            "returns": None,
-        }
-        tensors = {"adam.first": adam.first, "adam.second": adam.second}
-        if self._rewards:
-            samples, mean, variance = self._rewards.moments
-            values["returns"] = {
-                "samples": samples,
-                "mean": float(mean),
-                "variance": float(variance),
-            }
-            tensors["running_returns"] = self._rewards.returns.copy()
-        return TrainingState(values, tensors)
+
+def stored_optimiser(adam: AdamState) -> Stored:
+    """Adam's state as part of a checkpoint."""
+    return Stored(
+        {"adam_steps": adam.steps}, {"adam.first": adam.first, "adam.second": adam.second}
+    )

@@ -1,8 +1,5 @@
-"""The one training loop: collect, evaluate, update. Hooks do everything else."""
+"""The one training loop: collect, update, evaluate. Hooks do everything else."""
 
-import math
-import statistics
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from time import perf_counter
@@ -10,7 +7,7 @@ from typing import Any
 
 from surefoot.core.rollout import Rollout
 from surefoot.policy.policy import Policy
-from surefoot.rollout.workers import Workers
+from surefoot.rollout.workers import Collectors, Evaluators
 from surefoot.training import budget
 from surefoot.training.config import Config
 from surefoot.training.evaluation import summarise
@@ -19,35 +16,32 @@ from surefoot.training.hooks import (
     EvaluationEvent,
     Hook,
     RolloutEvent,
+    RoundEvent,
     StartEvent,
     UpdateEvent,
 )
 from surefoot.training.learner import Learner
+from surefoot.training.progress import Progress
 from surefoot.training.seeds import Streams
-
-RECENT_EPISODES = 100
 
 
 class Loop:
-    """One run. Afterwards, `policy` is its last policy and `best` its best evaluated one."""
+    """One run. Afterwards, `policy` is its last policy and `best` the best that it evaluated."""
 
     def __init__(
         self,
         config: Config,
         learner: Learner,
-        collectors: Workers,
-        evaluators: Workers,
+        collectors: Collectors,
+        evaluators: Evaluators | None,
         hooks: Sequence[Hook],
+        progress: Progress,
     ) -> None:
         self._config, self._learner, self._hooks = config, learner, hooks
         self._collectors, self._evaluators = collectors, evaluators
         self._eval_seeds = Streams(config.run.seed).evaluation(config.run.eval_episodes)
-        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._stopped, self._began = False, perf_counter()
-        self._evaluated: Policy | None = None
-        self._best_mean = -math.inf
-        self.steps = 0
-        self.policy = Policy(learner.checkpoint.contents)
+        self.progress, self.policy = progress, Policy(learner.contents)
         self.best: Policy | None = None
 
     def run(self) -> None:
@@ -64,54 +58,64 @@ class Loop:
         self._end(started, None)
 
     def _train(self) -> None:
-        config, every = self._config, self._config.run.eval_every
+        config, normaliser = self._config, self._learner.contents.normaliser
         priming = budget.priming_steps(config)
-        if priming and self._learner.checkpoint.contents.normaliser and not self._stopped:
+        if priming and normaliser and not normaliser.moments.samples and not self._over:
             self._learner.prime(self._collect(priming, episodes=None))
-            self.policy = Policy(self._learner.checkpoint.contents)
+            self.policy = Policy(self._learner.contents)
 
-        marks_passed = 0
-        while self.steps < config.run.steps and not self._stopped:
-            steps = budget.next_rollout_steps(config, self.steps)
+        while not self._over:
+            spent = self.progress.steps
+            steps = budget.next_rollout_steps(config, spent)
             rollout = self._collect(steps, config.algorithm.n_episodes)
-            if every and self.steps // every > marks_passed:
-                marks_passed = self.steps // every
-                self._evaluate()
             if not self._stopped:
-                self._update(rollout)
-        if every and self._evaluated is not self.policy:
-            self._evaluate()
+                self._update(rollout, spent / config.run.steps)
+                self._evaluate_if_due()
+                event = RoundEvent(*self._now(), self.progress)
+                for hook in self._hooks:
+                    hook._on_round(event)
+        self._evaluate_if_due()  # for a run that was stopped before an update
+
+    @property
+    def _over(self) -> bool:
+        return self._stopped or self.progress.steps >= self._config.run.steps
 
     def _collect(self, steps: int, episodes: int | None) -> Rollout:
         began, shares = perf_counter(), budget.share_out(steps, self._config.run.n_envs)
-        rollout = self._collectors.collect(self._learner.checkpoint.contents, shares, episodes)
-        self.steps += len(rollout)
-        self._recent_returns.extend(rollout.episode_returns.tolist())
-        mean_return = statistics.fmean(self._recent_returns) if self._recent_returns else math.nan
-        event = RolloutEvent(*self._now(), rollout, mean_return, perf_counter() - began)
+        rollout = self._collectors.collect(self._learner.contents, shares, episodes)
+        self.progress, seconds = self.progress.after(rollout), perf_counter() - began
+        event = RolloutEvent(*self._now(), rollout, self.progress.mean_return, seconds)
         for hook in self._hooks:
             hook.on_rollout(event)
         return rollout
 
-    def _evaluate(self) -> None:
-        began, cap = perf_counter(), self._config.run.eval_max_steps
-        episodes = self._evaluators.play(self._learner.checkpoint.contents, self._eval_seeds, cap)
-        evaluation, self._evaluated = summarise(episodes, cap), self.policy
-        is_best = evaluation.mean >= self._best_mean  # Of equals, the later has learnt more.
-        if is_best:
-            self.best, self._best_mean = self.policy, evaluation.mean
-        seconds = perf_counter() - began
-        event = EvaluationEvent(*self._now(), evaluation, self._best_mean, is_best, seconds)
-        for hook in self._hooks:
-            hook.on_evaluation(event)
-
-    def _update(self, rollout: Rollout) -> None:
+    def _update(self, rollout: Rollout, spent: float) -> None:
         began = perf_counter()
-        metrics = self._learner.learn(rollout)
-        self.policy = Policy(self._learner.checkpoint.contents)
+        metrics = self._learner.learn(rollout, spent)
+        self.policy = Policy(self._learner.contents)
+        self.progress = self.progress._replace(updates=self.progress.updates + 1)
         event = UpdateEvent(*self._now(), metrics, perf_counter() - began)
         for hook in self._hooks:
             hook.on_update(event)
+
+    def _evaluate_if_due(self) -> None:
+        every, steps = self._config.run.eval_every, self.progress.steps
+        latest = self.progress.evaluated_at
+        if every and latest != steps and (self._over or steps // every > (latest or 0) // every):
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        assert self._evaluators is not None
+        began, cap, best = perf_counter(), self._config.run.eval_max_steps, self.progress.best_mean
+        episodes = self._evaluators.play(self._learner.contents, self._eval_seeds, cap)
+        evaluation = summarise(episodes, cap)
+        is_best = best is None or evaluation.mean >= best  # Of equals, the later has learnt more.
+        if best is None or is_best:
+            self.best, best = self.policy, evaluation.mean
+        self.progress = self.progress._replace(evaluated_at=self.progress.steps, best_mean=best)
+        event = EvaluationEvent(*self._now(), evaluation, best, is_best, perf_counter() - began)
+        for hook in self._hooks:
+            hook.on_evaluation(event)
 
     def _end(self, hooks: Sequence[Hook], error: BaseException | None) -> None:
         event = EndEvent(*self._now(), error)
@@ -121,7 +125,7 @@ class Loop:
 
     def _now(self) -> tuple[int, int, float, Policy, Any]:
         elapsed = perf_counter() - self._began
-        return self.steps, self._config.run.steps, elapsed, self.policy, self._stop
+        return self.progress.steps, self._config.run.steps, elapsed, self.policy, self._stop
 
     def _stop(self) -> None:
         self._stopped = True

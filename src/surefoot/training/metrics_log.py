@@ -1,49 +1,61 @@
-"""The hook that writes metrics.csv."""
+"""The hook that writes metrics.csv, and reading that file."""
 
+import csv
 import math
-import statistics
-from collections import deque
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from surefoot.core.files import writing
+from surefoot.core.errors import FileError
+from surefoot.core.files import write_atomically, writing
 from surefoot.training.hooks import (
     EndEvent,
     EvaluationEvent,
     Event,
     Hook,
     RolloutEvent,
+    RoundEvent,
     StartEvent,
     UpdateEvent,
 )
-from surefoot.training.loop import RECENT_EPISODES
+from surefoot.training.progress import Progress
+
+Row = dict[str, float]
 
 _FIRST = ("steps", "episodes", "mean_return", "mean_length", "eval_mean", "eval_std", "eval_best")
 _LAST = ("rollout_seconds", "update_seconds", "eval_seconds", "elapsed_seconds")
 
 
 class MetricsLog(Hook):
-    """One row for each update, and a last row for whatever came after the last update."""
+    """One row for each update. A resumed run first drops the rows after its checkpoint.
 
-    def __init__(self, path: Path, update_columns: Sequence[str]) -> None:
+    `mirror` gets each row too.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        update_columns: Sequence[str],
+        start: Progress,
+        mirror: Callable[[Row], None] = lambda _: None,
+    ) -> None:
         self._path, self._columns = path, (*_FIRST, *update_columns, *_LAST)
-        self._row: dict[str, float] = {}
-        self._lengths: deque[int] = deque(maxlen=RECENT_EPISODES)
-        self._episodes = 0
-        self._training: dict[str, float] = {}
+        self._start, self._mirror = start, mirror
+        self._row: Row = {}
+        self._seconds_before = 0.0
 
     def on_start(self, event: StartEvent) -> None:
-        self._append(self._columns)
+        earlier = read_metrics(self._path) if self._start.steps and self._path.exists() else []
+        kept = [row for row in earlier if row["steps"] <= self._start.steps]
+        self._seconds_before = kept[-1].get("elapsed_seconds", 0.0) if kept else 0.0
+        lines = [",".join(self._columns) + "\n", *map(self._line, kept)]
+        write_atomically(self._path, "".join(lines).encode())
 
     def on_rollout(self, event: RolloutEvent) -> None:
-        self._lengths.extend(event.rollout.episode_lengths.tolist())
-        self._episodes += len(event.rollout.episode_lengths)
-        self._training = {
-            "episodes": self._episodes,
-            "mean_return": event.mean_return,
-            "mean_length": statistics.fmean(self._lengths) if self._lengths else math.nan,
-        }
         self._row["rollout_seconds"] = self._row.get("rollout_seconds", 0.0) + event.seconds
+
+    def on_update(self, event: UpdateEvent) -> None:
+        self._row |= {**event.metrics, "update_seconds": event.seconds}
 
     def on_evaluation(self, event: EvaluationEvent) -> None:
         self._row |= {
@@ -53,22 +65,57 @@ class MetricsLog(Hook):
             "eval_seconds": event.seconds,
         }
 
-    def on_update(self, event: UpdateEvent) -> None:
-        self._write_row(event, {**event.metrics, "update_seconds": event.seconds})
+    def _on_round(self, event: RoundEvent) -> None:
+        so_far = event.progress
+        self._row |= {
+            "episodes": so_far.episodes,
+            "mean_return": so_far.mean_return,
+            "mean_length": so_far.mean_length,
+        }
+        self._write_row(event)
 
     def on_end(self, event: EndEvent) -> None:
-        if self._row:
-            self._write_row(event, {})
+        if "eval_mean" in self._row and event.error is None:  # stopped before an update
+            self._write_row(event)
 
-    def _write_row(self, event: Event, update: Mapping[str, float]) -> None:
-        row = {"steps": event.steps, "elapsed_seconds": event.elapsed}
-        row |= {**self._training, **self._row, **update}
-        self._row = {}
-        self._append([_cell(row.get(column, math.nan)) for column in self._columns])
+    def sync(self) -> None:
+        """Put the rows on the disk, so that no checkpoint outlives the rows before it."""
+        with writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
 
-    def _append(self, cells: Sequence[str]) -> None:
-        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(",".join(cells) + "\n")
+    def _write_row(self, event: Event) -> None:
+        elapsed = self._seconds_before + event.elapsed
+        row, self._row = {"steps": event.steps, "elapsed_seconds": elapsed} | self._row, {}
+        with writing(self._path), self._path.open("ab") as file:
+            file.write(self._line(row).encode())
+        self._mirror(row)
+
+    def _line(self, row: Row) -> str:
+        return ",".join(_cell(row.get(column, math.nan)) for column in self._columns) + "\n"
+
+
+def read_metrics(path: Path) -> list[Row]:
+    """The rows, without their empty cells. A last line that is still being written is left out."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        reader = csv.DictReader(text.splitlines())
+        lines = [line for line in reader if any(line.values())]
+        if lines and not text.endswith("\n") and not lines[-1].get(_LAST[-1]):
+            lines.pop()
+        rows = [{k: _number(cell) for k, cell in line.items() if k and cell} for line in lines]
+        if not all(math.isfinite(row.get("steps", math.nan)) for row in rows):
+            raise ValueError("a row has no steps")
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. Give a run's folder.") from error
+    except (ValueError, csv.Error) as error:
+        raise FileError(
+            f"{path} is not as Surefoot wrote it ({error}). Restore it, or move it away."
+        ) from error
+    return rows
+
+
+def _number(cell: str) -> float:
+    return int(cell) if cell.isdecimal() else float(cell)
 
 
 def _cell(value: float) -> str:

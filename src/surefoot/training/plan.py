@@ -69,7 +69,7 @@ def make_plan(
     policy = first_policy(config, facts, source.name)
     eval_source = environments.evaluation_source(source, eval_env, config.run)
     if eval_source and eval_source is not source:
-        check_fit(policy, eval_source, probe(eval_source, needs_copies=False))
+        check_fit(policy, eval_source.label, probe(eval_source, needs_copies=False))
     return Plan(config, source, eval_source, device, policy)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from surefoot.core.errors import FileError
 from surefoot.core.files import writing
-from surefoot.policy.file import write_policy
+from surefoot.policy.file import write_checkpoint
 from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, UpdateEvent
 from surefoot.training.learner import Learner
 
@@ -72,7 +72,7 @@ class Saver(Hook):
     def on_update(self, event: UpdateEvent) -> None:
         if event.elapsed - self._saved_at >= SECONDS_BETWEEN_SAVES:
             self._saved_at = event.elapsed
-            write_policy(self._folder / LAST, *self._learner.checkpoint)
+            write_checkpoint(self._folder / LAST, self._learner.checkpoint())
 
     def on_end(self, event: EndEvent) -> None:
-        write_policy(self._folder / LAST, *self._learner.checkpoint)
+        write_checkpoint(self._folder / LAST, self._learner.checkpoint())

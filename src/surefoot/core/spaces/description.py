@@ -34,11 +34,13 @@ def _bound(bound: Any) -> list[Any]:
     return [x if math.isfinite(x) else str(x) for x in listed]
 
 
-def count_numbers(description: dict[str, Any]) -> int:
-    """How many numbers `rebuild` would allocate bounds for."""
+def count_numbers(description: dict[str, Any]) -> tuple[int, int]:
+    """How many numbers `rebuild` would allocate bounds for: the uint8 ones, and the others."""
     if description["type"] in ("Dict", "Tuple"):
-        return sum(map(count_numbers, description["spaces"]))
-    return math.prod(abs(int(n)) for n in description.get("shape", ()))
+        counts = list(map(count_numbers, description["spaces"]))
+        return sum(count[0] for count in counts), sum(count[1] for count in counts)
+    size = math.prod(abs(int(n)) for n in description.get("shape", ()))
+    return (size, 0) if description.get("dtype") == "uint8" else (0, size)
 
 
 def rebuild(description: dict[str, Any]) -> Space[Any]:

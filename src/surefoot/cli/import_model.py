@@ -1,0 +1,73 @@
+"""`surefoot import`."""
+
+import warnings
+from dataclasses import replace
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from surefoot.core.errors import SettingError
+from surefoot.core.files import as_path, output_path
+from surefoot.core.kinds import KEYWORDS
+from surefoot.interchange.sb3_model import read_model, with_normalisation
+from surefoot.policy.file import Checkpoint, write_checkpoint
+from surefoot.report.text import printable
+from surefoot.rollout.probe import check_fit, probe
+from surefoot.rollout.source import Source
+
+File = Annotated[str | None, Parameter(metavar="FILE")]
+
+
+def import_model(
+    model: str,
+    /,
+    *,
+    out: File = None,
+    vecnormalize: File = None,
+    env: Annotated[str | None, Parameter(metavar="ID")] = None,
+    env_kwargs: Annotated[str | None, Parameter(metavar="JSON")] = None,
+    overwrite: Annotated[bool, Parameter(show_default=False)] = False,
+) -> None:
+    """Convert a Stable-Baselines3 model with an MLP policy into a policy file.
+
+    Nothing in the model's files is executed, and neither SB3 nor PyTorch is needed.
+
+    Parameters
+    ----------
+    model
+        The .zip that model.save wrote.
+    out
+        The policy file to write. [default: the model's name, ending in .safetensors]
+    vecnormalize
+        The file that VecNormalize.save wrote, if it was trained inside one.
+    env
+        The Gymnasium id to record, which SB3's files leave out.
+    env_kwargs
+        Keyword arguments for that environment.
+    overwrite
+        Replace the policy file if it exists.
+    """
+    path = as_path("The model", model)
+    if not path.suffix and not path.is_file():
+        path = as_path("The model", f"{path}.zip")
+    imported = read_model(path)
+    target = output_path(out or path.with_suffix(".safetensors"), overwrite=overwrite)
+    contents = imported.contents
+    if vecnormalize is not None:
+        contents = with_normalisation(contents, as_path("--vecnormalize", vecnormalize))
+    elif imported.was_normalised:
+        warnings.warn(
+            "The model was trained inside a VecNormalize, whose statistics are in another file. "
+            "Give that with --vecnormalize, or the policy will expect normalised observations.",
+            stacklevel=1,
+        )
+    if env is not None:
+        source = Source(env, KEYWORDS.read("env_kwargs", env_kwargs or {}))
+        check_fit(contents, env, probe(source, needs_copies=False))
+        contents = replace(contents, env=source.name)
+    elif env_kwargs:
+        raise SettingError("--env-kwargs needs --env.")
+    write_checkpoint(target, Checkpoint(contents))
+    print(printable(f"Wrote {target}: the actor and the critic, without optimiser or settings."))
+    if env is None:
+        print("SB3 does not record the environment, so name it with --env here or in eval.")

@@ -1,0 +1,103 @@
+"""The objects that Stable-Baselines3 pickles: spaces, schedules and `VecNormalize`."""
+
+import base64
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from surefoot.core.spaces import ObservationLayout
+from surefoot.core.spaces.tree import MAX_SPACE_SIZE
+from surefoot.interchange import pickles
+from surefoot.interchange.pickles import Node, array, mapping, number
+from surefoot.maths.statistics import RunningMoments
+from surefoot.policy.normaliser import Normaliser
+
+# A schedule is kept as its values at this many even steps of the remaining progress, from 0 to 1.
+SCHEDULE_POINTS = 101
+
+
+def decoded(entry: Any) -> Any:
+    """An entry of a model's `data`, which is JSON if it can be, and otherwise a pickle."""
+    if isinstance(entry, dict) and ":serialized:" in entry:
+        return pickles.read(base64.b64decode(entry[":serialized:"]))
+    return entry
+
+
+def space_in(node: Any) -> spaces.Space[Any]:
+    """A space of Gymnasium or of the old Gym. SB3 nests them one deep at most."""
+    if node.kind != "Dict":
+        return _leaf(node)
+    parts, size = [], 0
+    for key, part in mapping(node.state["spaces"]).items():
+        parts.append((key, _leaf(part)))
+        if (size := size + math.prod(parts[-1][1].shape or ())) > MAX_SPACE_SIZE:
+            raise ValueError(f"a space has over {MAX_SPACE_SIZE:,} numbers")
+    return spaces.Dict(parts)
+
+
+def _leaf(node: Any) -> spaces.Space[Any]:
+    def entry(name: str) -> Any:
+        found = array(mapping(node.state)[name])
+        if found.size > MAX_SPACE_SIZE:
+            raise ValueError(f"a space has over {MAX_SPACE_SIZE:,} numbers")
+        return found
+
+    match node.kind:  # SB3 ignores a `start`, so its actions count from 0 whatever that says.
+        case "Box":
+            return spaces.Box(entry("low"), entry("high"), dtype=entry("low").dtype.type)
+        case "Discrete":
+            return spaces.Discrete(int(entry("n")))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(entry("nvec"))
+        case "MultiBinary":
+            n = node.state["n"]
+            return spaces.MultiBinary(
+                pickles.whole_numbers(n) if isinstance(n, tuple) else int(number(n))
+            )
+    raise ValueError(f"the space {node.kind} is not supported")
+
+
+def schedule_in(value: Any) -> float | list[float] | None:
+    """A constant, a table of `SCHEDULE_POINTS` values, or None for a function."""
+    if isinstance(value, Node) and value.kind == "FloatSchedule":
+        value = value.state["value_schedule"]
+    if not isinstance(value, Node) or value.kind == "scalar":
+        return number(value)
+    if value.kind == "ConstantSchedule":
+        return number(value.state["val"])
+    if value.kind == "LinearSchedule":
+        start, end, span = (number(value.state[k]) for k in ("start", "end", "end_fraction"))
+        spent = np.linspace(1, 0, SCHEDULE_POINTS)
+        return list(map(float, np.interp(spent, [0, span], [start, end])))
+    return None
+
+
+def normalisation_in(content: bytes, layout: ObservationLayout) -> tuple[Normaliser | None, float]:
+    """A pickled `VecNormalize`'s observation statistics, and what it divides rewards by."""
+    state = mapping(pickles.read(content).state)
+    epsilon, scale = number(state["epsilon"]), 1.0
+    if state["norm_reward"]:
+        scale = math.sqrt(number(state["ret_rms"].state["var"]) + epsilon)
+    if not 0 < scale < math.inf:
+        raise ValueError("its reward statistics are out of range")
+    if not state["norm_obs"]:
+        return None, scale
+
+    mean, variance, samples = np.zeros(layout.size), np.ones(layout.size), 1
+    skipped = np.ones(layout.size, bool)
+    by_key = isinstance(layout.space, spaces.Dict)
+    found = mapping(state["obs_rms"]) if by_key else {None: state["obs_rms"]}
+    parts = {part.leaf.path[0] if by_key else None: part for part in layout.parts}
+    for key, moments in found.items():
+        part, own = parts.get(key), mapping(moments.state)
+        if part is None or array(own["mean"]).shape != part.leaf.shape:
+            raise ValueError("its statistics are for other observations than the model's")
+        mean[part.columns], variance[part.columns] = (
+            array(own[k]).ravel() for k in ("mean", "var")
+        )
+        samples, skipped[part.columns] = max(1, round(number(own["count"]))), False
+    columns = tuple(np.flatnonzero(skipped & layout.continuous).tolist())
+    moments = RunningMoments(samples, mean, variance)
+    return Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked(), scale

@@ -1,0 +1,105 @@
+"""A safetensors file with one versioned, checksummed JSON header."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from surefoot.core.arrays import Array
+from surefoot.core.errors import FileError, SurefootError
+
+FORMAT_VERSION = 1
+_KEY = "surefoot"
+
+
+class Stored(NamedTuple):
+    """What a file holds, not yet interpreted."""
+
+    header: dict[str, Any]
+    tensors: dict[str, Array]
+
+
+def pack(stored: Stored) -> bytes:
+    """A file's bytes."""
+    # safetensors writes the wrong values for a view that is not contiguous.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in stored.tensors.items()}
+    header = {"format_version": FORMAT_VERSION} | stored.header
+    header["checksum"] = _checksum(Stored(header, tensors))
+    return safetensors.numpy.save(tensors, {_KEY: json.dumps(header)})
+
+
+def unpack(path: Path) -> Stored:
+    """Read a file, and refuse one that is foreign, newer or damaged."""
+    try:
+        if is_zip(path):
+            raise FileError(
+                f"{path} is a zip archive, not a policy file. If it is a Stable-Baselines3 model, "
+                "convert it with: surefoot import"
+            )
+        with blaming(path), safetensors.safe_open(path, framework="np") as opened:
+            header, names = _header(path, opened.metadata() or {}), opened.keys()
+            tensors = {name: opened.get_tensor(name) for name in names}
+            if header.pop("checksum") != _checksum(Stored(header, tensors)):
+                raise ValueError("its checksum does not match")
+    except FileNotFoundError:
+        raise FileError(f"{path} does not exist. Give a policy file or a run folder.") from None
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    return Stored(header, tensors)
+
+
+def is_zip(path: Path) -> bool:
+    """Whether a file starts as a zip archive does."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in making sense of a file into a `FileError` that names it."""
+    try:
+        yield
+    except FileError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        SurefootError,
+        LookupError,
+        AttributeError,
+        TypeError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+        AssertionError,  # how Gymnasium refuses some spaces
+    ) as error:
+        cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)[:300]
+        raise FileError(
+            f"{path} is damaged or is not a policy file ({cause}). Give a whole .safetensors file "
+            "that Surefoot wrote."
+        ) from error
+
+
+def _header(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise FileError(f"{path} holds tensors but no policy. Give a file that Surefoot wrote.")
+    header: dict[str, Any] = json.loads(metadata[_KEY])
+    if header["format_version"] > FORMAT_VERSION:
+        raise FileError(
+            f"{path} has format version {header['format_version']}, and this Surefoot reads up to "
+            f"{FORMAT_VERSION}. Upgrade Surefoot."
+        )
+    return header
+
+
+def _checksum(stored: Stored) -> str:
+    digest = hashlib.sha256(json.dumps(stored.header).encode())
+    for name, tensor in sorted(stored.tensors.items()):
+        digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        digest.update(tensor.tobytes())
+    return digest.hexdigest()

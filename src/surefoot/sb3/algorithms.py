@@ -1,0 +1,129 @@
+"""PPO and TRPO, with the signatures and defaults of Stable-Baselines3 and sb3-contrib."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from surefoot import algorithms
+from surefoot.sb3.model import Model
+from surefoot.sb3.schedules import Schedule, as_function
+
+_BOTH = ("n_steps", "batch_size", "gamma", "gae_lambda", "normalize_advantage", "target_kl")
+_LOGGED = {name: name for name in ("value_loss", "explained_variance", "learning_rate")}
+_LEAST_RANGE = 1e-12  # A schedule may bring a clip range down to 0.
+
+
+class PPO(Model):
+    """Proximal policy optimisation."""
+
+    _algo = "ppo"
+    _logged: ClassVar[Mapping[str, str]] = _LOGGED | {
+        "policy_gradient_loss": "policy_loss",
+        "approx_kl": "kl",
+        "clip_fraction": "clip_fraction",
+        "clip_range": "clip_range",
+    }
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        learning_rate: Schedule = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: Schedule = 0.2,
+        clip_range_vf: Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: Any = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: Any = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        clip_range = as_function(clip_range)
+        clip_range_vf = None if clip_range_vf is None else as_function(clip_range_vf)
+        self._start(locals())
+
+    def _settings(self) -> algorithms.PPO:
+        own = vars(self)
+        values = {name: own[name] for name in (*_BOTH, "n_epochs", "ent_coef", "vf_coef")}
+        for name in ("clip_range", "clip_range_vf"):
+            if own[name] is not None:
+                values[name] = self._scheduled(own[name]) or _LEAST_RANGE
+        return algorithms.PPO(
+            learning_rate=self._scheduled(self.lr_schedule),
+            max_grad_norm=None if own["max_grad_norm"] == math.inf else own["max_grad_norm"],
+            recompute_advantage=False,
+            **values,
+        )
+
+    def _record(self, metrics: Mapping[str, float]) -> None:
+        used: Any = self._learner.algorithm
+        self._n_updates += used.n_epochs
+        value_term, bonus = used.vf_coef * metrics["value_loss"], used.ent_coef * metrics["entropy"]
+        self.logger.record("train/entropy_loss", -metrics["entropy"])
+        self.logger.record("train/loss", metrics["policy_loss"] + value_term - bonus)
+        if used.clip_range_vf is not None:
+            self.logger.record("train/clip_range_vf", used.clip_range_vf)
+
+
+class TRPO(Model):
+    """Trust region policy optimisation."""
+
+    _algo = "trpo"
+    _logged: ClassVar[Mapping[str, str]] = _LOGGED | {"kl_divergence_loss": "kl"}
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        learning_rate: Schedule = 1e-3,
+        n_steps: int = 2048,
+        batch_size: int = 128,
+        gamma: float = 0.99,
+        cg_max_steps: int = 15,
+        cg_damping: float = 0.1,
+        line_search_shrinking_factor: float = 0.8,
+        line_search_max_iter: int = 10,
+        n_critic_updates: int = 10,
+        gae_lambda: float = 0.95,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: Any = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = True,
+        target_kl: float = 0.01,
+        sub_sampling_factor: int = 1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: Any = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        self._start(locals())
+
+    def _settings(self) -> algorithms.TRPO:
+        search = ("line_search_shrinking_factor", "line_search_max_iter")
+        others = ("cg_max_steps", "cg_damping", "n_critic_updates", "sub_sampling_factor")
+        values = {name: getattr(self, name) for name in (*_BOTH, *search, *others)}
+        return algorithms.TRPO(learning_rate=self._scheduled(self.lr_schedule), **values)
+
+    def _record(self, metrics: Mapping[str, float]) -> None:
+        self._n_updates += 1
+        self.logger.record("train/policy_objective", -metrics["policy_loss"])
+        self.logger.record("train/is_line_search_success", 1.0 - metrics["rejected"])

@@ -1,0 +1,1 @@
+"""The helpers that most scripts import from `stable_baselines3.common`."""

@@ -1,0 +1,266 @@
+"""Callbacks that `learn` calls at each step."""
+
+import copy
+import io
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from surefoot.core.errors import SettingError
+from surefoot.core.files import PathLike, as_path, write_atomically
+from surefoot.core.kinds import whole
+from surefoot.sb3.common.evaluation import evaluate_policy
+from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, layers_of
+
+__all__ = ["BaseCallback", "CallbackList", "CheckpointCallback", "EvalCallback"]
+
+Names = dict[str, Any]
+
+
+class BaseCallback:
+    """Override `_on_step`, which returns whether to go on, and any other `_on_` method."""
+
+    model: Any
+
+    def __init__(self, verbose: int = 0) -> None:
+        self.verbose, self.n_calls, self.num_timesteps = verbose, 0, 0
+        self.locals: Names = {}
+        self.globals: Names = {}
+        self.parent: Any = None
+
+    @property
+    def training_env(self) -> Any:
+        return self.model.get_env()
+
+    @property
+    def logger(self) -> Any:
+        return self.model.logger
+
+    def _init_callback(self) -> None:
+        """Called once `model` is set."""
+
+    def _on_training_start(self) -> None:
+        """Called at the start of each `learn`."""
+
+    def _on_rollout_start(self) -> None:
+        """Called before each rollout."""
+
+    def _on_step(self) -> bool:
+        """Called after each step of the vector environment."""
+        raise SettingError(f"{type(self).__name__} must define _on_step, and return True from it.")
+
+    def _on_rollout_end(self) -> None:
+        """Called before each update."""
+
+    def _on_training_end(self) -> None:
+        """Called at the end of each `learn`."""
+
+    def _children(self) -> Sequence[Any]:
+        """The callbacks that get the model and the locals from this one."""
+        return ()
+
+    def init_callback(self, model: Any) -> None:
+        self.model = model
+        for child in self._children():
+            child.init_callback(model)
+        self._init_callback()
+
+    def on_training_start(self, locals_: Names, globals_: Names) -> None:
+        self.locals, self.globals, self.num_timesteps = locals_, globals_, self.model.num_timesteps
+        self._on_training_start()
+        for child in self._children():
+            child.on_training_start(locals_, globals_)
+
+    def update_locals(self, locals_: Names) -> None:
+        self.locals.update(locals_)
+        for child in self._children():
+            child.update_locals(locals_)
+
+    def on_rollout_start(self) -> None:
+        self._on_rollout_start()
+
+    def on_step(self) -> bool:
+        self.n_calls, self.num_timesteps = self.n_calls + 1, self.model.num_timesteps
+        return self._on_step()
+
+    def on_rollout_end(self) -> None:
+        self._on_rollout_end()
+
+    def on_training_end(self) -> None:
+        self._on_training_end()
+
+
+class CallbackList(BaseCallback):
+    """Calls each in turn. Training stops if any of them says so."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        super().__init__()
+        self.callbacks = [as_callback(one) for one in callbacks]
+
+    def _children(self) -> Sequence[Any]:
+        return self.callbacks
+
+    def _init_callback(self) -> None:
+        for callback in self.callbacks:
+            callback.parent = self.parent
+
+    def _on_rollout_start(self) -> None:
+        self._tell("on_rollout_start")
+
+    def _on_step(self) -> bool:
+        return all(self._tell("on_step"))
+
+    def _on_rollout_end(self) -> None:
+        self._tell("on_rollout_end")
+
+    def _on_training_end(self) -> None:
+        self._tell("on_training_end")
+
+    def _tell(self, method: str) -> list[Any]:
+        return [getattr(callback, method)() for callback in self.callbacks]
+
+
+class CheckpointCallback(BaseCallback):
+    """Saves the model at every `save_freq`-th call. There is no replay buffer to save."""
+
+    def __init__(
+        self,
+        save_freq: int,
+        save_path: PathLike,
+        name_prefix: str = "rl_model",
+        save_replay_buffer: bool = False,
+        save_vecnormalize: bool = False,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(verbose)
+        self.save_freq, self.save_path = whole(1).read("save_freq", save_freq), save_path
+        self.name_prefix, self.save_vecnormalize = name_prefix, save_vecnormalize
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.save_freq == 0:
+            folder, ending = as_path("save_path", self.save_path), f"{self.num_timesteps}_steps"
+            self.model.save(folder / f"{self.name_prefix}_{ending}.zip")
+            if self.save_vecnormalize and (statistics := self.model.get_vec_normalize_env()):
+                statistics.save(str(folder / f"{self.name_prefix}_vecnormalize_{ending}.pkl"))
+            if self.verbose >= 2:
+                print(f"Saved a checkpoint at {self.num_timesteps} steps")
+        return True
+
+
+class EvalCallback(BaseCallback):
+    """Evaluates at every `eval_freq`-th call, and keeps the best model."""
+
+    def __init__(
+        self,
+        eval_env: Any,
+        callback_on_new_best: Any = None,
+        callback_after_eval: Any = None,
+        n_eval_episodes: int = 5,
+        eval_freq: int = 10_000,
+        log_path: PathLike | None = None,
+        best_model_save_path: PathLike | None = None,
+        deterministic: bool = True,
+        render: bool = False,
+        verbose: int = 1,
+        warn: bool = True,
+    ) -> None:
+        super().__init__(verbose)
+        self.eval_env = eval_env if is_vec_env(eval_env) else DummyVecEnv([lambda: eval_env])
+        self.callback_on_new_best, self.callback = callback_on_new_best, callback_after_eval
+        self.n_eval_episodes, self.eval_freq = n_eval_episodes, eval_freq
+        self.log_path, self.best_model_save_path = log_path, best_model_save_path
+        self.deterministic, self.render = deterministic, render
+        self.best_mean_reward = self.last_mean_reward = -math.inf
+        self.evaluations_timesteps: list[int] = []
+        self.evaluations_results: list[list[float]] = []
+        self.evaluations_length: list[list[int]] = []
+        for child in self._children():
+            child.parent = self
+
+    def _children(self) -> Sequence[Any]:
+        return [one for one in (self.callback_on_new_best, self.callback) if one is not None]
+
+    def _on_step(self) -> bool:
+        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
+            return True
+        self._share_statistics()
+        self.last_mean_reward, go_on = self._evaluate(), True
+        if self.last_mean_reward > self.best_mean_reward:
+            self.best_mean_reward = self.last_mean_reward
+            if self.best_model_save_path is not None:
+                folder = as_path("best_model_save_path", self.best_model_save_path)
+                self.model.save(folder / "best_model.zip")
+            go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
+        return go_on and (self.callback is None or self.callback.on_step())
+
+    def _share_statistics(self) -> None:
+        if (ours := self.model.get_vec_normalize_env()) is None:
+            return
+        if (theirs := normalising_layer(self.eval_env)) is None:
+            raise SettingError("The training env has a VecNormalize, so give eval_env one too.")
+        for name in {"obs_rms", "ret_rms"} & vars(ours).keys():
+            setattr(theirs, name, copy.deepcopy(getattr(ours, name)))
+
+    def _evaluate(self) -> float:
+        successes = []
+
+        def note(names: Names, _: Names) -> None:
+            if names["done"] and names["info"].get("is_success") is not None:
+                successes.append(names["info"]["is_success"])
+
+        how = self.n_eval_episodes, self.deterministic, self.render, note
+        returns, lengths = evaluate_policy(
+            self.model, self.eval_env, *how, return_episode_rewards=True
+        )
+        mean = float(np.mean(returns))
+        if self.verbose:
+            print(f"Evaluation at {self.num_timesteps} steps: {mean:.2f} +/- {np.std(returns):.2f}")
+        self.logger.record("eval/mean_reward", mean)
+        self.logger.record("eval/mean_ep_length", np.mean(lengths))
+        if successes:
+            self.logger.record("eval/success_rate", np.mean(successes))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+        self._keep(returns, lengths)
+        return mean
+
+    def _keep(self, returns: list[float], lengths: list[int]) -> None:
+        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_results.append(returns)
+        self.evaluations_length.append(lengths)
+        if self.log_path is not None:
+            np.savez(
+                content := io.BytesIO(),
+                timesteps=self.evaluations_timesteps,
+                results=self.evaluations_results,
+                ep_lengths=self.evaluations_length,
+            )
+            folder = as_path("log_path", self.log_path)
+            write_atomically(folder / "evaluations.npz", content.getvalue())
+
+
+class _Function(BaseCallback):
+    def __init__(self, function: Callable[[Names, Names], bool]) -> None:
+        super().__init__()
+        self._function = function
+
+    def _on_step(self) -> bool:
+        return self._function(self.locals, self.globals)
+
+
+def as_callback(given: Any) -> Any:
+    """One callback from ours, SB3's, a function of (locals, globals) or a list of those."""
+    if isinstance(given, list | tuple):
+        return CallbackList(given)
+    if not isinstance(given, type) and hasattr(given, "on_step"):
+        return given
+    if isinstance(given, type) or not callable(given):
+        raise SettingError(f"A callback must be an instance of a BaseCallback, not {given!r}.")
+    return _Function(given)
+
+
+def normalising_layer(env: Any) -> Any:
+    """The `VecNormalize` among a vector environment's wrappers, or None."""
+    return next((layer for layer in layers_of(env) if "ret_rms" in vars(layer)), None)

@@ -1,0 +1,88 @@
+"""`model.logger`: the table that `verbose` prints, and `tensorboard_log`."""
+
+import itertools
+import numbers
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from surefoot.core.errors import SettingError
+from surefoot.core.files import writing
+from surefoot.report.tensorboard import EventFile
+from surefoot.report.text import printable
+
+Formats = str | tuple[str, ...] | None
+
+
+class Logger:
+    """Gathers values until `dump` writes them."""
+
+    def __init__(self, verbose: int = 0, folder: Path | None = None) -> None:
+        self.dir = None if folder is None else str(folder)
+        self.name_to_value: dict[str, Any] = {}
+        self._verbose, self._events = verbose, None if folder is None else EventFile(folder)
+        self._excluded: dict[str, Any] = {}
+        self._counts: Counter[str] = Counter()
+
+    def record(self, key: str, value: Any, exclude: Formats = None) -> None:
+        """Keep a number or a text. `exclude` may name "stdout" and "tensorboard"."""
+        if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if not (value is None or isinstance(value, str | numbers.Real)):
+            raise SettingError(
+                f"This logger takes numbers and text, and {key!r} is a {type(value).__name__}. "
+                "Give the model SB3's own logger, with set_logger."
+            )
+        self.name_to_value[key], self._excluded[key] = value, exclude or ()
+
+    def record_mean(self, key: str, value: float | None, exclude: Formats = None) -> None:
+        """Keep the mean of the values since the last `dump`."""
+        if value is not None:
+            self._counts[key] += 1
+            mean = self.name_to_value.get(key, 0.0)
+            self.record(key, mean + (value - mean) / self._counts[key], exclude)
+
+    def dump(self, step: int = 0) -> None:
+        """Write what was recorded, and forget it."""
+        if self._verbose and (shown := self._values_for("stdout")):
+            print(printable(_table(shown)), flush=True)
+        if self._events:
+            self._events.write(step, self._values_for("tensorboard"))
+        self.name_to_value.clear()
+        self._counts.clear()
+
+    def get_dir(self) -> str | None:
+        """The folder of TensorBoard's events."""
+        return self.dir
+
+    def info(self, *words: Any) -> None:
+        """Print, if the model is verbose."""
+        if self._verbose:
+            print(*map(printable, words))
+
+    log = warn = error = info
+
+    def _values_for(self, output: str) -> dict[str, Any]:
+        named = self.name_to_value.items()
+        return {k: v for k, v in named if v is not None and output not in self._excluded.get(k, ())}
+
+
+def run_folder(parent: Path, name: str, *, new: bool) -> Path:
+    """`name`_1, `name`_2 and so on: the next of them, or the latest."""
+    with writing(parent):
+        names = [child.name for child in parent.iterdir()] if parent.is_dir() else []
+    found = (re.fullmatch(rf"{re.escape(name)}_([0-9]+)", one) for one in names)
+    return parent / f"{name}_{max((int(match[1]) for match in found if match), default=0) + new}"
+
+
+def _table(values: dict[str, Any]) -> str:
+    rows = []
+    for group, keys in itertools.groupby(sorted(values), lambda key: key[: key.find("/") + 1]):
+        rows += [(group, "")] * bool(group)
+        for key in keys:
+            text = f"{values[key]:.3g}" if isinstance(values[key], float) else str(values[key])
+            rows.append(("   " * bool(group) + key.removeprefix(group), text))
+    left, right = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rule = "-" * (left + right + 7)
+    return "\n".join([rule, *(f"| {k:<{left}} | {v:<{right}} |" for k, v in rows), rule])

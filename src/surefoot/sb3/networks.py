@@ -1,0 +1,170 @@
+"""From a policy's name and `policy_kwargs` to one of our networks."""
+
+import math
+import sys
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Dict, Space
+
+from surefoot.core.architecture import DenseArchitecture
+from surefoot.core.errors import SettingError, suggestion
+from surefoot.core.extras import require
+from surefoot.core.kinds import WIDTHS
+from surefoot.core.network import MLP, Network
+from surefoot.core.spaces import ActionLayout
+from surefoot.engines.protocol import ADAM_EPSILON
+from surefoot.interchange.sb3_model import ACTIVATIONS
+from surefoot.policy.contents import Contents
+from surefoot.sb3.images import is_image, parts_of
+
+_POLICIES = {
+    "MlpPolicy": "ActorCriticPolicy",
+    "CnnPolicy": "ActorCriticCnnPolicy",
+    "MultiInputPolicy": "MultiInputActorCriticPolicy",
+}
+_ONLY_DEFAULT = {"use_sde": False, "full_std": True, "use_expln": False, "squash_output": False}
+
+
+class Blueprint(NamedTuple):
+    """The `policy_kwargs` that we support. None stands for the policy's default."""
+
+    net_arch: Any = None
+    activation_fn: Any = None
+    ortho_init: bool = True
+    log_std_init: float = 0.0
+    features_extractor_class: Any = None
+    features_extractor_kwargs: Any = None
+    share_features_extractor: bool = True
+    normalize_images: bool = True
+
+
+def policy_name(policy: Any) -> str:
+    """The name of one of SB3's three policies, given as that or as SB3's class."""
+    for name, class_name in _POLICIES.items():
+        if policy == name or _is_theirs(policy, class_name):
+            return name
+    if isinstance(policy, str):
+        raise SettingError(f"The policy {policy!r} is unknown. {suggestion(policy, _POLICIES)}")
+    raise SettingError(
+        f"The policy class {getattr(policy, '__name__', policy)} is not supported. Use "
+        "features_extractor_class, or surefoot.train with surefoot.Modules."
+    )
+
+
+def blueprint_of(policy_kwargs: dict[str, Any]) -> Blueprint:
+    """Check `policy_kwargs`. What is not supported is refused, unless it has its default value."""
+    rest = {k: v for k, v in policy_kwargs.items() if k not in Blueprint._fields}
+    for name, value in rest.items():
+        if name == "optimizer_class":
+            usual = getattr(value, "__module__", None) == "torch.optim.adam"
+        elif name == "optimizer_kwargs":
+            usual = value in (None, {"eps": ADAM_EPSILON})
+        elif name in _ONLY_DEFAULT:
+            usual = value == _ONLY_DEFAULT[name]
+        else:
+            hint = suggestion(str(name), Blueprint._fields)
+            raise SettingError(f"policy_kwargs has the unknown key {name!r}. {hint}")
+        if not usual:
+            raise SettingError(f"{name}={value!r} in policy_kwargs is not supported. Remove it.")
+    return Blueprint(**{k: v for k, v in policy_kwargs.items() if k not in rest})
+
+
+def network_for(
+    policy: str, plan: Blueprint, seen: Space[Any], done: Space[Any], *, may_share: bool
+) -> Network:
+    """An `MLP` if the compiled engine can run this, and otherwise `Modules`."""
+    if isinstance(seen, Dict) != (policy == "MultiInputPolicy"):
+        raise SettingError("Use MultiInputPolicy for Dict observations, and for no others.")
+    extractor, activation = plan.features_extractor_class, _compiled(plan.activation_fn)
+    if _is_theirs(extractor, "FlattenExtractor") or _is_theirs(extractor, "CombinedExtractor"):
+        plan, extractor = plan._replace(features_extractor_class=None), None
+    nature = _is_theirs(extractor, "NatureCNN") or (policy == "CnnPolicy" and extractor is None)
+    actor, critic = _widths(plan.net_arch, default=() if nature else (64, 64))
+    plain = not (nature or extractor or plan.features_extractor_kwargs)
+    if plain and activation and not any(map(is_image, parts_of(seen).values())):
+        sizes: dict[str, Any] = {"actor_layers": actor, "critic_layers": critic}
+        return MLP(**sizes, activation=activation, log_std_init=plan.log_std_init)
+
+    require("torch", extra="torch", purpose=f"This {policy}")
+    from surefoot.sb3.torch_layers import modules_for
+
+    outputs = sum(head.size for head in ActionLayout(done, rescale=False).heads)
+    plan = plan._replace(share_features_extractor=may_share and plan.share_features_extractor)
+    return modules_for(policy, plan, seen, (*actor, outputs), (*critic, 1))
+
+
+def with_uniform_weights(contents: Contents, rng: np.random.Generator) -> Contents:
+    """An MLP as `ortho_init=False` starts it: uniform within 1 / √inputs, as PyTorch does."""
+    architecture, flat = contents.architecture, contents.parameters.copy()
+    assert isinstance(architecture, DenseArchitecture)
+    named = architecture.split(flat)
+    for layer in architecture.actor + architecture.critic:
+        for part in (named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]):
+            part[:] = rng.uniform(-1, 1, part.shape) / math.sqrt(layer.inputs)
+    return replace(contents, parameters=flat)
+
+
+def stored_form(value: Any) -> Any:
+    """`policy_kwargs` as JSON data. A class becomes its name, and any other object is marked."""
+    if isinstance(value, dict):
+        return {str(key): stored_form(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(stored_form, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, type):
+        return {":class": [value.__module__, value.__qualname__]}
+    return {":class": ["", type(value).__name__]}
+
+
+def restored(value: Any) -> Any:
+    """The reverse. A class must be a layer or an extractor that the program has already loaded."""
+    if isinstance(value, list):
+        return list(map(restored, value))
+    if not isinstance(value, dict):
+        return value
+    if ":class" not in value:
+        return {key: restored(part) for key, part in value.items()}
+    module, name = value[":class"]
+    torch = require("torch", extra="torch", purpose="This model")
+    if module.startswith("stable_baselines3.") and module not in sys.modules:
+        module = "surefoot.sb3.torch_layers"  # which has the same extractors
+        require(module, extra="torch", purpose="This model")
+    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    is_layer = isinstance(found, type) and issubclass(found, torch.nn.Module)
+    if is_layer and (module.startswith("torch.nn.") or hasattr(found, "features_dim")):
+        return found
+    raise SettingError(
+        f"The model was built with {name}, and its file holds no code. Define or import that "
+        "before you load it, or give load the same policy_kwargs."
+    )
+
+
+def _is_theirs(value: Any, name: str) -> bool:
+    module = getattr(value, "__module__", None) or ""
+    own = module.startswith(("stable_baselines3.", "surefoot."))
+    return own and getattr(value, "__name__", None) == name
+
+
+def _compiled(activation: Any) -> str | None:
+    if activation is None:
+        return "tanh"
+    if not callable(activation):
+        raise SettingError(f"activation_fn must be a class like torch.nn.ReLU, not {activation!r}.")
+    own = isinstance(activation, type) and activation.__module__.startswith("torch.nn.")
+    return ACTIVATIONS.get(activation.__name__) if own else None
+
+
+def _widths(net_arch: Any, default: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if isinstance(net_arch, list) and len(net_arch) == 1 and isinstance(net_arch[0], dict):
+        net_arch = net_arch[0]
+    if not isinstance(net_arch, dict):
+        net_arch = dict.fromkeys(("pi", "vf"), default if net_arch is None else net_arch)
+    for key in net_arch.keys() - {"pi", "vf"}:
+        raise SettingError(f"net_arch has the key {key!r}. Give only pi and vf.")
+    actor, critic = (WIDTHS.read("net_arch", net_arch.get(key, ())) for key in ("pi", "vf"))
+    return actor, critic

@@ -1,0 +1,138 @@
+"""The networks that need PyTorch: extractors, and dense layers with any activation."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from gymnasium.spaces import Space, flatdim
+from torch import Tensor, nn
+
+from surefoot.core.errors import SettingError
+from surefoot.core.network import Modules
+from surefoot.core.spaces import observations
+from surefoot.engines.initial import ACTOR_GAIN, CRITIC_GAIN, HIDDEN_GAIN
+from surefoot.engines.torch.cnn import LARGE, LEAST_SIDE_FOR_LARGE
+from surefoot.sb3.images import is_image, parts_of
+from surefoot.sb3.networks import Blueprint
+
+
+class FlattenExtractor(nn.Flatten):
+    """The observation as one row."""
+
+    features_dim = 0
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        self.features_dim = flatdim(space)
+
+
+class NatureCNN(nn.Sequential):
+    """The network of Mnih et al. 2015, with the names that SB3 gives its layers."""
+
+    features_dim = 0
+
+    def __init__(
+        self, space: Space[Any], features_dim: int = 512, normalized_image: bool = False
+    ) -> None:
+        shape = space.shape or ()
+        if not (is_image(space) or (normalized_image and len(shape) == 3)):
+            raise SettingError(
+                f"A CNN needs a uint8 image of three dimensions, from 0 to 255, not {space}. Use "
+                "MlpPolicy, or normalize_images=False for an image of floats."
+            )
+        if min(shape[1:]) < LEAST_SIDE_FOR_LARGE:
+            raise SettingError(
+                f"SB3's CNN needs {LEAST_SIDE_FOR_LARGE} pixels on each side, and the image is "
+                f"{shape}. Enlarge it, or give a features_extractor_class."
+            )
+        layers: list[nn.Module] = []
+        for channels, kernel, stride, _ in LARGE:
+            layers += [nn.Conv2d(shape[0], channels, kernel, stride), nn.ReLU()]
+            shape = (channels, *((side - kernel) // stride + 1 for side in shape[1:]))
+        dense = nn.Sequential(nn.Linear(math.prod(shape), features_dim), nn.ReLU())
+        super().__init__(OrderedDict(cnn=nn.Sequential(*layers, nn.Flatten()), linear=dense))
+        self.features_dim = features_dim
+
+
+class CombinedExtractor(nn.Module):
+    """A CNN for each image of a Dict, beside its other parts as they are."""
+
+    features_dim = 0
+
+    def __init__(self, space: Any, cnn_output_dim: int = 256, normalized_image: bool = False):
+        super().__init__()
+        parts: dict[str, Any] = {
+            key: NatureCNN(part, cnn_output_dim, normalized_image)
+            if is_image(part) or (normalized_image and len(part.shape) == 3)
+            else FlattenExtractor(part)
+            for key, part in space.items()
+        }
+        self.extractors = nn.ModuleDict(parts)
+        self.features_dim = sum(part.features_dim for part in parts.values())
+
+    def forward(self, observation: dict[str, Tensor]) -> Tensor:
+        return torch.cat([part(observation[key]) for key, part in self.extractors.items()], dim=1)
+
+
+class Extracting(nn.Module):
+    """A trunk that hands an extractor its observations scaled as SB3 would."""
+
+    def __init__(self, extractor: nn.Module, space: Space[Any], normalize_images: bool) -> None:
+        super().__init__()
+        self.extractor = extractor
+        self.unscaled = [  # what our engine divides by 255 and SB3 does not
+            key
+            for key, part in parts_of(space).items()
+            if observations.is_image(part) and not (normalize_images and is_image(part))
+        ]
+
+    def forward(self, observation: Any) -> Any:
+        for key in self.unscaled:
+            whole = (255 * (observation if key is None else observation[key])).round()
+            observation = whole if key is None else observation | {key: whole}
+        return self.extractor(observation)
+
+
+def modules_for(
+    policy: str, plan: Blueprint, space: Space[Any], actor: Sequence[int], critic: Sequence[int]
+) -> Modules:
+    """The trunk, and an actor and a critic with these widths."""
+    default = {"CnnPolicy": NatureCNN, "MultiInputPolicy": CombinedExtractor}
+    kind = plan.features_extractor_class or default.get(policy, FlattenExtractor)
+    options = dict(plan.features_extractor_kwargs or {})
+    if not plan.normalize_images and kind.__name__ in ("NatureCNN", "CombinedExtractor"):
+        options.setdefault("normalized_image", True)
+    extractor: Any = kind(space, **options)
+    ends = [
+        _dense([extractor.features_dim, *widths], plan.activation_fn or nn.Tanh)
+        for widths in (actor, critic)
+    ]
+    if plan.ortho_init:
+        for part in (extractor, ends[0][0], ends[1][0]):
+            _orthogonal(part, HIDDEN_GAIN)
+        _orthogonal(ends[0][1], ACTOR_GAIN)
+        _orthogonal(ends[1][1], CRITIC_GAIN)
+    return Modules(
+        trunk=Extracting(extractor, space, plan.normalize_images),
+        actor=ends[0],
+        critic=ends[1],
+        share_trunk=plan.share_features_extractor,
+        log_std_init=plan.log_std_init,
+    )
+
+
+def _dense(widths: Sequence[int], activation: Any) -> nn.Sequential:
+    """The hidden layers, and the last one."""
+    *hidden, last = (nn.Linear(*pair) for pair in pairwise(widths))
+    return nn.Sequential(nn.Sequential(*(m for one in hidden for m in (one, activation()))), last)
+
+
+def _orthogonal(module: nn.Module, gain: float) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.orthogonal_(layer.weight, gain)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

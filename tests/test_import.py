@@ -1,0 +1,250 @@
+"""Reading the files of Stable-Baselines3."""
+
+import base64
+import io
+import json
+import pickle
+import sys
+import zipfile
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from envs import Sampled
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+
+import surefoot as sf
+from surefoot.cli import main
+from surefoot.interchange import pickles
+from surefoot.interchange.sb3_model import read_model, with_normalisation
+from surefoot.sb3 import PPO, TRPO
+
+SMALL = {"n_steps": 32, "batch_size": 32, "learning_rate": 1e-2, "seed": 0}
+MIXED = Dict(b=Box(3, 90, (2, 2)), a=Discrete(3), c=Box(20, 30, (1,), np.float64))
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A small model, and its VecNormalize."""
+    folder, env = tmp_path_factory.mktemp("sb3"), VecNormalize(make_vec_env("Pendulum-v1"))
+    sb3.PPO("MlpPolicy", env, policy_kwargs={"net_arch": [2]}, **SMALL).learn(32).save(folder / "m")
+    env.save(folder / "v.pkl")
+    return folder / "m.zip", folder / "v.pkl"
+
+
+def members(content):
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    return {name: archive.read(name) for name in archive.namelist()}
+
+
+def zipped(contents):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in contents.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def with_pickle(content, key, payload):
+    parts = members(content)
+    data = json.loads(parts["data"]) | {key: {":serialized:": base64.b64encode(payload).decode()}}
+    return zipped(parts | {"data": json.dumps(data)})
+
+
+@pytest.mark.parametrize(
+    ("cls", "seen", "done", "options"),
+    [
+        (sb3.PPO, Box(-9, 9, (3,), np.float64), Box(-0.3, 2, (2,)), {}),
+        (sb3.PPO, Discrete(5), MultiDiscrete([2, 3]), {"activation_fn": nn.ReLU, "net_arch": []}),
+        (sb3.PPO, MultiDiscrete([2, 3]), MultiBinary(3), {"activation_fn": nn.LeakyReLU}),
+        (sb3.PPO, MIXED, Box(-1, 1, (2, 2)), {"net_arch": {"pi": [5], "vf": [7, 3]}}),
+        (sb3_contrib.TRPO, MultiBinary([2, 2]), Discrete(4), {"activation_fn": nn.ELU}),
+    ],
+)
+def test_an_imported_model_acts_as_in_sb3_and_trains_on(cls, seen, done, options):
+    policy = "MultiInputPolicy" if isinstance(seen, Dict) else "MlpPolicy"
+    theirs = cls(policy, Sampled(seen, done), policy_kwargs=options, gamma=0.9, **SMALL).learn(64)
+    theirs.save("model")
+    assert main(["import", "model"]) == 0
+    imported, loaded = sf.load("model.safetensors"), (PPO if cls is sb3.PPO else TRPO).load("model")
+
+    batch = make_vec_env(lambda: Sampled(seen, done), 30, seed=0).reset()
+    expected = theirs.predict(batch, deterministic=True)[0]
+    np.testing.assert_allclose(imported.predict(batch), expected, atol=1e-5)
+    np.testing.assert_allclose(loaded.predict(batch, deterministic=True)[0], expected, atol=1e-5)
+    values = theirs.policy.predict_values(theirs.policy.obs_to_tensor(batch)[0]).detach()
+    np.testing.assert_allclose(imported.value(batch), values[:, 0], atol=1e-5)
+
+    adam, state = loaded._learner._engine.adam_state(), theirs.policy.optimizer.state
+    last = state[theirs.policy.value_net.bias]
+    assert (adam.steps, adam.first[-1]) == (last["step"], last["exp_avg"].item())
+    total = sum(one["exp_avg_sq"].sum().item() for one in state.values())
+    assert adam.second.sum() == pytest.approx(total, rel=1e-4)
+    loaded.set_env(Sampled(seen, done))
+    assert (loaded.learn(32, reset_num_timesteps=False).num_timesteps, loaded.gamma) == (96, 0.9)
+
+
+@pytest.mark.parametrize("seen", [Box(3, 90, (3,)), MIXED])
+def test_vecnormalize_becomes_part_of_the_policy(seen, capsys):
+    raw, keys = make_vec_env(lambda: Sampled(seen, Box(-9, 9, (2,))), 20), None
+    if isinstance(seen, Dict):
+        keys = ["b"]
+    env = VecNormalize(raw, clip_obs=1.5, norm_obs_keys=keys)
+    theirs = sb3.PPO("MultiInputPolicy" if keys else "MlpPolicy", env, n_epochs=1, **SMALL)
+    theirs.learn(32).save("model")
+    env.save("statistics.pkl")
+    assert main(["import", "model.zip", "--out", "p"]) == 0
+    assert "--vecnormalize" in capsys.readouterr().err
+    command = ["import", "model.zip", "--vecnormalize", "statistics.pkl", "--out", "p"]
+    assert (main(command), main([*command, "--overwrite"])) == (1, 0)
+    batch = raw.reset()
+    expected = theirs.predict(env.normalize_obs(batch), deterministic=True)[0]
+    np.testing.assert_allclose(sf.load("p").predict(batch), expected, atol=1e-5)
+
+
+def test_the_environment_is_checked_and_recorded(files, capsys):
+    command = ["import", str(files[0]), "--vecnormalize", str(files[1]), "--out", "p", "--env"]
+    assert main([*command, "CartPole-v1"]) == 1
+    assert "observation space" in capsys.readouterr().err
+    assert main([*command, "Pendulum-v1"]) == main(["eval", "p", "--episodes", "1"]) == 0
+
+
+def test_a_schedule_is_recovered_or_named(recwarn):
+    settings = SMALL | {"learning_rate": lambda left: 0.25, "clip_range": LinearSchedule(1, 3, 0.5)}
+    sb3.PPO("MlpPolicy", "CartPole-v1", **settings).save("model")
+    with pytest.warns(UserWarning, match="learning_rate is a function, and is replaced by 0.25"):
+        assert PPO.load("model").clip_range(0.75) == pytest.approx(2)
+    assert PPO.load("model", custom_objects={"learning_rate": 0.5}).lr_schedule(1) == 0.5
+    assert not [warning for warning in recwarn if "function" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: sb3.PPO("MlpPolicy", "Pendulum-v1", use_sde=True), "use_sde"),
+        (lambda: sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=1), "SACPolicy"),
+        (lambda: sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "Recurrent"),
+        (
+            lambda: sb3.PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"activation_fn": nn.GELU}),
+            "activation GELU",
+        ),
+    ],
+)
+def test_what_cannot_be_imported_is_named(make, message):
+    make().save("model")
+    with pytest.raises(sf.FileError, match=f"cannot be imported.*{message}"):
+        PPO.load("model")
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("sprung", "w")
+
+
+@pytest.mark.parametrize("payload", [pickle.dumps(Trap()), b"\x80\x02cthis\ns\n."])
+def test_nothing_is_executed_or_imported(payload, files, tmp_path):
+    for key in ("policy_class", "policy_kwargs", "observation_space", "clip_range"):
+        (tmp_path / "m.zip").write_bytes(with_pickle(files[0].read_bytes(), key, payload))
+        assert main(["import", "m.zip", "--overwrite"]) == (key != "clip_range")
+    (tmp_path / "v.pkl").write_bytes(payload)
+    assert main(["import", str(files[0]), "--vecnormalize", "v.pkl", "--out", "p"]) == 1
+    assert not (tmp_path / "sprung").exists()
+    assert "this" not in sys.modules
+
+
+def expanding_tensor():
+    torch.save({"action_net.bias": torch.zeros(1).expand(10**6, 10**6)}, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda _: b"", "not a zip"),
+        (lambda whole: whole[:-40], "damaged"),
+        (lambda _: zipped({"readme": b""}), "no member 'data'"),
+        (lambda _: zipped({"data": bytes(257_000_000)}), "unpacks to over 256,000,000"),
+        (lambda _: zipped({str(i): b"" for i in range(10_001)}), "over 10,000 members"),
+        (lambda _: zipped({"data": b"[" * 10**6}), "damaged"),
+        (lambda z: with_pickle(z, "action_space", b")" + b"\x85" * 10**5 + b"."), "over 100 deep"),
+        (lambda z: with_pickle(z, "action_space", b"N" * 10**6 + b"."), "200,000 instructions"),
+        (lambda z: zipped(members(z) | {"policy.pth": expanding_tensor()}), "damaged"),
+    ],
+)
+def test_a_malformed_or_oversized_file_is_refused(damage, message, files, tmp_path):
+    (tmp_path / "m.zip").write_bytes(damage(files[0].read_bytes()))
+    with pytest.raises(sf.FileError, match=message):
+        read_model(tmp_path / "m.zip")
+
+
+def test_fuzzing_gives_a_model_or_a_file_error(files, tmp_path):
+    rng, whole, path = np.random.default_rng(0), files[0].read_bytes(), tmp_path / "fuzzed"
+    parts, contents = members(whole), read_model(files[0]).contents
+    data = json.loads(parts["data"])
+
+    def mutated(content):
+        content = bytearray(content)
+        for _ in range(rng.integers(1, 4)):
+            at, removed, added = rng.integers(len(content)), *rng.choice([0, 1, 1, 1, 9], 2)
+            content[at : at + removed] = rng.bytes(added)
+        return bytes(content)
+
+    def in_pickle():
+        key = rng.choice(["observation_space", "action_space", "policy_class", "clip_range"])
+        return with_pickle(whole, str(key), mutated(base64.b64decode(data[key][":serialized:"])))
+
+    def in_tensors():
+        inner = members(parts[name := str(rng.choice(["policy.pth", "policy.optimizer.pth"]))])
+        inner["archive/data.pkl"] = mutated(inner["archive/data.pkl"])
+        return zipped(parts | {name: zipped(inner)})
+
+    ways = [
+        (lambda: mutated(whole), read_model),
+        (lambda: zipped(parts | {"data": mutated(parts["data"])}), read_model),
+        (in_pickle, read_model),
+        (in_tensors, read_model),
+        (lambda: mutated(files[1].read_bytes()), lambda file: with_normalisation(contents, file)),
+    ]
+    refused = 0
+    for make, read in ways * 200:
+        path.write_bytes(make())
+        try:
+            result = read(path)
+        except sf.FileError:
+            refused += 1
+        else:
+            assert np.isfinite(sf.Policy(getattr(result, "contents", result)).value([1, 0, 0]))
+    assert 500 < refused < 1000
+
+
+plain = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=15,
+)
+
+
+@given(plain, st.integers(2, 5))
+def test_plain_data_reads_as_pickle_wrote_it(value, protocol):
+    assert pickles.read(pickle.dumps(value, protocol)) == value
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_arrays_read_as_numpy_wrote_them(protocol):
+    grid = np.arange(6).reshape(2, 3)
+    arrays = OrderedDict(a=grid, b=grid.T, c=grid.astype(">f4"), d=np.float32(0.5), e=grid > 2)
+    found = pickles.mapping(pickles.read(pickle.dumps(arrays, protocol)))
+    np.testing.assert_equal({key: pickles.array(node) for key, node in found.items()}, dict(arrays))
