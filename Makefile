@@ -23,6 +23,7 @@ benchmark: .venv/has-test
 	$(BIN)/python benchmarks/torch_engine.py
 	$(BIN)/python benchmarks/switch.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/resume.py
 
 returns: .venv/has-test
 	$(BIN)/python benchmarks/returns.py $(FLAGS)

@@ -1,6 +1,7 @@
 """Small environments whose right answers are known."""
 
 import copy
+import ctypes
 import os
 
 import gymnasium as gym
@@ -122,6 +123,13 @@ class Faulty(Constant):
                     raise RuntimeError("the motor burnt out")
                 case "exit":
                     os._exit(3)
+                case "crash":
+                    ctypes.string_at(0)
+                case "hang in C":  # which keeps the GIL
+                    print("hanging", flush=True)
+                    ctypes.PyDLL(None).sleep(1000)
+                case "too large for float32":
+                    observation = np.array([1e60])
                 case "reward":
                     reward = np.nan
                 case "huge reward":

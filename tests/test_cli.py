@@ -71,11 +71,14 @@ def test_flags_python_and_the_saved_config_give_one_run(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path):
-    text = 'env = "CartPole-v1"\r\nsteps = 1e6\r\ngae-lambda = 0.5\r\n'
-    (tmp_path / "my.toml").write_bytes(text.encode(encoding))
-    assert main(["train", "--config", "my.toml", *QUICK, "--out", "run"]) == 0
-    saved = (tmp_path / "run/config.toml").read_text().splitlines()
-    assert {"steps = 3000", "gae_lambda = 0.5"} <= set(saved)
+    text = 'env = "CartPole-v1"\r\nsteps = 1e6\r\ngae-lambda = 0.5\r\nalgo = "TRPO"\r\n'
+    (tmp_path / "my 设置.toml").write_bytes(f'{text}activation = "ReLU"'.encode(encoding))
+    assert main(["train", "--config", "my 设置.toml", *QUICK, "--out", "实验 1"]) == 0
+    saved = (tmp_path / "实验 1/config.toml").read_text().splitlines()
+    assert {"steps = 3000", "gae_lambda = 0.5", 'algo = "trpo"', 'activation = "relu"'} <= set(
+        saved
+    )
+    assert main(["resume", "实验 1", "--steps", "4e3"]) == 0
 
 
 @pytest.mark.parametrize(
@@ -103,6 +106,8 @@ def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path)
         ("bound Pendulum-v1", "", "must be Discrete.*Box observations"),
         ("bound FrozenLake-v1 --gamma 1", "", "gamma must be"),
         ("bound FrozenLake-v1 --out plot.txt", "", "must end in one of .png"),
+        ("resume missing", "", "no run to resume"),
+        ("import c.toml", "gamma = 1", "not a Stable-Baselines3 model"),
         ("eval missing", "", "missing does not exist"),
         ("eval .", "", "holds no best.safetensors"),
         ("eval c.toml", "gamma = 1", "not a policy file"),
@@ -145,6 +150,7 @@ def test_ctrl_c_saves_the_run_and_ends_the_workers():
         output, error = process.communicate(timeout=60)
     assert (process.returncode, len(workers)) == (130, 2)
     assert "Stopped after" in output
+    assert "Go on with: surefoot resume run" in error
     assert "Traceback" not in error
     assert not any(worker.is_running() for worker in workers)
     assert sf.load("run/last.safetensors").env_id == "CartPole-v1"

@@ -12,13 +12,13 @@ import surefoot as sf
 SHORT = {"n_envs": 2, "steps": 1000, "eval_every": 300, "eval_episodes": 2, "norm_obs": False}
 
 
-def test_evaluation_follows_the_rollout_that_crosses_the_mark_and_comes_at_the_end():
+def test_evaluation_follows_the_update_that_crosses_the_mark_and_comes_at_the_end():
     seen = Recorder()
     train("CartPole-v1", sf.PPO(n_steps=100), hooks=[seen], **SHORT)
     story = " ".join(f"{type(e).__name__[:2]}{e.steps}" for e in seen.events)
     assert story == (
-        "St0 Ro200 Up200 Ro400 Ev400 Up400 Ro600 Ev600 Up600 Ro800 Up800 Ro1000 Ev1000 Up1000 "
-        "Ev1000 En1000"
+        "St0 Ro200 Up200 Ro400 Up400 Ev400 Ro600 Up600 Ev600 Ro800 Up800 Ro1000 Up1000 Ev1000 "
+        "En1000"
     )
 
 
@@ -37,7 +37,7 @@ def test_the_best_policy_is_the_one_that_was_evaluated(tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "steps", "updates"),
-    [("on_start", 0, 0), ("on_rollout", 200, 0), ("on_update", 200, 1), ("on_evaluation", 400, 1)],
+    [("on_start", 0, 0), ("on_rollout", 200, 0), ("on_update", 200, 1), ("on_evaluation", 400, 2)],
 )
 def test_any_event_can_stop_the_run(method, steps, updates, tmp_path):
     stopper, seen = type("Stopper", (sf.Hook,), {method: lambda _, e: e.stop()})(), Recorder()
@@ -50,8 +50,8 @@ def test_any_event_can_stop_the_run(method, steps, updates, tmp_path):
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), ZeroDivisionError()], ids=repr)
 def test_an_interrupted_run_keeps_its_latest_policy(error, tmp_path):
     class Breaks(sf.Hook):
-        def on_update(self, event):
-            if event.steps == 600:
+        def on_rollout(self, event):
+            if event.steps == 1000:
                 raise error
 
     seen = Recorder()
@@ -80,14 +80,14 @@ def test_the_run_folder(tmp_path):
     seen = Recorder()
     train("CartPole-v1", sf.PPO(n_steps=100), hooks=seen, out=tmp_path, **SHORT)
     names = {"config.toml", "metrics.csv", "best.safetensors", "last.safetensors"}
-    assert {file.name for file in tmp_path.iterdir()} == names
+    assert {file.name.split(".out.")[0] for file in tmp_path.glob("[!.]*")} == names | {"events"}
     config = tomllib.loads((tmp_path / "config.toml").read_text())
     assert (config["env"], config["preset"], config["n_steps"]) == ("CartPole-v1", "default", 100)
 
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
-    assert [int(row["steps"]) for row in rows] == [200, 400, 600, 800, 1000, 1000]
+    assert [int(row["steps"]) for row in rows] == [200, 400, 600, 800, 1000]
     for name in ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction"):
-        assert [float(row[name]) for row in rows[:-1]] == pytest.approx(seen.metric(name))
+        assert [float(row[name]) for row in rows] == pytest.approx(seen.metric(name))
     means = [event.evaluation.mean for event in seen.of(sf.EvaluationEvent)]
     assert [float(row["eval_mean"]) for row in rows if row["eval_mean"]] == means
     returns = np.concatenate([rollout.episode_returns for rollout in seen.rollouts])

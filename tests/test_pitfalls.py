@@ -150,7 +150,7 @@ def test_one_object_for_training_and_evaluation_breaks_no_transition():
     env, seen = Counter(length=10), Recorder()
     settings = {"steps": 260, "eval_every": 20, "eval_episodes": 1, "norm_obs": False}
     train(env, sf.PPO(n_steps=13), eval_env=env, hooks=seen, **settings)
-    assert len(seen.of(sf.EvaluationEvent)) == 14
+    assert len(seen.of(sf.EvaluationEvent)) == 13
     for rollout in seen.rollouts:
         following = np.roll(rollout.observations, -1, axis=0)
         following[rollout.segment_ends - 1] = rollout.final_observations
@@ -166,7 +166,7 @@ def test_evaluation_does_not_favour_short_episodes():
         seen = Recorder()
         run = train(ShortOrLong, steps=5000, eval_every=2000, workers=workers, hooks=seen)
         results += [event.evaluation.lengths for event in seen.of(sf.EvaluationEvent)]
-    assert len(results) == 6
+    assert len(results) == 4
     assert all(lengths == results[0] for lengths in results)
     assert len(results[0]) == 10
     assert set(results[0]) == {1, 100}
@@ -232,6 +232,13 @@ def test_an_absurd_rate_leaves_finite_weights(activation):
     run = train("Pendulum-v1", sf.PPO(learning_rate=10), network=network, steps=8000)
     assert np.isfinite(weights(run.policy)).all()
     assert np.isfinite(run.policy.predict([1, 0, 0])).all()
+
+
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+def test_an_output_that_overflows_never_becomes_an_action(engine):
+    options = {"norm_obs": False, "network": sf.MLP(activation="relu"), "engine": engine}
+    with pytest.raises(sf.EnvError, match=r"Environment 0, step 7: .*output overflow"):
+        train(lambda: Faulty("too large for float32"), **options)
 
 
 def test_a_factory_that_shares_one_environment_is_refused():

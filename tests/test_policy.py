@@ -1,7 +1,7 @@
 """Using a policy, and its file."""
 
+import contextlib
 import errno
-import json
 import os
 import pickle
 import sys
@@ -15,6 +15,8 @@ from envs import Constant, train, weights
 from gymnasium.spaces import Box, Discrete
 
 import surefoot as sf
+from surefoot.policy.container import pack, unpack
+from surefoot.policy.file import Checkpoint, checkpoint_bytes
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(70, 3)) * [1, 1, 40]
 
@@ -32,11 +34,8 @@ def saved(policy, tmp_path):
 
 
 def rewrite(path, change):
-    with safetensors.safe_open(path, "np") as file:
-        header = json.loads(file.metadata()["surefoot"])
-    tensors = safetensors.numpy.load(path.read_bytes())
-    change(header, tensors)
-    path.write_bytes(safetensors.numpy.save(tensors, {"surefoot": json.dumps(header)}))
+    change(*(stored := unpack(path)))
+    path.write_bytes(pack(stored))
 
 
 def test_the_file_alone_gives_the_answers_in_pytorch(policy, saved):
@@ -137,6 +136,9 @@ def test_a_foreign_or_cut_file_gets_a_named_error(saved, damage, message):
     ("change", "message"),
     [
         (lambda header, _: header.update(format_version=99), "version 99.*Upgrade"),
+        (lambda header, _: header["observation_space"].update(shape=[10**7]), "larger than any"),
+        (lambda header, _: header["action_space"].update(shape=[10**9] * 9), "larger than any"),
+        (lambda header, _: header["network"].update(actor_layers=[60_000] * 99), "the limit is"),
         (lambda header, _: header.pop("action_space"), "no entry 'action_space'"),
         (lambda header, _: header["network"].update(critic_layers=[18]), "shape"),
         (lambda _, tensors: tensors.update(log_std=np.float32([np.nan])), "finite"),
@@ -146,6 +148,20 @@ def test_an_inconsistent_file_gets_a_named_error(saved, change, message):
     rewrite(saved, change)
     with pytest.raises(sf.FileError, match=message):
         sf.load(saved)
+
+
+def test_no_flipped_bit_goes_unnoticed(saved, policy):
+    whole, rng = saved.read_bytes(), np.random.default_rng(0)
+    for place in [*rng.integers(2000, size=200), *rng.integers(len(whole), size=100)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        saved.write_bytes(damaged)
+        with contextlib.suppress(sf.FileError):
+            assert contents_bytes(sf.load(saved)) == whole  # such as the last digit of a float
+
+
+def contents_bytes(policy):
+    return checkpoint_bytes(Checkpoint(policy._contents))
 
 
 def test_a_file_cannot_make_us_import_a_module(saved):

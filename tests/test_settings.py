@@ -41,7 +41,7 @@ def test_what_is_no_count(value):
         (lambda: train(Constant, sf.PPO), r"such as surefoot\.PPO\(\)"),
         (lambda: train(Constant, preset="papers"), "Did you mean 'paper'"),
         (lambda: train(Constant, network=sf.MLP(actor_layers=[60_000] * 2)), "limit is"),
-        (lambda: train(Constant, sf.PPO(n_steps=10**8), steps=10**12), "Lower n_steps"),
+        (lambda: train(Constant, sf.PPO(n_steps=10**8), steps=10**12), "GB for rollouts"),
         (lambda: train(Constant(), n_envs=4), "cannot be copied"),
         (lambda: train(Constant(), eval_every=10), "eval_env"),
         (lambda: train(Constant(), env_kwargs={"length": 3}), "ready Env"),

@@ -1,6 +1,7 @@
 """Run folders from every released format version still open. Never regenerate a fixture."""
 
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 import surefoot as sf
 from surefoot.cli import main
-from surefoot.policy.file import FORMAT_VERSION
+from surefoot.policy.container import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 each_run = pytest.mark.parametrize("run", sorted(FIXTURES.glob("v*/*")), ids=lambda run: run.name)
@@ -39,3 +40,13 @@ def test_a_stored_config_gives_the_same_settings(run, tmp_path):
     old, new = (tomllib.loads((folder / "config.toml").read_text()) for folder in (run, tmp_path))
     del old["format_version"]
     assert old.items() <= new.items()
+
+
+@each_run
+@pytest.mark.filterwarnings("ignore:The episodes of")  # Another platform may round differently.
+def test_a_stored_run_resumes(run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    steps = tomllib.loads((run / "config.toml").read_text())["steps"]
+    assert sf.resume(folder, steps=steps + 100, verbose=False).steps == steps + 100
+    old, new = ((one / "metrics.csv").read_text().splitlines() for one in (run, folder))
+    assert [row.split(",")[0] for row in new] == [r.split(",")[0] for r in old] + [str(steps + 100)]

@@ -1,14 +1,17 @@
 """Worker processes: the same results, any kind of factory, and a clean end."""
 
+import os
 import random
 import subprocess
 import sys
 import threading
+import time
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from envs import Constant, Faulty, train, weights
+from envs import Constant, Faulty, Recorder, train, weights
 
 import surefoot as sf
 
@@ -40,12 +43,73 @@ def test_no_global_generator_is_touched():
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("raise", r"(?s)step 7.*envs\.py.*the motor burnt out"), ("exit", "exit code 3")],
+    [
+        ("raise", r"(?s)step 7.*envs\.py.*the motor burnt out"),
+        ("exit", "exit code 3"),
+        ("crash", r"(?s)exit code -11.*envs\.py.*in step"),
+        ("hang in C", r"(?s)no step in 1 s.*raise step_timeout.*envs\.py.*in step"),
+    ],
 )
-def test_a_failed_worker_is_reported_and_no_process_is_left(fault, message):
+def test_a_failed_worker_is_reported_after_saving_and_leaves_no_process(fault, message, tmp_path):
+    before, settings = psutil.Process().children(), {"step_timeout": 1, "norm_obs": False}
     with pytest.raises(sf.EnvError, match=message):
-        train(lambda: Faulty(fault), steps=5000, workers=2)
-    assert not psutil.Process().children()
+        train(lambda: Faulty(fault), sf.PPO(n_steps=3), workers=2, out=tmp_path, **settings)
+    assert psutil.Process().children() == before
+    run = sf.resume(
+        tmp_path, env=lambda: Constant(50), steps=72, workers=1, hooks=(s := Recorder())
+    )
+    assert (s.events[0].steps, run.steps) == (48, 72)
+
+
+def test_a_slow_rollout_is_not_taken_for_a_hang():
+    class Slow(Constant):
+        def step(self, action):
+            time.sleep(0.1)
+            return super().step(action)
+
+    assert train(Slow, steps=70, n_envs=2, workers=2, step_timeout=1.5, norm_obs=False).steps == 70
+
+
+def failing_once(marker, how):
+    class Flaky(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 300 and not marker.exists():
+                marker.touch()
+                how()
+            return self.env.step(action)
+
+    return lambda: Flaky(gym.make("Pendulum-v1"))
+
+
+def test_a_lost_worker_is_replaced_and_the_run_is_the_same(tmp_path):
+    settings = {"steps": 2000, "n_envs": 2, "algorithm": sf.PPO(n_steps=64)}
+    env = failing_once(tmp_path / "failed", lambda: os._exit(1))
+    with pytest.warns(UserWarning, match="restart 1 of 1"):
+        run = train(env, worker_restarts=1, **settings)
+    np.testing.assert_array_equal(weights(run.policy), weights(train(env, **settings).policy))
+
+
+def test_restarts_avoid_a_crash_that_would_repeat_and_are_bounded():
+    class Cursed(Constant):  # Its first episode always fails.
+        def reset(self, *, seed=None, options=None):
+            self.seed = seed
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            assert self.seed != cursed or self.t < 30
+            return super().step(action)
+
+    cursed, trial = -1, Cursed(10**6)
+    settings = {"steps": 100, "n_envs": 1, "algorithm": sf.PPO(n_steps=20)}
+    train(trial, **settings)
+    cursed = trial.seed
+    with pytest.warns(UserWarning, match=r"(?s)restart 1 of 1.*AssertionError"):
+        assert train(lambda: Cursed(10**6), worker_restarts=1, **settings).steps == 100
+    with pytest.warns(UserWarning, match="restart"), pytest.raises(sf.EnvError, match="used up"):
+        train(lambda: Faulty("raise"), worker_restarts=1, **settings)
 
 
 def test_every_environment_is_closed_in_its_worker(tmp_path):

@@ -5,7 +5,10 @@ The public interface is the names in `__all__`, here and in `surefoot.theory`.
 
 from surefoot import theory
 from surefoot.algorithms import PPO, TRPO, PolicyGradient
-from surefoot.api import Run, evaluate, load, train
+from surefoot.api.policies import evaluate, load
+from surefoot.api.resume import resume
+from surefoot.api.running import Run
+from surefoot.api.train import train
 from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
 from surefoot.core.network import CNN, MLP, Modules
 from surefoot.maths.schedules import Schedule
@@ -45,6 +48,7 @@ __all__ = [
     "UpdateEvent",
     "evaluate",
     "load",
+    "resume",
     "theory",
     "train",
 ]

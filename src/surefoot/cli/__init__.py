@@ -14,6 +14,7 @@ from cyclopts import App, CycloptsError, Parameter
 from surefoot.cli.bound import bound
 from surefoot.cli.evaluate import evaluate
 from surefoot.cli.import_model import import_model
+from surefoot.cli.resume import resume
 from surefoot.cli.train import train
 from surefoot.core.errors import SurefootError
 from surefoot.report.text import printable
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         suppress_keyboard_interrupt=False,
     )
     app.command(train)
+    app.command(resume)
     app.command(evaluate, name="eval")
     app.command(import_model, name="import")
     app.command(bound)

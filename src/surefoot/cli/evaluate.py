@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from surefoot import api
+from surefoot.api import policies as api
+from surefoot.cli.options import Count, Id, Json, Text
 from surefoot.report.text import episode_table
-
-Count = Annotated[str | None, Parameter(metavar="N")]
 
 
 def evaluate(
@@ -17,9 +16,9 @@ def evaluate(
     *,
     episodes: Count = "10",
     seed: Count = "0",
-    env: Annotated[str | None, Parameter(metavar="ID")] = None,
-    env_kwargs: Annotated[str | None, Parameter(metavar="JSON")] = None,
-    wrappers: Annotated[str | None, Parameter(metavar="TEXT")] = None,
+    env: Id = None,
+    env_kwargs: Json = None,
+    wrappers: Text = None,
     frame_stack: Count = None,
     max_steps: Count = None,
     engine: Annotated[str, Parameter(metavar="NAME")] = "auto",

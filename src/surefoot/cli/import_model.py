@@ -2,10 +2,8 @@
 
 import warnings
 from dataclasses import replace
-from typing import Annotated
 
-from cyclopts import Parameter
-
+from surefoot.cli.options import File, Id, Json, Switch
 from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path, output_path
 from surefoot.core.kinds import KEYWORDS
@@ -15,8 +13,6 @@ from surefoot.report.text import printable
 from surefoot.rollout.probe import check_fit, probe
 from surefoot.rollout.source import Source
 
-File = Annotated[str | None, Parameter(metavar="FILE")]
-
 
 def import_model(
     model: str,
@@ -24,9 +20,9 @@ def import_model(
     *,
     out: File = None,
     vecnormalize: File = None,
-    env: Annotated[str | None, Parameter(metavar="ID")] = None,
-    env_kwargs: Annotated[str | None, Parameter(metavar="JSON")] = None,
-    overwrite: Annotated[bool, Parameter(show_default=False)] = False,
+    env: Id = None,
+    env_kwargs: Json = None,
+    overwrite: Switch = False,
 ) -> None:
     """Convert a Stable-Baselines3 model with an MLP policy into a policy file.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from surefoot.core.errors import FileError, SettingError
 
 PathLike = str | os.PathLike[str]
+TEMPORARY = ".surefoot-*.tmp"
 
 
 def as_path(name: str, value: object) -> Path:
@@ -48,7 +49,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write to a temporary file, sync it, then rename it to `path`."""
-    temporary = path.parent / f".surefoot-{secrets.token_hex(8)}.tmp"
+    temporary = path.parent / TEMPORARY.replace("*", secrets.token_hex(8))
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

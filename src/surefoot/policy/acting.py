@@ -1,5 +1,7 @@
 """The compiled step from a raw observation to the action that the environment takes."""
 
+import math
+
 from numpy import float64
 
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
@@ -58,7 +60,13 @@ def choose_one(
     mapped: Array,
     row: int,
 ) -> bool:
-    """Mask the actor's outputs, sample, and map to the action space. False if all is masked."""
+    """Mask the actor's outputs, sample, and map to the action space. False if all is masked.
+
+    Also if an output is not finite, as after an observation that is too large for float32.
+    """
+    for j in range(noise.shape[1]):
+        if not math.isfinite(outputs[j]):
+            return False
     if masks.shape[1] and not apply_mask(heads, outputs, masks, row):
         return False
     draw = at(noise, row * noise.shape[1])

@@ -95,7 +95,7 @@ class Actor:
         fault = self.observations.fault(raw.numbers[row]) or mask_fault(
             self.actions, raw.masks[row]
         )
-        return fault or "network's output is not finite"
+        return fault or "observation makes the network's output overflow (norm_obs prevents that)"
 
     @cached_property
     def _dense_network(self) -> tuple[Any, ...]:
@@ -114,8 +114,6 @@ class Actor:
         if invalid != acting.ALL_VALID:
             return first + invalid
         outputs, log_std = self.engine.distribution(inputs)
-        if not np.isfinite(outputs).all():
-            return first + int(np.isfinite(outputs).all(axis=1).argmin())
         return acting.choose(first, outputs, log_std, *ending)
 
     def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:

@@ -34,7 +34,7 @@ class ConsoleReport(Hook):
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
         self._mean_return = math.nan
         self._best: EvaluationEvent | None = None
-        self._line_elapsed, self._line_tenth = 0.0, 0
+        self._line_elapsed, self._line_tenth, self._first_step = 0.0, 0, 0
 
     def on_start(self, event: StartEvent) -> None:
         settings, n_envs = event.settings, event.settings["n_envs"]
@@ -45,6 +45,9 @@ class ConsoleReport(Hook):
             f"Training {self._env} with {settings['algo'].upper()}, preset {settings['preset']}, "
             f"seed {settings['seed']}, for {event.total_steps:,} steps"
         )
+        if event.steps:
+            self._say(f"Resuming at {event.steps:,} steps")
+        self._first_step, self._line_tenth = event.steps, 10 * event.steps // event.total_steps
         evaluation = "no evaluation"
         if settings["eval_every"]:
             evaluation = f"evaluation every {settings['eval_every']:,} steps"
@@ -77,8 +80,6 @@ class ConsoleReport(Hook):
     def on_evaluation(self, event: EvaluationEvent) -> None:
         self._best = event if event.is_best else self._best
         label = f"Evaluation at {event.steps:>{len(f'{event.total_steps:,}')},} steps"
-        if self._marks and self._marks[-1][1] == event.steps:  # Only the last follows an update.
-            label = "Evaluation of the final policy"
         self._say(
             f"{label}: {mean_and_std(event.evaluation)}, best {number(event.best_mean)}"
             + (" (new)" if event.is_best else "")
@@ -88,9 +89,10 @@ class ConsoleReport(Hook):
         if self._bar:
             self._bar.stop()
         finished = event.error is None and event.steps >= event.total_steps
+        speed = (event.steps - self._first_step) / event.elapsed
         self._say(
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
-            f"{duration(event.elapsed)} ({event.steps / event.elapsed:,.0f} steps/s)"
+            f"{duration(event.elapsed)} ({speed:,.0f} steps/s)"
         )
         if self._best:
             self._say(
@@ -99,7 +101,7 @@ class ConsoleReport(Hook):
             )
 
     def _status(self, event: Event) -> str:
-        then, steps_then = self._marks[0] if len(self._marks) > 1 else (0.0, 0)
+        then, steps_then = self._marks[0] if len(self._marks) > 1 else (0.0, self._first_step)
         speed = (event.steps - steps_then) / (event.elapsed - then)
         return (
             f"{event.steps:,} steps | {speed:,.0f} steps/s | return {number(self._mean_return)} | "

@@ -15,8 +15,6 @@ import numpy as np
 
 from surefoot.core.files import writing
 
-PATTERN = "events.out.tfevents.*.surefoot-*"
-
 # Field numbers and values from TensorFlow's event.proto, summary.proto and tensor.proto.
 _WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY, _SESSION_LOG = 1, 2, 3, 5, 7
 _VALUE, _TAG, _SIMPLE_VALUE, _TENSOR, _METADATA = 1, 1, 2, 8, 9
@@ -49,6 +47,27 @@ class EventFile:
         length = struct.pack("<Q", len(event))
         with writing(self._path), self._path.open("ab") as file:
             file.write(length + _checksum(length) + event + _checksum(event))
+
+
+class MetricsMirror:
+    """Writes each row of metrics.csv as events, in a file that it makes for the first."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder, self._first_step = folder, first_step
+        self._events: EventFile | None = None
+
+    def __call__(self, row: Mapping[str, float]) -> None:
+        if self._events is None:
+            self._events = EventFile(self._folder)
+            self._events.restart_at(self._first_step + 1)
+        values = {f"{_group(name)}/{name}": row[name] for name in row if name != "steps"}
+        self._events.write(int(row["steps"]), values)
+
+
+def _group(column: str) -> str:
+    if column.endswith("_seconds"):
+        return "time"
+    return "episodes" if column.startswith(("episodes", "mean_", "eval_")) else "update"
 
 
 def _value(value: float | str) -> bytes:

@@ -11,6 +11,7 @@ from surefoot.core.rollout import Episode
 from surefoot.core.spaces.masks import MaskError
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
+from surefoot.rollout import pulse
 from surefoot.rollout.faults import failure, invalid
 from surefoot.rollout.making import Env
 from surefoot.rollout.masks import mask_reader
@@ -47,6 +48,7 @@ def _play_one(env: Env, actor: Actor, seed: int, cap: int) -> Episode:
                 raise invalid(who, length, actor.fault(tape.seen, 0))
             observation, reward, terminated, truncated, info = env.step(action_at(0))
             total, length, over = total + float(reward), length + 1, terminated or truncated
+            pulse.steps += 1
             if not math.isfinite(total):
                 raise invalid(who, length, f"reward is {reward}")
     except SurefootError:
@@ -74,6 +76,7 @@ def _play_together(herd: VectorHerd, actor: Actor, seeds: Sequence[int], cap: in
             tape.seen.masks[:] = herd.masks
         if (row := tape.act(0, herd.size)) != ALL_VALID:
             raise invalid(f"Evaluation environment {row}", step, actor.fault(tape.seen, row))
+        pulse.steps += 1
         outcome = herd.step(actions_in(every), tape.samples)
         totals, lengths = totals + np.where(playing, outcome.rewards, 0), lengths + playing
         for slot in np.flatnonzero(~np.isfinite(totals)):

@@ -10,6 +10,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.rollout import Rollout, concatenate
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
+from surefoot.rollout.replay import Bookmark
 from surefoot.rollout.track import Ending, Track
 
 
@@ -57,6 +58,17 @@ class LockStep:
         self._started = False
         for track in self._tracks:
             track.abandon_episode()
+
+    def bookmarks(self) -> dict[int, Bookmark]:
+        """Only the random stream, which all slots share. A herd cannot be replayed."""
+        state = dict(self._rng.bit_generator.state)
+        return {0: Bookmark(state, self._tracks[0].steps, under_way=self._started)}
+
+    def restore(self, actor: Actor, bookmarks: Mapping[int, Bookmark]) -> list[int]:
+        self._rng.bit_generator.state = bookmarks[0].rng
+        for track in self._tracks:
+            track.steps = bookmarks[0].steps
+        return list(range(self._herd.size)) if bookmarks[0].under_way else []
 
     def start(self, actor: Actor) -> None:
         """Reset the environments, unless their episodes are under way."""

@@ -1,30 +1,27 @@
-"""Worker processes that own their environments: one message each way per rollout."""
+"""A worker process on this machine: one message each way per rollout."""
 
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
-from collections import deque
-from collections.abc import Mapping, Sequence
+import time
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
-from surefoot.core.errors import EnvError
-from surefoot.core.rollout import Episode, Rollout, concatenate
-from surefoot.policy.contents import Contents
-from surefoot.rollout.child import BOOTSTRAP, send
+from surefoot.rollout.child import BOOTSTRAP, encoded
+from surefoot.rollout.pool import Replies, Request, Sign
 from surefoot.rollout.workers import Seeds
 
 # One worker runs on each core, so a library's own threads would only fight with them.
-_ONE_THREAD = dict.fromkeys(
+ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 _SECONDS_TO_CLOSE = 5
-_GONE = object()
+_POSIX = os.name == "posix"
 
 
 def usable_cores() -> int:
@@ -34,101 +31,71 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-class _Child:
-    """One process, and a thread that moves its replies to a queue (Windows cannot select pipes)."""
+class Process:
+    """`Member` documents the methods.
 
-    def __init__(self, slots: list[int], replies: queue.SimpleQueue[tuple["_Child", Any]]) -> None:
-        self.slots, self.busy = slots, False
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", BOOTSTRAP],
+    Threads serve both pipes: Windows cannot select them, and a hung worker reads nothing.
+    """
+
+    def __init__(self, sources: bytes, seeds: Seeds, replies: Replies) -> None:
+        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115 (`wait` closes it)
+        descriptors = [self._last_words.fileno()] if _POSIX else []
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", BOOTSTRAP, *map(str, descriptors)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_ONE_THREAD | dict(os.environ),
+            env=ONE_THREAD | dict(os.environ),
+            pass_fds=descriptors,
         )
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox.put(encoded((sys.path, sources, seeds)))
+        threading.Thread(target=self._speak, daemon=True).start()
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
-    def _listen(self, replies: queue.SimpleQueue[tuple["_Child", Any]]) -> None:
-        assert self.process.stdout is not None
-        with suppress(Exception), self.process.stdout as pipe:
+    def send(self, request: Request) -> None:
+        self._outbox.put(encoded(request))
+
+    def end(self, *, hung: bool) -> str:
+        if hung and _POSIX:
+            self._process.send_signal(signal.SIGUSR1)  # which makes it write its traceback
+            time.sleep(0.25)
+        self.hang_up(busy=hung)
+        code = self._exit_code()
+        self._last_words.seek(0)
+        where = self._last_words.read(20_000).decode(errors="replace").strip()
+        self._last_words.close()
+        if hung:
+            return where and f"It was here:\n{where}"
+        return (
+            f"ended with exit code {code}. An environment may have crashed or run out of memory. "
+            f"Use workers=1 to debug it, or worker_restarts to go on.\n{where}"
+        ).rstrip()
+
+    def hang_up(self, *, busy: bool) -> None:
+        if busy:
+            self._process.kill()
+        self._outbox.put(b"")
+
+    def wait(self) -> None:
+        self._exit_code()
+        self._last_words.close()
+
+    def _exit_code(self) -> int:
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_SECONDS_TO_CLOSE)
+        self._process.kill()
+        return self._process.wait()
+
+    def _speak(self) -> None:
+        pipe: Any = self._process.stdin
+        with suppress(OSError), pipe:  # The listener reports a worker that has gone.
+            while message := self._outbox.get():
+                pipe.write(message)
+                pipe.flush()
+
+    def _listen(self, replies: Replies) -> None:
+        pipe: Any = self._process.stdout
+        with suppress(Exception), pipe:
             while True:
                 replies.put((self, pickle.load(pipe)))
-        replies.put((self, _GONE))
-
-    def send(self, message: Any) -> None:
-        assert self.process.stdin is not None
-        with suppress(OSError):  # The listener reports a worker that has gone.
-            send(self.process.stdin, message)
-
-    def request(self, method: str, *arguments: Any) -> None:
-        self.busy = True
-        self.send((method, arguments))
-
-    def hang_up(self) -> None:
-        """Let an idle worker close its environments. A busy one might never finish."""
-        if self.busy:
-            self.process.kill()
-        assert self.process.stdin is not None
-        with suppress(OSError):
-            self.process.stdin.close()
-
-    def wait(self) -> int:
-        with suppress(subprocess.TimeoutExpired):
-            return self.process.wait(_SECONDS_TO_CLOSE)
-        self.process.kill()
-        return self.process.wait()
-
-
-class ProcessWorkers:
-    """Each process owns a run of consecutive slots. `Workers` documents the methods."""
-
-    def __init__(self, count: int, sources: bytes, seeds: Seeds) -> None:
-        self._replies: queue.SimpleQueue[tuple[_Child, Any]] = queue.SimpleQueue()
-        shares = np.array_split(list(seeds), count)
-        self._children = [_Child(share.tolist(), self._replies) for share in shares]
-        for child in self._children:
-            child.send((sys.path, sources, {slot: seeds[slot] for slot in child.slots}))
-
-    def collect(self, policy: Contents, steps: Mapping[int, int], episodes: int | None) -> Rollout:
-        asked = []
-        for child in self._children:
-            if own := {slot: steps[slot] for slot in child.slots if slot in steps}:
-                child.request("collect", policy, own, episodes)
-                asked.append(child)
-        parts = dict(self._receive() for _ in asked)
-        return concatenate([parts[child] for child in asked])
-
-    def play(self, policy: Contents, seeds: Sequence[int], max_steps: int | None) -> list[Episode]:
-        # Episodes differ in length, so each goes to whichever worker is free next.
-        waiting, free = deque(enumerate(seeds)), list(self._children)
-        playing: dict[_Child, int] = {}
-        episodes: dict[int, Episode] = {}
-        while waiting or playing:
-            while waiting and free:
-                child = free.pop()
-                playing[child], seed = waiting.popleft()
-                child.request("play", policy, [seed], max_steps)
-            child, (episode,) = self._receive()
-            episodes[playing.pop(child)] = episode
-            free.append(child)
-        return [episodes[i] for i in range(len(seeds))]
-
-    def close(self) -> None:
-        for child in self._children:
-            child.hang_up()
-        for child in self._children:
-            child.wait()
-
-    def _receive(self) -> tuple[_Child, Any]:
-        while True:
-            with suppress(queue.Empty):  # On Windows, only a wait that times out sees Ctrl-C.
-                child, reply = self._replies.get(timeout=0.25)
-                break
-        child.busy = False
-        if reply is _GONE:
-            raise EnvError(
-                f"The worker of environments {child.slots} ended with exit code {child.wait()}. "
-                "An environment may have crashed or run out of memory. Use workers=1 to debug it."
-            )
-        if isinstance(reply, Exception):
-            raise reply
-        return child, reply
+        replies.put((self, Sign.GONE))

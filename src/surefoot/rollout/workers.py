@@ -11,13 +11,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from surefoot.core.rollout import Episode, Rollout
 from surefoot.policy.actor import Actor
 from surefoot.policy.contents import Contents
+from surefoot.rollout import pulse
 from surefoot.rollout.episodes import play
 from surefoot.rollout.lockstep import LockStep
+from surefoot.rollout.replay import Bookmark
 from surefoot.rollout.slot import Slot, Slots
 from surefoot.rollout.source import Source, is_vector
 from surefoot.rollout.vector import VectorHerd
 
 Seeds = Mapping[int, np.random.SeedSequence]  # by slot
+Bookmarks = Mapping[int, Bookmark]
 
 
 class Collectors(Protocol):
@@ -36,6 +39,12 @@ class Evaluators(Protocol):
 
 class Workers(Collectors, Evaluators, Protocol):
     """Results depend on the slots and seeds alone, never on how the work is shared out."""
+
+    def bookmarks(self) -> Bookmarks:
+        """Where each slot is."""
+
+    def restore(self, policy: Contents, bookmarks: Bookmarks) -> list[int]:
+        """Go back to there. Returns the slots that had to give up their episodes."""
 
     def close(self) -> None:
         """Close the environments and end the processes."""
@@ -68,6 +77,18 @@ class LocalWorker:
         self._collector.lend(self._eval_env)
         return play(self._eval_env, Actor(policy, self._device), seeds, max_steps)
 
+    def collect_and_mark(
+        self, policy: Contents, steps: Mapping[int, int], episodes: int | None
+    ) -> tuple[Rollout, Bookmarks]:
+        """A rollout and the bookmarks after it, as one reply."""
+        return self.collect(policy, steps, episodes), self.bookmarks()
+
+    def bookmarks(self) -> Bookmarks:
+        return self._collector.bookmarks()
+
+    def restore(self, policy: Contents, bookmarks: Bookmarks) -> list[int]:
+        return self._collector.restore(Actor(policy, self._device), bookmarks)
+
     def close(self) -> None:
         self._stack.close()
 
@@ -78,6 +99,7 @@ def _collector(
     envs = []
     for seed in seeds.values():
         envs.append(source.open(stack, quiet=True))
+        pulse.steps += 1
         if is_vector(envs[0]):
             return LockStep(VectorHerd(envs[0]), seed)
     if device is not None and envs:

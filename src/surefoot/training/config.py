@@ -44,6 +44,22 @@ class RunSettings(Settings):
         help="Processes that step environments, at most n_envs. 1 is this process, and none is one "
         "per core. It does not change the result.",
     )
+    step_timeout: float | None = setting(
+        default=60.0,
+        kind=optional(real(0, above=True)),
+        help="Seconds after which one step or reset in a worker process counts as hung.",
+    )
+    worker_restarts: int | None = setting(
+        default=None,
+        kind=optional(whole(0, 10**6)),
+        help="How many times a worker that raises, dies or hangs is replaced. With none, never, "
+        "but 10 times on Ray.",
+    )
+    replay: bool = setting(
+        default=True,
+        kind=SWITCH,
+        help="Restore an environment by repeating its episode. Turn this off for a real robot.",
+    )
     env_kwargs: dict[str, Any] = setting(
         default={}, kind=KEYWORDS, help="Keyword arguments for the environment, as JSON."
     )

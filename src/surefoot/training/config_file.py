@@ -17,9 +17,11 @@ FORMAT_VERSION = 1
 MAX_BYTES = 1_000_000
 
 
-def config_text(config: Config, env: EnvName | None) -> str:
+def config_text(config: Config, env: EnvName | None, start_from: Path | None) -> str:
     """The resolved settings. `env` is None when a file cannot name the environment."""
     table = {"format_version": FORMAT_VERSION} | ({"env": env.id} if env else {}) | config.values()
+    if start_from:
+        table["start_from"] = str(start_from).encode(errors="replace").decode()
     # JSON text, because TOML has no null for the kwargs to use.
     table["env_kwargs"] = json.dumps(env.kwargs if env else {})
     return tomli_w.dumps(

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -10,8 +11,9 @@ import cloudpickle
 from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.policy.contents import Contents
-from surefoot.rollout.child import pack_sources
-from surefoot.rollout.processes import ProcessWorkers, usable_cores
+from surefoot.rollout.pool import Patience, Pool
+from surefoot.rollout.processes import Process, usable_cores
+from surefoot.rollout.servant import pack_sources
 from surefoot.rollout.source import EnvLike, Source
 from surefoot.rollout.workers import LocalWorker, Workers
 from surefoot.training.config import RunSettings
@@ -35,6 +37,11 @@ def limited_to(given: Mapping[str, Any], size: int, *, can_evaluate: bool) -> di
                 f"{name}={given[name]} does not fit: a ready Env or a vector environment cannot be "
                 f"copied or shared out, so {name} is {value}. Give an id or a factory for one Env."
             )
+    if asked.worker_restarts:
+        raise SettingError(
+            "worker_restarts needs environments that a new process can make again. Give an id or "
+            "a factory for one Env."
+        )
     if can_evaluate:
         return {**given, **fixed}
     if "eval_every" in given and asked.eval_every:
@@ -60,25 +67,27 @@ def start_crew(
     run: RunSettings,
     contents: Contents,
     device: str | None,
+    ray: str | None,
     stack: ExitStack,
 ) -> Crew:
     """Start the workers, which `stack` will close. Processes go on starting in the background."""
     seeds = Streams(run.seed).slots(run.n_envs)
     # An MLP acts fastest in the compiled step, wherever it is trained.
     on_cpu = device in (None, "cpu") or isinstance(contents.architecture, DenseArchitecture)
-    if not on_cpu and (run.workers or 1) > 1:
+    if not on_cpu and ((run.workers or 1) > 1 or run.worker_restarts or ray):
         raise SettingError(
             f"A network on {device} acts for all environments at once, in this process. Remove "
-            "workers. To step them in parallel, give a gymnasium.vector.AsyncVectorEnv."
+            "workers, worker_restarts and ray. To step them in parallel, give an AsyncVectorEnv."
         )
     count = min(run.workers or usable_cores(), run.n_envs) if on_cpu else 1
     evaluate_here = eval_source is not None and eval_source.is_instance
     sent = (source, None if evaluate_here else eval_source)
-    packed = _packed(*sent, contents, run) if count > 1 else None
+    packed = _packed(*sent, contents, run) if count > 1 or run.worker_restarts else None
     if packed is None:
         local = LocalWorker(source, seeds, eval_source, None if on_cpu else device)
         return Crew(stack.enter_context(closing(local)), local, 1)
-    processes = stack.enter_context(closing(ProcessWorkers(count, packed, seeds)))
+    patience = Patience(run.step_timeout, run.worker_restarts or 0, run.replay)
+    processes = stack.enter_context(closing(Pool(count, seeds, partial(Process, packed), patience)))
     if evaluate_here:
         return Crew(processes, LocalWorker(source, {}, eval_source), count)
     return Crew(processes, processes, count)
@@ -94,7 +103,7 @@ def _packed(
         return pack_sources(source, eval_source)
     except Exception as error:
         problem = f"The {what} cannot be sent to worker processes ({error})."
-        if run.workers:
+        if run.workers or run.worker_restarts:
             raise EnvError(f"{problem} Create that object inside it, or set workers=1.") from error
         warnings.warn(f"{problem} Training runs in this process instead.", stacklevel=4)
         return None

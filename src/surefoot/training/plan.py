@@ -1,6 +1,7 @@
 """From what a user gave to all that a run starts with. Every refusal comes before any work."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
@@ -18,9 +19,9 @@ from surefoot.rollout.probe import Facts, check_fit, probe
 from surefoot.rollout.source import EnvLike, Source
 from surefoot.training import environments
 from surefoot.training.config import Config, resolve, resolve_run
+from surefoot.training.memory import check_memory
 from surefoot.training.seeds import Streams
 
-MAX_ROLLOUT_NUMBERS = 1_000_000_000
 LEAST_SIDE_FOR_CNN = 16
 
 
@@ -54,8 +55,9 @@ def make_plan(
     given: Mapping[str, Any],
     algorithm: Algorithm,
     network: object,
+    start: Contents | None = None,
 ) -> Plan:
-    """Look at the environment, resolve the settings and make the untrained policy."""
+    """Look at the environment, resolve the settings and make a policy, or fit `start` to them."""
     run, asked = resolve_run(given, algorithm), as_network(network)
     source = Source(env, run.env_kwargs, run.wrapping)
     needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
@@ -66,7 +68,9 @@ def make_plan(
 
     config = resolve(given, algorithm, _suited(asked, facts))
     device = choice.choose_device(config.network, run.engine, run.device)
-    policy = first_policy(config, facts, source.name)
+    policy = (
+        _fitted(start, config, facts, source) if start else first_policy(config, facts, source.name)
+    )
     eval_source = environments.evaluation_source(source, eval_env, config.run)
     if eval_source and eval_source is not source:
         check_fit(policy, eval_source.label, probe(eval_source, needs_copies=False))
@@ -80,18 +84,21 @@ def first_policy(config: Config, facts: Facts, env: EnvName | None) -> Contents:
     actions = ActionLayout(facts.action_space, rescale=run.rescale_actions, masked=facts.masked)
     architecture = choice.fit(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
-    width = observations.width + observations.pixel_size + architecture.outputs
-    if (numbers := min(config.rollout_steps, run.steps) * width) > MAX_ROLLOUT_NUMBERS:
-        raise SettingError(
-            f"One rollout would hold {numbers:,} numbers and the limit is "
-            f"{MAX_ROLLOUT_NUMBERS:,}. Lower n_steps or n_envs."
-        )
+    check_memory(config, observations, architecture)
     normalised = run.norm_obs and observations.continuous.any()
     normaliser = Normaliser(RunningMoments.empty(observations.size)) if normalised else None
     parameters, buffers = choice.initial(architecture, Streams(run.seed).network())
     return Contents(
         observations, actions, architecture, parameters, buffers, normaliser, 1.0, env, run.wrapping
     )
+
+
+def _fitted(start: Contents, config: Config, facts: Facts, source: Source) -> Contents:
+    check_fit(start, source.label, facts)
+    config.algorithm._check_actor(start.architecture)
+    check_memory(config, start.observations, start.architecture)
+    actions = ActionLayout(start.actions.space, rescale=start.actions.rescale, masked=facts.masked)
+    return replace(start, actions=actions, env=source.name, wrapping=config.run.wrapping)
 
 
 def _suited(network: Network, facts: Facts) -> Network:

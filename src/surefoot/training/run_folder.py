@@ -1,49 +1,60 @@
-"""The run folder, and the hook that saves policies in it."""
+"""The files of a run folder, and who may write them."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from surefoot.core.errors import FileError
-from surefoot.core.files import writing
-from surefoot.policy.file import write_checkpoint
-from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, UpdateEvent
-from surefoot.training.learner import Learner
+from surefoot.core.files import TEMPORARY, writing
 
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 BEST = "best.safetensors"
 LAST = "last.safetensors"
-_RUN_FILES = (CONFIG, METRICS, BEST, LAST)
-
-SECONDS_BETWEEN_SAVES = 5.0
+EVENTS = "events.out.tfevents.*.surefoot-*"
+LOCK = ".lock"
+_RUN_FILES = (LAST, CONFIG, METRICS, BEST)
 
 
 def check_free(folder: Path) -> None:
     """Refuse a folder that holds any file which a run would write."""
     with writing(folder):
         if taken := [name for name in _RUN_FILES if (folder / name).exists()]:
-            raise _occupied(folder, taken)
+            raise FileError(
+                f"{folder} already holds a run ({', '.join(taken)}). Choose another folder, go on "
+                "with surefoot resume, or replace it with --overwrite (overwrite=True in Python)."
+            )
 
 
-def claim(folder: Path, config_text: str, *, overwrite: bool) -> None:
-    """Make `folder` this run's by creating its config.toml, which only one run can do."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system releases the lock however this process ends."""
+    import filelock  # here, because it is slow to import and no worker needs it
+
+    lock = filelock.FileLock(folder / LOCK)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if overwrite:
-            for name in _RUN_FILES:
-                (folder / name).unlink(missing_ok=True)
         try:
-            with (folder / CONFIG).open("x", encoding="utf-8") as file:
-                file.write(config_text)
-        except FileExistsError:
-            raise _occupied(folder, [CONFIG]) from None
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FileError(
+                f"Another process is writing {folder}. Wait for it or stop it, or choose another "
+                "folder."
+            ) from None
+    try:
+        with writing(folder):
+            for left_by_a_kill in folder.glob(TEMPORARY):
+                left_by_a_kill.unlink()
+        yield
+    finally:
+        lock.release()
 
 
-def _occupied(folder: Path, names: list[str]) -> FileError:
-    return FileError(
-        f"{folder} already holds a run ({', '.join(names)}). Choose another folder, or replace the "
-        "run with --overwrite (overwrite=True in Python)."
-    )
+def clear(folder: Path) -> None:
+    """Remove a run's files, and no others."""
+    with writing(folder):
+        for path in (*(folder / name for name in _RUN_FILES), *folder.glob(EVENTS)):
+            path.unlink(missing_ok=True)
 
 
 def policy_file(path: Path) -> Path:
@@ -56,23 +67,3 @@ def policy_file(path: Path) -> Path:
         raise FileError(f"{path} holds no {BEST} or {LAST}. Give a run's own folder.") from None
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-class Saver(Hook):
-    """Keeps the best policy, and a checkpoint that is a few seconds old at most."""
-
-    def __init__(self, folder: Path, learner: Learner) -> None:
-        self._folder, self._learner = folder, learner
-        self._saved_at = -math.inf
-
-    def on_evaluation(self, event: EvaluationEvent) -> None:
-        if event.is_best:
-            event.policy.save(self._folder / BEST)
-
-    def on_update(self, event: UpdateEvent) -> None:
-        if event.elapsed - self._saved_at >= SECONDS_BETWEEN_SAVES:
-            self._saved_at = event.elapsed
-            write_checkpoint(self._folder / LAST, self._learner.checkpoint())
-
-    def on_end(self, event: EndEvent) -> None:
-        write_checkpoint(self._folder / LAST, self._learner.checkpoint())

@@ -1,0 +1,87 @@
+"""Runs that are killed at random moments against unbroken ones, and what checkpoints cost."""
+
+import argparse
+import csv
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from machine import SUREFOOT, describe
+
+import surefoot as sf
+from surefoot.training.checkpoints import Saver
+
+JOBS = {"Walker2d-v5": 200_000, "Ant-v5": 150_000, "CartPole-v1": 700_000}
+KILLS = 20
+
+
+def record(folder: Path) -> tuple[Any, ...]:
+    """Both policy files, and the metrics without their timings."""
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    table = [[cell for name, cell in row.items() if "seconds" not in name] for row in rows]
+    return table, *(file.read_bytes() for file in sorted(folder.glob("*.safetensors")))
+
+
+def kill_and_compare(env: str, steps: int, folder: Path, rng: random.Random) -> str:
+    train = [*SUREFOOT, "train", env, f"--steps={steps}", "--eval-episodes=2", "--quiet", "--out"]
+    began = time.perf_counter()
+    subprocess.run([*train, folder / "whole"], check=True)
+    # Each life is a start-up and about a share of the run, so that the kills spread over all of it.
+    longest, kills = 3 + 2 * (time.perf_counter() - began) / KILLS, 0
+    while True:
+        started = (folder / "cut/last.safetensors").exists()
+        command = [*SUREFOOT, "resume", "--quiet"] if started else train
+        with subprocess.Popen([*command, folder / "cut"]) as process:
+            try:
+                if process.wait(rng.uniform(1, longest) if kills < KILLS else None):
+                    raise SystemExit("The run failed.")
+                break
+            except subprocess.TimeoutExpired:
+                process.kill()
+                kills += 1
+    same = record(folder / "cut") == record(folder / "whole")
+    return f"| {env} | {steps:,} | {kills} | {'identical' if same else 'DIFFERENT'} |"
+
+
+def share_of_saving(folder: Path) -> str:
+    """The time in the hook that saves, during the main job."""
+    spent = []
+
+    def timed(method: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any) -> None:
+            began = time.perf_counter()
+            method(*arguments)
+            spent.append(time.perf_counter() - began)
+
+        return call
+
+    for name in ("begin", "on_evaluation", "_on_round", "on_end"):
+        setattr(Saver, name, timed(getattr(Saver, name)))
+    began = time.perf_counter()
+    sf.train("Walker2d-v5", out=folder, verbose=False)
+    total = time.perf_counter() - began
+    return (
+        f"Saving took {sum(spent):.2f} s of the main job's {total:.0f} s: {sum(spent) / total:.2%}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["kills", "cost"])
+    only, rng = parser.parse_args().only, random.Random(0)
+    print(describe("gymnasium", "mujoco"))
+    with tempfile.TemporaryDirectory() as name:
+        if only != "cost":
+            print("| Environment | Steps | Kills | Files and metrics |\n|---|---|---|---|")
+            for env, steps in JOBS.items():
+                print(kill_and_compare(env, steps, Path(name, env), rng), flush=True)
+        if only != "kills":
+            print(share_of_saving(Path(name, "cost")))
+
+
+if __name__ == "__main__":
+    main()

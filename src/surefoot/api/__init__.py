@@ -1,0 +1,1 @@
+"""The public functions. They resolve settings and put the parts together."""

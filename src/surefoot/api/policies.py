@@ -1,0 +1,103 @@
+"""`load` and `evaluate`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from surefoot.core.errors import SettingError
+from surefoot.core.files import PathLike, as_path
+from surefoot.core.kinds import KEYWORDS
+from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
+from surefoot.engines.choice import DEVICE, ENGINE, choose_device
+from surefoot.policy.file import read_checkpoint
+from surefoot.policy.policy import Policy, actor_of, contents_of
+from surefoot.rollout.episodes import play
+from surefoot.rollout.probe import check_fit, spaces_of
+from surefoot.rollout.source import EnvLike, Source, is_vector
+from surefoot.training import run_folder
+from surefoot.training.config import EPISODE_CAP, EPISODES, SEED
+from surefoot.training.evaluation import Evaluation, summarise
+from surefoot.training.plan import as_network
+
+
+def load(
+    path: PathLike, *, network: Any = None, engine: str = "auto", device: str = "cpu"
+) -> Policy:
+    """Read a policy file. A run folder means its best policy, or its last if it has no best.
+
+    A policy with your own modules needs them again, as `network`.
+    """
+    engine, device = ENGINE.read("engine", engine), DEVICE.read("device", device)
+    file = run_folder.policy_file(as_path("path", path))
+    contents = read_checkpoint(file, as_network(network)).contents
+    return Policy(contents, choose_device(contents.architecture.network, engine, device))
+
+
+def evaluate(
+    policy: Policy,
+    env: EnvLike | None = None,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    frame_stack: int | None = None,
+    max_steps: int | None = None,
+) -> Evaluation:
+    """Play deterministic episodes. Episode i starts from `reset(seed=seed + i)`.
+
+    Without `env`, or with the id that the policy was trained on, the training `env_kwargs` apply,
+    under any given here. Its wrappers apply to any `env`, unless others are given. An episode is
+    cut at `max_steps`, or at 10,000 if there is no time limit.
+    """
+    count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
+    cap = EPISODE_CAP.read("max_steps", max_steps)
+    source = source_for(policy, env, env_kwargs, wrappers, frame_stack)
+    with ExitStack() as stack:
+        made = source.open(stack)
+        check_fit(contents_of(policy), source.label, spaces_of(made, source))
+        return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
+
+
+def source_for(
+    policy: Policy, env: EnvLike | None, env_kwargs: Any, wrappers: Any, frame_stack: Any = None
+) -> Source:
+    """The environment to play a policy in: what was given, over what the policy records."""
+    if not isinstance(policy, Policy):
+        raise SettingError(f"policy must be a Policy, such as surefoot.load(path), not {policy!r}.")
+    kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
+    env = recorded_id(policy.env_id, "policy") if env is None else env
+    if isinstance(env, str) and env == policy.env_id:
+        kwargs = policy.env_kwargs | kwargs
+    recorded = Wrapping() if is_vector(env) else contents_of(policy).wrapping
+    return Source(env, kwargs, wrapping_over(recorded, wrappers, frame_stack))
+
+
+def wrapping_over(recorded: Wrapping, wrappers: Any, frame_stack: Any) -> Wrapping:
+    """The wrapping that was given, or else what a file records, unless that imports a module."""
+    if wrappers is None and recorded.imports:
+        raise SettingError(
+            f"The file names the wrappers {', '.join(recorded.wrappers)!r}, and making "
+            f"{recorded.imports[0]} would import a module. If you trust it, give them with "
+            "--wrappers (wrappers= in Python)."
+        )
+    frames = recorded.frame_stack if frame_stack is None else frame_stack
+    return Wrapping(
+        recorded.wrappers if wrappers is None else WRAPPERS.read("wrappers", wrappers),
+        FRAME_STACK.read("frame_stack", frames),
+    )
+
+
+def recorded_id(env_id: object, owner: str) -> str:
+    """The id that a file records, unless making it would import a module."""
+    if not isinstance(env_id, str):
+        raise SettingError(
+            f"The {owner} does not name its environment, because it was not trained on an id with "
+            "JSON kwargs. Give one with --env (env= in Python)."
+        )
+    if ":" in env_id:
+        raise SettingError(
+            f"The {owner} names {env_id!r}, and making that would import a module. If you "
+            "trust it, give it with --env (env= in Python)."
+        )
+    return env_id

@@ -1,0 +1,129 @@
+"""`resume`."""
+
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from surefoot.api.policies import recorded_id, wrapping_over
+from surefoot.api.running import Audience, Run, carry_out
+from surefoot.core.errors import FileError, SettingError
+from surefoot.core.files import PathLike, as_path, writing
+from surefoot.core.network import CNN, MLP
+from surefoot.core.settings import declarations
+from surefoot.policy.policy import Policy
+from surefoot.rollout.source import EnvLike
+from surefoot.training.checkpoints import Moment, read_best, read_moment
+from surefoot.training.config import RunSettings
+from surefoot.training.config_file import FORMAT_VERSION, read_config
+from surefoot.training.hooks import Hook, checked_hooks
+from surefoot.training.plan import as_network, make_plan
+from surefoot.training.run_folder import CONFIG, LAST, locked
+from surefoot.training.table import arguments_in
+
+# The checkpoint is built on these, so an edit of config.toml cannot change them.
+_FIXED = (
+    *("algo", "seed", "n_envs", "norm_obs", "norm_reward", "rescale_actions", "network"),
+    *declarations(MLP),
+    *declarations(CNN),
+)
+
+
+def resume(
+    path: PathLike,
+    *,
+    steps: int | float | str | None = None,
+    env: EnvLike | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    eval_env: EnvLike | None = None,
+    network: Any = None,
+    workers: int | None = None,
+    device: str | None = None,
+    step_timeout: float | str | None = None,
+    worker_restarts: int | None = None,
+    replay: bool | None = None,
+    ray: str | None = None,
+    hooks: Hook | Iterable[Hook] = (),
+    verbose: bool = True,
+) -> Run:
+    """Go on with the run in a folder, from its latest checkpoint.
+
+    `steps` is a new budget for the whole run. What a file cannot hold is given again: a factory or
+    a ready environment, your own modules, and hooks.
+    """
+    changes = {
+        n: v for n, v in locals().items() if n in declarations(RunSettings) and v is not None
+    }
+    folder, modules = _folder(path), as_network(network)
+    audience = Audience(folder, checked_hooks(hooks), verbose)
+    with locked(folder):
+        start = read_moment(folder, modules)
+        for name, value in (("env_kwargs", env_kwargs), ("eval_env", eval_env)):
+            if name in start.origin.needs and value is None:
+                raise SettingError(
+                    f"No file can hold this run's {name}. Give it again, in Python: "
+                    f"surefoot.resume(path, {name}=...)."
+                )
+        table, text = _settings(folder, start)
+        algorithm, _, given = arguments_in(table | changes | {"network": "auto"})
+        wrapping_over(RunSettings(**given).wrapping, wrappers, None)
+        if env is None:
+            env = recorded_id(table.get("env"), "run")
+        elif not isinstance(env, str) and env_kwargs is None:
+            given["env_kwargs"] = {}
+        contents = start.learner.contents
+        eval_env = start.origin.eval_env if eval_env is None else eval_env
+        plan = make_plan(env, eval_env, given, algorithm, contents.architecture.network, contents)
+
+        budget, taken = plan.config.run.steps, start.progress.steps
+        if steps is not None and budget < taken:
+            raise SettingError(
+                f"The run has already taken {taken:,} steps, and steps is the budget of the whole "
+                f"run. To take {budget:,} more, give {taken + budget:,}."
+            )
+        if steps is not None:
+            text = tomli_w.dumps({"format_version": FORMAT_VERSION} | table | {"steps": budget})
+        kept = read_best(folder, modules)
+        best, score = (Policy(kept[0]), kept[1]) if kept else (None, None)
+        if taken >= budget:
+            if verbose:
+                print(f"The run has finished its {taken:,} steps. To extend it, give more steps.")
+            final = Policy(contents)
+            return Run(final, best or final, taken, folder, plan.config.values())
+        start = start._replace(
+            progress=start.progress._replace(best_mean=score),
+            origin=start.origin._replace(config=text),
+        )
+        return carry_out(plan, start, audience, ray, best=best)
+
+
+def _folder(path: PathLike) -> Path:
+    folder = as_path("path", path)
+    with writing(folder):
+        folder = folder.parent if folder.name == LAST and folder.is_file() else folder
+        if not (folder / LAST).is_file():
+            raise FileError(
+                f"{folder} holds no {LAST}, so there is no run to resume. Give a run's own folder, "
+                "or start the run with surefoot train."
+            )
+    return folder
+
+
+def _settings(folder: Path, start: Moment) -> tuple[dict[str, Any], str]:
+    """config.toml as a table and as text. The checkpoint has a copy, in case the file is gone."""
+    stored = tomllib.loads(start.origin.config)
+    del stored["format_version"]
+    if not (folder / CONFIG).exists():
+        return stored, start.origin.config
+    table = stored | read_config(folder / CONFIG)
+    for name in (name for name in _FIXED if table.get(name) != stored.get(name)):
+        raise SettingError(
+            f"{name} was changed in {folder / CONFIG}, and a run cannot go on with another. Set it "
+            f"back to {stored.get(name)}, or start a new run with --start-from."
+        )
+    if table == stored:
+        return table, start.origin.config
+    return table, tomli_w.dumps({"format_version": FORMAT_VERSION} | table)

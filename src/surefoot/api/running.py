@@ -1,0 +1,124 @@
+"""Carrying out a planned run, new or resumed."""
+
+import logging
+import shlex
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.core.network import Modules
+from surefoot.core.wrapping import Wrapping
+from surefoot.policy.actor import Actor
+from surefoot.policy.container import blaming
+from surefoot.policy.policy import Policy
+from surefoot.report.console import ConsoleReport
+from surefoot.report.tensorboard import MetricsMirror
+from surefoot.report.text import printable
+from surefoot.rollout.workers import Workers
+from surefoot.training import environments, run_folder
+from surefoot.training.checkpoints import Moment, Saver
+from surefoot.training.hooks import Hook
+from surefoot.training.learner import Learner
+from surefoot.training.loop import Loop
+from surefoot.training.metrics_log import MetricsLog
+from surefoot.training.plan import Plan
+from surefoot.training.seeds import Streams
+from surefoot.training.signals import Signals
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return."""
+
+    policy: Policy  # the final one
+    best: Policy  # the one with the best evaluation, or the final one if none was evaluated
+    steps: int  # fewer than the budget only if a hook stopped the run
+    out: Path | None
+    settings: Mapping[str, Any]  # resolved, by the names of config.toml
+
+
+class Audience(NamedTuple):
+    """Who is told of the run."""
+
+    folder: Path | None
+    hooks: list[Hook]
+    verbose: bool
+
+
+def carry_out(
+    plan: Plan,
+    start: Moment,
+    audience: Audience,
+    ray: str | None,
+    claim: Callable[[], None] = lambda: None,
+    best: Policy | None = None,
+) -> Run:
+    """Train from `start`. `claim` takes the folder, once nothing else can refuse the run."""
+    config, folder, signals = plan.config, audience.folder, Signals()
+    with signals.handled(), ExitStack() as stack:
+        crew = environments.start_crew(
+            plan.source, plan.eval_source, config.run, plan.policy, plan.device, ray, stack
+        )
+        learner = Learner(config, plan.policy, Streams(config.run.seed).updates(), plan.device)
+        if start.learner.training:
+            with blaming(Path(folder or "", run_folder.LAST)):
+                learner.restore(start.learner.training)
+        Actor(plan.policy).warm_up()
+        claim()
+        if start.bookmarks:
+            _find_episodes(crew.collectors, plan, start)
+
+        hooks: list[Hook] = []
+        if folder:
+            mirror = MetricsMirror(folder, start.progress.steps)
+            log = MetricsLog(
+                folder / run_folder.METRICS, learner.metric_names, start.progress, mirror
+            )
+            saver = Saver(folder, start, learner, crew.collectors, log.sync)
+            saver.begin()
+            hooks += [log, saver]  # Each row is written before the checkpoint that follows it.
+            stack.push(lambda kind, *_: _tell_how_to_resume(plan, folder, saver) if kind else None)
+        if audience.verbose:
+            hooks.append(ConsoleReport(plan.source.label, plan.device, crew.processes, folder))
+        hooks += [*audience.hooks, signals]
+        loop = Loop(config, learner, crew.collectors, crew.evaluators, hooks, start.progress)
+        loop.run()
+    kept = loop.best or best or loop.policy
+    return Run(loop.policy, kept, loop.progress.steps, folder, config.values())
+
+
+def again_flags(env: object, wrappers: tuple[str, ...]) -> list[str]:
+    """The flags that a later command needs, because no file may make us import a module."""
+    flags = ["--env", env] if isinstance(env, str) and ":" in env else []
+    return flags + ["--wrappers", ", ".join(wrappers)] * bool(Wrapping(wrappers).imports)
+
+
+def _find_episodes(workers: Workers, plan: Plan, start: Moment) -> None:
+    marks, replay = start.bookmarks, plan.config.run.replay
+    if not replay:
+        marks = {slot: mark.without_episode() for slot, mark in marks.items()}
+    if lost := workers.restore(plan.policy, marks):
+        reason = "could not be replayed" if replay else "were not replayed, as asked"
+        warnings.warn(
+            f"The episodes of {len(lost)} of {plan.config.run.n_envs} environments {reason}. The "
+            "run goes on with new episodes, so it will differ from an unbroken one.",
+            stacklevel=4,
+        )
+
+
+def _tell_how_to_resume(plan: Plan, folder: Path, saver: Saver) -> None:
+    if saver.saved is None:
+        return
+    run = plan.config.run
+    needs = ["env"] * (plan.source.name is None) + saver.saved.origin.needs
+    needs += ["network"] * isinstance(plan.config.network, Modules)
+    if needs:
+        how = f"surefoot.resume({str(folder)!r}{''.join(f', {name}=...' for name in needs)})"
+    else:
+        flags = again_flags(plan.source.env, run.wrappers)
+        how = shlex.join(["surefoot", "resume", str(folder), *flags])
+    message = f"The run is saved at {saver.saved.progress.steps:,} steps. Go on with: {how}"
+    logging.getLogger("surefoot").warning(printable(message))

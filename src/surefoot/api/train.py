@@ -1,0 +1,124 @@
+"""`train`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from surefoot.algorithms import PPO, Algorithm
+from surefoot.api.policies import load, wrapping_over
+from surefoot.api.running import Audience, Run, carry_out
+from surefoot.core import settings
+from surefoot.core.errors import SettingError
+from surefoot.core.files import PathLike, as_path
+from surefoot.core.kinds import SWITCH
+from surefoot.core.network import Network
+from surefoot.policy.contents import Contents
+from surefoot.policy.file import Checkpoint
+from surefoot.policy.policy import Policy, contents_of
+from surefoot.rollout.source import EnvLike, is_vector
+from surefoot.training import run_folder
+from surefoot.training.checkpoints import Moment, Origin
+from surefoot.training.config import RunSettings
+from surefoot.training.config_file import config_text
+from surefoot.training.hooks import Hook, checked_hooks
+from surefoot.training.plan import as_network, make_plan
+from surefoot.training.progress import Progress
+
+# A saved critic's unit counts as this many samples of the new run's returns.
+_WEIGHT_OF_OLD_UNIT = 10_000
+
+
+def train(
+    env: EnvLike,
+    algorithm: Algorithm | None = None,
+    *,
+    steps: int | float | str | None = None,
+    seed: int | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    preset: str | None = None,
+    n_envs: int | None = None,
+    workers: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    frame_stack: int | None = None,
+    action_masks: bool | None = None,
+    network: Any = None,
+    start_from: Policy | PathLike | None = None,
+    engine: str | None = None,
+    device: str | None = None,
+    eval_env: EnvLike | None = None,
+    eval_every: int | None = None,
+    eval_episodes: int | None = None,
+    eval_max_steps: int | None = None,
+    norm_obs: bool | None = None,
+    norm_reward: bool | None = None,
+    clip_reward: float | None = None,
+    rescale_actions: bool | None = None,
+    step_timeout: float | str | None = None,
+    worker_restarts: int | None = None,
+    replay: bool | None = None,
+    ray: str | None = None,
+    hooks: Hook | Iterable[Hook] = (),
+    verbose: bool = True,
+) -> Run:
+    """Train a policy on `env`: an id, a factory, an environment or a vector environment.
+
+    `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Modules` or one module as
+    the trunk; without it, the observations decide. `start_from` is a policy or its file, to begin
+    with. The run is saved in `out`, if given. A setting left at None takes the preset's value, or
+    else its default: `surefoot train --help` describes each.
+    """
+    named = settings.belonging_to(RunSettings, locals())
+    given = {name: value for name, value in named.items() if value is not None}
+    user_hooks, overwrite = checked_hooks(hooks), SWITCH.read("overwrite", overwrite)
+    folder = None if out is None else as_path("out", out)
+    if folder and not overwrite:
+        run_folder.check_free(folder)
+    start, path = None, None
+    if start_from is not None:
+        if not isinstance(start_from, Policy):
+            path = as_path("start_from", start_from)
+            start_from = load(path, network=network)
+        start = contents_of(start_from)
+        given, network = _as_in(start, env, given, as_network(network)), start.architecture.network
+    plan = make_plan(
+        env, eval_env, given, PPO() if algorithm is None else algorithm, network, start
+    )
+
+    first = Checkpoint(plan.policy)
+    if start:
+        first = first.adding({"returns": [_WEIGHT_OF_OLD_UNIT, 0.0, start.value_scale**2]}, {})
+    by_id = eval_env if isinstance(eval_env, str) else None
+    needs = ["env_kwargs"] * bool(plan.config.run.env_kwargs and not plan.source.name)
+    needs += ["eval_env"] * (eval_env is not None and (by_id is None or ":" in by_id))
+    origin = Origin(config_text(plan.config, plan.source.name, path), needs, by_id)
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            if folder:
+                stack.enter_context(run_folder.locked(folder))
+                (run_folder.clear if overwrite else run_folder.check_free)(folder)
+
+        audience = Audience(folder, user_hooks, verbose)
+        return carry_out(plan, Moment(first, Progress(), {}, origin), audience, ray, claim)
+
+
+def _as_in(start: Contents, env: EnvLike, given: dict[str, Any], asked: Network) -> dict[str, Any]:
+    """The settings, with those that a trained policy decides. Others for them are refused."""
+    network = start.architecture.network
+    fixed = {"rescale_actions": start.actions.rescale}
+    if start.observations.continuous.any():
+        fixed["norm_obs"] = start.normaliser is not None
+    own = fixed | {"network": network._name} | network._storable()
+    wanted = settings.given(RunSettings(**given)) | settings.given(asked)
+    wanted |= {} if type(asked) is Network else {"network": asked._name}
+    for name in (name for name in own if wanted.get(name, own[name]) != own[name]):
+        raise SettingError(
+            f"The policy to start from has {name}={own[name]}, which cannot change to "
+            f"{wanted[name]}. Remove that setting."
+        )
+    if is_vector(env):
+        return given | fixed
+    wrapping = wrapping_over(start.wrapping, given.get("wrappers"), given.get("frame_stack"))
+    return given | fixed | wrapping._asdict()

@@ -1,0 +1,100 @@
+"""Bringing an environment back to where it was, by repeating its episode.
+
+That needs no pickle, which would silently lose a MuJoCo environment's state, and no code for any
+one environment. A digest of what the episode showed tells whether it worked.
+"""
+
+import zlib
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.spaces import Observations
+from surefoot.policy.actor import Actor
+from surefoot.rollout import pulse
+from surefoot.rollout.masks import mask_reader
+from surefoot.rollout.source import innermost
+
+# A longer episode is not kept, because its actions travel with every rollout.
+MAX_STEPS, MAX_NUMBERS = 30_000, 1_000_000
+
+Digest = tuple[int, ...]
+
+
+class Diary(NamedTuple):
+    """An unfinished episode."""
+
+    seed: int  # of the environment's latest seeded reset
+    generator: dict[str, Any] | None  # its state before this episode's reset, if that had no seed
+    actions: Array | None = None  # as the environment got them; None once they are too many
+    digest: Digest = (0, 0, 0)  # of the observations before each action, and of the rewards
+
+    def extended(self, seen: Observations, actions: Array, rewards: Array) -> "Diary":
+        """With more steps."""
+        if self.actions is None:
+            return self
+        joined = np.concatenate([self.actions, actions])
+        kept = len(joined) <= MAX_STEPS and joined.size <= MAX_NUMBERS
+        return self._replace(
+            actions=joined if kept else None, digest=digested(self.digest, seen, rewards)
+        )
+
+
+class Bookmark(NamedTuple):
+    """Where a slot is, between two rollouts."""
+
+    rng: dict[str, Any]  # the state of its own random stream
+    steps: int = 0
+    under_way: bool = False  # if not, its next rollout starts from a seeded reset
+    episode: Diary | None = None  # with the present observation in its digest
+    episode_return: float = 0.0
+
+    def without_episode(self) -> "Bookmark":
+        """The same, for an environment that must not be replayed."""
+        return self._replace(episode=None)
+
+    def diverted(self) -> "Bookmark":
+        """A start that does not lead into the same crash again."""
+        stream = np.random.PCG64()
+        stream.state = self.rng  # type: ignore[assignment]
+        return Bookmark(dict(stream.jumped().state), self.steps)
+
+
+def generator_state(env: Any) -> dict[str, Any]:
+    """The state of an environment's `np_random`, or nothing if it has no such generator."""
+    with suppress(AttributeError):
+        return dict(innermost(env).np_random.bit_generator.state)
+    return {}
+
+
+def digested(digest: Digest, seen: Observations, rewards: Array) -> Digest:
+    """A digest with more rows. It does not matter how the rows are cut into calls."""
+    parts = seen.numbers, seen.pixels, rewards
+    return tuple(map(zlib.crc32, (part.ravel().data for part in parts), digest))
+
+
+def replay(env: Any, actor: Actor, episode: Diary) -> tuple[Diary, Observations] | None:
+    """Repeat an episode. If it went as before, returns its diary and its last observation."""
+    if episode.actions is None:
+        return None
+    row, reward, digest = actor.empty(1), np.empty(1), Diary(0, None).digest
+    write, action_at = actor.observations.writer(row), actor.actions.reader(episode.actions)
+    observation, info = env.reset(seed=episode.seed)  # Some settle things at their first reset.
+    if episode.generator is not None:
+        if episode.generator:
+            innermost(env).np_random.bit_generator.state = episode.generator
+        observation, info = env.reset()
+    write(0, observation)
+    for t in range(len(episode.actions)):
+        observation, reward[0], terminated, truncated, info = env.step(action_at(t))
+        pulse.steps += 1
+        if terminated or truncated:
+            return None
+        digest = digested(digest, row, reward)
+        write(0, observation)
+    if read_mask := mask_reader(env, actor.actions):
+        row.masks[0] = read_mask(info)
+    same = digested(digest, row, reward[:0]) == episode.digest
+    return (episode._replace(digest=digest), row) if same else None

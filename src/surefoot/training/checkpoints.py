@@ -1,0 +1,137 @@
+"""All that a run needs to go on, as part of a policy file, and the hook that saves it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core.errors import FileError
+from surefoot.core.files import write_atomically
+from surefoot.core.network import Network
+from surefoot.policy.container import blaming
+from surefoot.policy.contents import Contents
+from surefoot.policy.file import Checkpoint, read_checkpoint, write_checkpoint
+from surefoot.policy.policy import contents_of
+from surefoot.rollout.replay import Bookmark, Diary
+from surefoot.rollout.workers import Bookmarks, Workers
+from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
+from surefoot.training.learner import Learner
+from surefoot.training.progress import Progress
+from surefoot.training.run_folder import BEST, CONFIG, LAST
+
+SECONDS_BETWEEN_SAVES = 5.0
+LEAST_TRAINING_PER_SAVE = 100  # A network that is slow to save is saved less often.
+
+
+class Origin(NamedTuple):
+    """How a run was set up."""
+
+    config: str  # the text of config.toml
+    needs: list[str]  # the arguments of `train` that no file can hold
+    eval_env: str | None  # if that was an id
+
+
+class Moment(NamedTuple):
+    """A run between two updates."""
+
+    learner: Checkpoint
+    progress: Progress
+    bookmarks: Bookmarks
+    origin: Origin
+
+
+def write_moment(path: Path, moment: Moment) -> None:
+    """Write a checkpoint that can be resumed."""
+    slots, actions = {}, [np.zeros((0, moment.learner.contents.architecture.action_size))]
+    for slot, mark in moment.bookmarks.items():
+        episode = None
+        if mark.episode and mark.episode.actions is not None:
+            actions.append(mark.episode.actions)
+            episode = mark.episode._asdict() | {"actions": len(mark.episode.actions)}
+        slots[slot] = mark._asdict() | {"episode": episode}
+    header = {
+        **moment.progress._asdict(),
+        "origin": moment.origin._asdict(),
+        "slots": json.loads(json.dumps(slots, default=lambda array: array.tolist())),
+    }
+    header["recent_returns"] = header.pop("returns")
+    write_checkpoint(path, moment.learner.adding(header, {"actions": np.concatenate(actions)}))
+
+
+def read_moment(folder: Path, network: Network | None) -> Moment:
+    """A run folder's checkpoint. `network` has any modules that it needs."""
+    learner = read_checkpoint(folder / LAST, network)
+    if learner.training is None or "origin" not in learner.training.header:
+        raise FileError(
+            f"{folder / LAST} holds a policy but no run. Start a new run from it with --start-from."
+        )
+    header, tensors = learner.training
+    with blaming(folder / LAST):
+        named = header | {"returns": header["recent_returns"]}
+        progress = Progress(*(named[name] for name in Progress._fields))
+        bookmarks, actions = {}, tensors["actions"]
+        for slot, mark in header["slots"].items():
+            if episode := mark["episode"]:
+                own, actions = np.split(actions, [episode["actions"]])
+                episode = Diary(**episode | {"actions": own, "digest": tuple(episode["digest"])})
+            bookmarks[int(slot)] = Bookmark(**mark | {"episode": episode})
+        return Moment(learner, progress, bookmarks, Origin(**header["origin"]))
+
+
+def read_best(folder: Path, network: Network | None) -> tuple[Contents, float] | None:
+    """The kept policy and its score. It may be from just after the latest checkpoint."""
+    if not (folder / BEST).exists():
+        return None
+    contents, training = read_checkpoint(folder / BEST, network)
+    with blaming(folder / BEST):
+        scores: Any = training
+        return contents, float(scores.header["eval_mean"])
+
+
+class Saver(Hook):
+    """Keeps the best policy and a recent checkpoint. `before_saving` secures the metrics."""
+
+    def __init__(
+        self,
+        folder: Path,
+        start: Moment,
+        learner: Learner,
+        workers: Workers,
+        before_saving: Callable[[], None],
+    ) -> None:
+        self._folder, self._learner, self._workers = folder, learner, workers
+        self._latest, self._before_saving, self._due_at = start, before_saving, 0.0
+        self.saved: Moment | None = None
+
+    def begin(self) -> None:
+        """Write the checkpoint before all else, so the folder opens as soon as it has a file."""
+        self._save()
+        write_atomically(self._folder / CONFIG, self._latest.origin.config.encode())
+
+    def on_evaluation(self, event: EvaluationEvent) -> None:
+        self._due_at = 0.0
+        if event.is_best:
+            score = {"steps": event.steps, "eval_mean": event.best_mean}
+            best = Checkpoint(contents_of(event.policy)).adding(score, {})
+            write_checkpoint(self._folder / BEST, best)
+
+    def _on_round(self, event: RoundEvent) -> None:
+        now = self._learner.checkpoint(), event.progress, self._workers.bookmarks()
+        self._latest = Moment(*now, self._latest.origin)
+        if perf_counter() >= self._due_at:
+            self._save()
+
+    def on_end(self, event: EndEvent) -> None:
+        if self.saved is not self._latest:
+            self._save()
+
+    def _save(self) -> None:
+        began = perf_counter()
+        if self.saved:
+            self._before_saving()
+        write_moment(self._folder / LAST, self._latest)
+        self.saved, ended = self._latest, perf_counter()
+        self._due_at = ended + max(SECONDS_BETWEEN_SAVES, LEAST_TRAINING_PER_SAVE * (ended - began))
