@@ -24,6 +24,7 @@ benchmark: .venv/has-test
 	$(BIN)/python benchmarks/switch.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/resume.py
+	$(BIN)/python benchmarks/cluster.py
 
 returns: .venv/has-test
 	$(BIN)/python benchmarks/returns.py $(FLAGS)

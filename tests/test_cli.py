@@ -108,6 +108,8 @@ def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path)
         ("bound FrozenLake-v1 --out plot.txt", "", "must end in one of .png"),
         ("resume missing", "", "no run to resume"),
         ("import c.toml", "gamma = 1", "not a Stable-Baselines3 model"),
+        ("plot .", "", "no metrics.csv"),
+        ("plot . --out a.jpeg", "", "must end in one of .png"),
         ("eval missing", "", "missing does not exist"),
         ("eval .", "", "holds no best.safetensors"),
         ("eval c.toml", "gamma = 1", "not a policy file"),

@@ -58,3 +58,9 @@ def test_an_example_learns_its_task(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     score = runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")["score"]
     assert score.mean > {"own_environment": -6, "own_network": 300}[name]
+
+
+def test_the_optuna_example_prunes_and_finds_a_working_rate():
+    study = runpy.run_path(ROOT / "examples/tune_with_optuna.py")["study"]
+    assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
+    assert study.best_value > 100

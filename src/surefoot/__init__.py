@@ -3,25 +3,30 @@
 The public interface is the names in `__all__`, here and in `surefoot.theory`.
 """
 
-from surefoot import theory
-from surefoot.algorithms import PPO, TRPO, PolicyGradient
-from surefoot.api.policies import evaluate, load
-from surefoot.api.resume import resume
-from surefoot.api.running import Run
-from surefoot.api.train import train
-from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
-from surefoot.core.network import CNN, MLP, Modules
-from surefoot.maths.schedules import Schedule
-from surefoot.policy.policy import Policy
-from surefoot.training.evaluation import Evaluation
-from surefoot.training.hooks import (
-    EndEvent,
-    EvaluationEvent,
-    Hook,
-    RolloutEvent,
-    StartEvent,
-    UpdateEvent,
-)
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from surefoot import theory
+    from surefoot.algorithms import PPO, TRPO, PolicyGradient
+    from surefoot.api.policies import evaluate, load
+    from surefoot.api.resume import resume
+    from surefoot.api.running import Run
+    from surefoot.api.showing import export, video
+    from surefoot.api.train import train
+    from surefoot.core.errors import EnvError, FileError, SettingError, SurefootError
+    from surefoot.core.network import CNN, MLP, Modules
+    from surefoot.maths.schedules import Schedule
+    from surefoot.policy.policy import Policy
+    from surefoot.training.evaluation import Evaluation
+    from surefoot.training.hooks import (
+        EndEvent,
+        EvaluationEvent,
+        Hook,
+        RolloutEvent,
+        StartEvent,
+        UpdateEvent,
+    )
 
 __version__ = "0.1.0"
 
@@ -47,8 +52,39 @@ __all__ = [
     "SurefootError",
     "UpdateEvent",
     "evaluate",
+    "export",
     "load",
     "resume",
     "theory",
     "train",
+    "video",
 ]
+
+# Each name is imported when it is first used, so that `surefoot --help` and workers start quickly.
+_HOMES = {
+    "algorithms": "PPO TRPO PolicyGradient",
+    "api.policies": "evaluate load",
+    "api.showing": "export video",
+    "api.resume": "resume",
+    "api.running": "Run",
+    "api.train": "train",
+    "core.errors": "EnvError FileError SettingError SurefootError",
+    "core.network": "CNN MLP Modules",
+    "maths.schedules": "Schedule",
+    "policy.policy": "Policy",
+    "training.evaluation": "Evaluation",
+    "training.hooks": "EndEvent EvaluationEvent Hook RolloutEvent StartEvent UpdateEvent",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "theory":
+            return importlib.import_module("surefoot.theory")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"surefoot.{home}"), name)
+        raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

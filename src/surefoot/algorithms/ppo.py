@@ -50,7 +50,7 @@ class PPO(FirstOrder):
     _name = "ppo"
     _report = PPOReport
 
-    gae_lambda: float = inherited(FirstOrder, "gae_lambda", default=0.9)
+    gamma: float = inherited(FirstOrder, "gamma", default=0.995)
     learning_rate: float | Schedule = inherited(FirstOrder, "learning_rate", default=Schedule(5e-4))
     objective: str = setting(
         default="clipped",

@@ -59,12 +59,18 @@ def evaluate(
         return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
 
 
+def checked_policy(policy: object) -> Policy:
+    """A `policy` argument."""
+    if not isinstance(policy, Policy):
+        raise SettingError(f"policy must be a Policy, such as surefoot.load(path), not {policy!r}.")
+    return policy
+
+
 def source_for(
     policy: Policy, env: EnvLike | None, env_kwargs: Any, wrappers: Any, frame_stack: Any = None
 ) -> Source:
     """The environment to play a policy in: what was given, over what the policy records."""
-    if not isinstance(policy, Policy):
-        raise SettingError(f"policy must be a Policy, such as surefoot.load(path), not {policy!r}.")
+    checked_policy(policy)
     kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
     env = recorded_id(policy.env_id, "policy") if env is None else env
     if isinstance(env, str) and env == policy.env_id:

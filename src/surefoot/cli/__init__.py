@@ -6,18 +6,26 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from surefoot.cli.bound import bound
-from surefoot.cli.evaluate import evaluate
-from surefoot.cli.import_model import import_model
-from surefoot.cli.resume import resume
-from surefoot.cli.train import train
+from surefoot import __version__
 from surefoot.core.errors import SurefootError
 from surefoot.report.text import printable
+
+# Each command's module and function, which is imported only when it is called for.
+_COMMANDS = {
+    "train": ("train", "Train a policy and save it in a run folder."),
+    "resume": ("resume", "Go on with a run from its latest checkpoint, or extend a finished one."),
+    "eval": ("evaluate", "Score a saved policy."),
+    "plot": ("plot", "Draw learning curves and a diagnostics sheet."),
+    "video": ("video", "Film a saved policy."),
+    "compare": ("compare", "Run a grid of algorithms or settings over several seeds."),
+    "export": ("export", "Write a policy as one ONNX graph."),
+    "import": ("import_model", "Convert a Stable-Baselines3 model into a policy file."),
+    "bound": ("bound", "Compute TRPO's bound exactly on a finite MDP."),
+}
 
 
 def run() -> NoReturn:
@@ -37,17 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app = App(
         name="surefoot",
         help="Train and evaluate reinforcement-learning policies on Gymnasium environments.",
-        version=lambda: version("surefoot"),
+        version=__version__,
         help_format="plaintext",
         default_parameter=Parameter(negative=()),
         result_action="return_none",
         suppress_keyboard_interrupt=False,
     )
-    app.command(train)
-    app.command(resume)
-    app.command(evaluate, name="eval")
-    app.command(import_model, name="import")
-    app.command(bound)
+    for place, (name, (function, summary)) in enumerate(_COMMANDS.items()):
+        called: Any = {} if name in (arguments or sys.argv[1:])[:1] else {"help": summary}
+        app.command(f"surefoot.cli.{function}:{function}", name=name, sort_key=place, **called)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from surefoot.api import policies as api
-from surefoot.cli.options import Count, Id, Json, Text
+from surefoot.cli.options import Count, Id, Json, Switch, Text
+from surefoot.core.errors import SettingError
+from surefoot.core.kinds import KEYWORDS
+from surefoot.report.screens import has_screen
 from surefoot.report.text import episode_table
 
 
@@ -23,6 +26,7 @@ def evaluate(
     max_steps: Count = None,
     engine: Annotated[str, Parameter(metavar="NAME")] = "auto",
     device: Annotated[str, Parameter(metavar="NAME")] = "cpu",
+    render: Switch = False,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
 ) -> None:
     """Play a saved policy's likeliest actions, and print each episode's return and length.
@@ -49,13 +53,18 @@ def evaluate(
         Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
     max_steps
         Cut an episode here. [default: the time limit, or 10,000 if there is none]
+    render
+        Show the episodes in a window.
     as_json
         Print one JSON object: returns, lengths, mean, std, min and max.
     """
+    if render and not has_screen():
+        raise SettingError("--render needs a screen, and there is none. Use surefoot video.")
+    kwargs = KEYWORDS.read("env_kwargs", env_kwargs or {})
     text: dict[str, Any] = {
         "episodes": episodes,
         "seed": seed,
-        "env_kwargs": env_kwargs,
+        "env_kwargs": kwargs | ({"render_mode": "human"} if render else {}),
         "wrappers": wrappers,
         "frame_stack": frame_stack,
         "max_steps": max_steps,

@@ -86,6 +86,17 @@ def make_engine(
     return TorchEngine(architecture, parameters, buffers, device or "cpu")
 
 
+def actor_in_onnx(
+    architecture: Architecture, parameters: Array, buffers: Mapping[str, Array], opset: int
+) -> bytes:
+    """A PyTorch network's actor as a serialised ONNX model."""
+    require("onnxscript", extra="torch", purpose="Exporting a PyTorch network")
+    from surefoot.engines.torch.export import actor_bytes
+    from surefoot.engines.torch.model import Model
+
+    return actor_bytes(Model(architecture, parameters, buffers, "cpu"), opset)
+
+
 def one_torch_thread() -> AbstractContextManager[None]:
     """Within this, PyTorch's results do not depend on the number of cores."""
     from surefoot.engines.torch.devices import one_thread

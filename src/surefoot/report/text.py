@@ -2,8 +2,10 @@
 
 import math
 import re
+from typing import TYPE_CHECKING
 
-from surefoot.training.evaluation import Evaluation
+if TYPE_CHECKING:  # `surefoot --help` imports this file, and must not wait for NumPy.
+    from surefoot.training.evaluation import Evaluation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -27,12 +29,12 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
-def mean_and_std(evaluation: Evaluation) -> str:
+def mean_and_std(evaluation: "Evaluation") -> str:
     """Such as 1,267.0 ± 35.2."""
     return f"{number(evaluation.mean)} ± {number(evaluation.std)}"
 
 
-def episode_table(evaluation: Evaluation) -> str:
+def episode_table(evaluation: "Evaluation") -> str:
     """Each episode's return and length, then mean ± std, highest and lowest."""
     rows = zip(evaluation.returns, evaluation.lengths, strict=True)
     return "\n".join(

@@ -11,7 +11,8 @@ import cloudpickle
 from surefoot.core.architecture import DenseArchitecture
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.policy.contents import Contents
-from surefoot.rollout.pool import Patience, Pool
+from surefoot.rollout import cluster
+from surefoot.rollout.pool import Launch, Patience, Pool
 from surefoot.rollout.processes import Process, usable_cores
 from surefoot.rollout.servant import pack_sources
 from surefoot.rollout.source import EnvLike, Source
@@ -79,22 +80,43 @@ def start_crew(
             f"A network on {device} acts for all environments at once, in this process. Remove "
             "workers, worker_restarts and ray. To step them in parallel, give an AsyncVectorEnv."
         )
-    count = min(run.workers or usable_cores(), run.n_envs) if on_cpu else 1
     evaluate_here = eval_source is not None and eval_source.is_instance
-    sent = (source, None if evaluate_here else eval_source)
-    packed = _packed(*sent, contents, run) if count > 1 or run.worker_restarts else None
-    if packed is None:
-        local = LocalWorker(source, seeds, eval_source, None if on_cpu else device)
-        return Crew(stack.enter_context(closing(local)), local, 1)
-    patience = Patience(run.step_timeout, run.worker_restarts or 0, run.replay)
-    processes = stack.enter_context(closing(Pool(count, seeds, partial(Process, packed), patience)))
+    sent = (source, None if evaluate_here else eval_source, contents)
+    launch: Launch
+    if ray is not None:
+        if source.is_instance:
+            raise SettingError("A ready environment cannot go to Ray. Give an id or a factory.")
+        packed, module = _packed(*sent, required=True), stack.enter_context(cluster.connected(ray))
+        assert packed is not None
+        count = _actors(run, cluster.cores_of(module))
+        launch, restarts = cluster.Launcher(module, packed, count), cluster.RESTARTS
+    else:
+        count = min(run.workers or usable_cores(), run.n_envs) if on_cpu else 1
+        required = bool(run.workers or run.worker_restarts)
+        packed = _packed(*sent, required=required) if count > 1 or run.worker_restarts else None
+        if packed is None:
+            local = LocalWorker(source, seeds, eval_source, None if on_cpu else device)
+            return Crew(stack.enter_context(closing(local)), local, 1)
+        launch, restarts = partial(Process, packed), 0
+    restarts = restarts if run.worker_restarts is None else run.worker_restarts
+    patience = Patience(run.step_timeout, restarts, run.replay)
+    processes = stack.enter_context(closing(Pool(count, seeds, launch, patience)))
     if evaluate_here:
         return Crew(processes, LocalWorker(source, {}, eval_source), count)
     return Crew(processes, processes, count)
 
 
+def _actors(run: RunSettings, cores: int) -> int:
+    if (count := min(run.workers or cores or 1, run.n_envs)) > cores:
+        raise SettingError(
+            f"{count} workers need as many CPUs, and the Ray cluster has {cores}. Lower workers, "
+            "or add a node."
+        )
+    return count
+
+
 def _packed(
-    source: Source, eval_source: Source | None, contents: Contents, run: RunSettings
+    source: Source, eval_source: Source | None, contents: Contents, *, required: bool
 ) -> bytes | None:
     what = "network"
     try:
@@ -103,7 +125,7 @@ def _packed(
         return pack_sources(source, eval_source)
     except Exception as error:
         problem = f"The {what} cannot be sent to worker processes ({error})."
-        if run.workers or run.worker_restarts:
+        if required:
             raise EnvError(f"{problem} Create that object inside it, or set workers=1.") from error
         warnings.warn(f"{problem} Training runs in this process instead.", stacklevel=4)
         return None

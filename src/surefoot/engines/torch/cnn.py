@@ -33,7 +33,7 @@ class Convolutions(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         x = (image.movedim(-1, -3) if self.channels_last else image).reshape(
-            len(image), -1, *self.sides
+            image.shape[0], -1, *self.sides
         )
         x = x.contiguous(memory_format=torch.channels_last)  # faster on a CPU
         for layer in self.layers:

@@ -94,7 +94,7 @@ def tensors_in(nested: Any) -> Iterator[Tensor]:
 
 def flattened(nested: Any) -> Tensor:
     """One row for each sample."""
-    parts = [x if x.ndim == 2 else x.reshape(len(x), -1) for x in tensors_in(nested)]
+    parts = [x if x.ndim == 2 else x.reshape(x.shape[0], -1) for x in tensors_in(nested)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -104,6 +104,6 @@ def structured(layout: ObservationLayout, numbers: Tensor, pixels: Tensor) -> An
     def parts() -> Iterator[Tensor]:
         for leaf, in_pixels, _, inputs in layout.parts:
             x = pixels[:, inputs] / 255 if in_pixels else numbers[:, inputs]
-            yield x if leaf.one_hot else x.reshape(len(x), *leaf.shape)
+            yield x if leaf.one_hot else x.reshape(x.shape[0], *leaf.shape)
 
     return nest(layout.space, parts())

@@ -1,0 +1,60 @@
+"""Walker2d on a two-node Ray cluster against local workers, and the size of their messages."""
+
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from machine import SUREFOOT, describe, seconds
+from two_nodes import ADDRESS, ISOLATED, Cluster
+
+import surefoot as sf
+from surefoot.policy.policy import contents_of
+from surefoot.rollout.child import encoded
+from surefoot.rollout.source import Source
+from surefoot.rollout.workers import LocalWorker
+from surefoot.training.metrics_log import read_metrics
+from surefoot.training.seeds import Streams
+
+JOB = "train Walker2d-v5 --steps 204800 --workers 2 --eval-every 0 --quiet"
+
+
+def messages(folder: Path) -> str:
+    """One round of a finished run, as if one worker had all 8 environments."""
+    policy = contents_of(sf.load(folder))
+    worker = LocalWorker(Source("Walker2d-v5", {}), Streams(0).slots(8), None)
+    for _ in range(10):
+        reply = worker.collect_and_mark(policy, dict.fromkeys(range(8), 256), None)
+    rows = read_metrics(folder / "metrics.csv")
+    rollout, update = (
+        statistics.median(row[f"{phase}_seconds"] for row in rows)
+        for phase in ("rollout", "update")
+    )
+    return (
+        f"Policy: {len(encoded(policy)) / 1e3:.0f} kB for each worker. Replies: "
+        f"{len(encoded(reply)) / 1e3:.0f} kB in all. Rollout: {1e3 * rollout:.0f} ms on 2 workers. "
+        f"Update: {1e3 * update:.0f} ms."
+    )
+
+
+def main() -> None:
+    print(describe("gymnasium", "mujoco", "ray"))
+    print("| Seed | Local | Ray | Ratio | Weights |\n|---|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        Cluster(folder := Path(name))
+        seconds([*SUREFOOT, *JOB.split(), "--out", folder / "warm"])
+        for seed in range(3):
+            here, there = (folder / f"{place}-{seed}" for place in ("local", "ray"))
+            command = [*SUREFOOT, *JOB.split(), "--seed", seed, "--out"]
+            local, ray = seconds([*command, here]), seconds([*command, there, "--ray", ADDRESS])
+            same = len({(run / "last.safetensors").read_bytes() for run in (here, there)}) == 1
+            cells = f"{local:.1f} s | {ray:.1f} s | {ray / local:.2f}"
+            print(f"| {seed} | {cells} | {'identical' if same else 'DIFFERENT'} |", flush=True)
+        print(messages(here))
+
+
+if __name__ == "__main__":
+    if os.getpid() != 1:
+        os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv])
+    main()

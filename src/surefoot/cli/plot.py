@@ -1,0 +1,31 @@
+"""`surefoot plot`."""
+
+from surefoot.cli.options import File
+from surefoot.core.errors import SettingError
+from surefoot.core.files import as_path, output_path
+from surefoot.report.records import find_records, grouped
+from surefoot.report.text import printable
+
+
+def plot(*folders: str, out: File = "curves.png") -> None:
+    """Draw learning curves and a diagnostics sheet, also while the runs are going.
+
+    Runs that differ only in their seed become one line, with a 95% confidence band.
+
+    Parameters
+    ----------
+    folders
+        Run folders, or folders that hold some.
+    out
+        A .png, .svg or .pdf for the curves. The sheet gets that name with -diagnostics added.
+    """
+    from surefoot.report import plots
+
+    curves = output_path(out, *plots.FORMATS)
+    if not folders:
+        raise SettingError("Name one or more run folders, as in: surefoot plot runs")
+    groups = grouped(find_records([as_path("A folder", folder) for folder in folders]))
+    sheet = curves.with_stem(f"{curves.stem}-diagnostics")
+    plots.draw_curves(groups, curves)
+    plots.draw_diagnostics(groups, sheet)
+    print(printable(f"Drew {curves} and {sheet}"))

@@ -1,0 +1,1 @@
+"""A grid of runs, carried out in parallel and summed up."""

@@ -1,0 +1,98 @@
+"""One run of a comparison, in a process of its own so that a crash ends no other."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from surefoot.compare.grid import Job
+from surefoot.core.errors import SurefootError
+from surefoot.core.files import write_atomically
+from surefoot.rollout.processes import ONE_THREAD
+from surefoot.training.run_folder import LAST
+from surefoot.training.table import arguments_in
+
+SCORE = "score.json"
+FIRST_SCORING_SEED = 1_000
+
+_BOOTSTRAP = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from surefoot.compare.job import main
+main(*pickle.load(sys.stdin.buffer))
+"""
+
+
+class Failed(Exception):
+    """A run's last words."""
+
+
+@contextmanager
+def started(job: Job, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """The job's process. It saves and ends when its input closes, also if this process dies."""
+    command, variables = [sys.executable, "-P", "-c", _BOOTSTRAP], ONE_THREAD | dict(os.environ)
+    with tempfile.TemporaryFile() as output:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        with subprocess.Popen(command, env=variables, **pipes) as process:
+            assert process.stdin is not None
+            with suppress(OSError):
+                process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((job, folder)))
+                process.stdin.flush()
+            yield process
+        if process.returncode:
+            output.seek(max(0, output.seek(0, os.SEEK_END) - 4_000))
+            text = output.read().decode(errors="replace").strip()
+            raise Failed(f"{text}\nThe process ended with exit code {process.returncode}.".strip())
+
+
+def has_ended(process: subprocess.Popen[bytes], within: float) -> bool:
+    """Wait a while for a process."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(within)
+    return process.returncode is not None
+
+
+def run_here(job: Job, folder: Path, stop: threading.Event) -> None:
+    """Carry out a job on this machine, unless `stop` is set first."""
+    with started(job, folder) as process:
+        while not (stop.is_set() or has_ended(process, within=0.1)):
+            pass
+
+
+def main(job: Job, folder: Path) -> None:
+    """Train or resume, then score the final policy on episodes that the run has not seen."""
+    import surefoot as sf
+
+    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
+    algorithm, network, given = arguments_in(job.table)
+    try:
+        if (folder / LAST).exists():
+            again: Any = {name: given.get(name) for name in ("wrappers", "workers", "device")}
+            run = sf.resume(folder, env=job.env, verbose=False, **again)
+        else:
+            given |= {"network": network, "start_from": job.table.get("start_from")}
+            run = sf.train(job.env, algorithm, out=folder, verbose=False, **given)
+        score = sf.evaluate(
+            run.policy,
+            job.env,
+            episodes=job.episodes,
+            seed=FIRST_SCORING_SEED,
+            wrappers=run.settings["wrappers"],
+            max_steps=run.settings["eval_max_steps"],
+        )
+        write_atomically(folder / SCORE, json.dumps({"mean": score.mean, **vars(score)}).encode())
+    except SurefootError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _stop_when_input_closes() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    signal.raise_signal(signal.SIGTERM)

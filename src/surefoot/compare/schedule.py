@@ -1,0 +1,78 @@
+"""Carrying out the runs that are not finished."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from surefoot.compare.grid import Job
+from surefoot.compare.job import SCORE, Failed
+from surefoot.core.errors import FileError, SettingError
+from surefoot.core.files import write_atomically, writing
+from surefoot.report.text import number
+from surefoot.training.run_folder import LAST
+
+IDENTITY, ERROR = "job.json", "error.txt"
+
+Runner = Callable[[Job, Path, threading.Event], None]
+
+
+def score_of(job: Job, out: Path) -> float | None:
+    """A finished run's score."""
+    stored = _read_json(job.folder(out) / SCORE)
+    return None if stored is None else float(stored["mean"])
+
+
+def check_same(jobs: Sequence[Job], out: Path) -> None:
+    """Refuse to mix in runs that had other settings."""
+    for job in jobs:
+        folder, wanted = job.folder(out), job.identity()
+        if (folder / LAST).exists() or (folder / SCORE).exists():
+            stored = _read_json(folder / IDENTITY) or {}
+            for name in (name for name in wanted | stored if wanted.get(name) != stored.get(name)):
+                raise SettingError(
+                    f"{folder} holds a run whose {name} is {stored.get(name, 'not given')}, and "
+                    f"now it is {wanted.get(name, 'not given')}. Choose another --out."
+                )
+
+
+def run_all(
+    jobs: Sequence[Job], out: Path, runner: Runner, at_once: int, say: Callable[[str], None]
+) -> None:
+    """Run these jobs. One that fails leaves its message in its folder."""
+    stop = threading.Event()
+
+    def attempt(job: Job) -> str:
+        folder = job.folder(out)
+        write_atomically(folder / IDENTITY, json.dumps(job.identity()).encode())
+        with writing(folder):
+            (folder / ERROR).unlink(missing_ok=True)
+        try:
+            runner(job, folder, stop)
+        except Failed as failure:
+            if not stop.is_set():
+                write_atomically(folder / ERROR, f"{failure}\n".encode())
+            lines = str(failure).splitlines()
+            cause = next((line for line in lines if line.startswith("Error: ")), lines[-1])
+            return f"FAILED. {cause} (see {folder / ERROR})"
+        return number(score_of(job, out) or 0.0)
+
+    threads = ThreadPoolExecutor(at_once)
+    try:
+        futures = {threads.submit(attempt, job): job for job in jobs}
+        for count, future in enumerate(as_completed(futures), 1):
+            job = futures[future]
+            say(f"[{count}/{len(jobs)}] {job.env}, {job.label}, seed {job.seed}: {future.result()}")
+    finally:
+        stop.set()
+        threads.shutdown(cancel_futures=True)
+
+
+def _read_json(path: Path) -> dict[str, str] | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError) as error:
+        raise FileError(f"Cannot read {path} ({error}). Remove it, or restore it.") from error

@@ -1,0 +1,137 @@
+"""Learning curves and the diagnostics sheet."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from surefoot.core.files import write_atomically
+from surefoot.maths.intervals import bootstrap_interval
+from surefoot.report.records import Groups, Record
+from surefoot.report.text import printable
+
+FORMATS = (".png", ".svg", ".pdf")
+
+_POINTS = 400
+_RETURNS = {"mean_return": "training return, last 100 episodes", "eval_mean": "evaluation return"}
+_DIAGNOSTICS = (
+    *("mean_length", "entropy", "kl", "clip_fraction", "explained_variance", "value_loss"),
+    *("policy_loss", "grad_norm", "learning_rate", "kl_coef", "actual_improvement", "backtracks"),
+    *("cg_residual", "skipped_steps", "rollout_seconds", "update_seconds"),
+)
+_SHOWN_UNLESS_ZERO = ("kl_coef", "skipped_steps")
+_LOGARITHMIC = ("value_loss", "kl_coef", "cg_residual", "rollout_seconds", "update_seconds")
+_STYLE: Any = {"svg.fonttype": "none", "axes.grid": True, "grid.alpha": 0.3}
+
+
+def draw_curves(groups: Groups, path: Path) -> None:
+    """A panel for each environment's training return, and one for its evaluations if it has any."""
+    panels = [
+        (f"{env}: {title}", column, by_label)
+        for env, by_label in groups.items()
+        for column, title in _RETURNS.items()
+        if column == "mean_return" or _has(by_label, column)
+    ]
+    _draw(panels, path, across=2, size=(6.0, 3.8))
+
+
+def draw_diagnostics(groups: Groups, path: Path) -> None:
+    """A panel for each metric that tells how the updates went."""
+    several = len(groups) > 1
+    by_label = {
+        f"{env} {label}" if several else label: records
+        for env, own in groups.items()
+        for label, records in own.items()
+    }
+    panels = [(name, name, by_label) for name in _DIAGNOSTICS if _has(by_label, name)]
+    _draw(panels, path, across=4, size=(3.8, 2.7))
+
+
+def _has(by_label: dict[str, list[Record]], column: str) -> bool:
+    values = (one.series(column)[1] for records in by_label.values() for one in records)
+    return any(v.any() if column in _SHOWN_UNLESS_ZERO else len(v) for v in values)
+
+
+def _draw(
+    panels: Sequence[tuple[str, str, dict[str, list[Record]]]],
+    path: Path,
+    across: int,
+    size: tuple[float, float],
+) -> None:
+    counts: dict[str, set[int]] = {}
+    for label, records in (item for *_, by_label in panels for item in by_label.items()):
+        counts.setdefault(label, set()).add(len(records))
+    dashes = ("-", "--", ":", "-.")
+    styles: dict[str, Any] = {
+        label: {"color": f"C{i % 10}", "linestyle": dashes[i // 10 % 4]}
+        for i, label in enumerate(counts)
+    }
+    across = max(1, min(across, len(panels)))
+    down, legend_columns = math.ceil(len(panels) / across), min(across, 3)
+    height = size[1] * down + 0.5 + 0.25 * math.ceil(len(counts) / legend_columns)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # An SVG keeps such text whole.
+        figure = Figure(figsize=(size[0] * across, height), layout="constrained")
+        for index, (title, column, by_label) in enumerate(panels, 1):
+            axes = figure.add_subplot(down, across, index, xlabel="steps")
+            axes.set_title(_text(title), fontsize=11, parse_math=False)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            for label, records in by_label.items():
+                _draw_group(axes, records, column, styles[label])
+            if not axes.lines:
+                axes.text(0.5, 0.5, "no value yet", ha="center", transform=axes.transAxes)
+            elif column in _LOGARITHMIC and axes.dataLim.ymin > 0:
+                axes.set_yscale("log")
+        seeds = {label: "/".join(map(str, sorted(own))) for label, own in counts.items()}
+        labels = [_text(f"{k} ({n} runs)" if n != "1" else k) for k, n in seeds.items()]
+        handles = [Line2D([], [], **style) for style in styles.values()]
+        title = "Mean and its 95% bootstrap interval" if set(seeds.values()) != {"1"} else ""
+        legend = figure.legend(
+            handles,
+            labels,
+            loc="outside lower center",
+            ncols=legend_columns,
+            title=title or None,
+            frameon=False,
+        )
+        for entry in legend.get_texts():
+            entry.set_parse_math(False)
+        figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
+    write_atomically(path, content.getvalue())
+
+
+def _draw_group(axes: Any, records: Sequence[Record], column: str, style: dict[str, Any]) -> None:
+    """The mean and its band where all runs have values, over each run by itself."""
+    series = [_thinned(*own) for one in records if len((own := one.series(column))[0])]
+    if not series:
+        return
+    first, last = max(x[0] for x, _ in series), min(x[-1] for x, _ in series)
+    alone = len(series) == 1 or first > last
+    for x, y in series:
+        look = {} if alone else {"alpha": 0.3, "linewidth": 0.6}
+        axes.plot(x, y, marker="." if len(x) < 3 else "", **style, **look)
+    if not alone:
+        grid = np.linspace(first, last, _POINTS)
+        values = np.array([np.interp(grid, x, y) for x, y in series])
+        axes.plot(grid, values.mean(axis=0), **style)
+        axes.fill_between(grid, *bootstrap_interval(values), color=style["color"], alpha=0.2, lw=0)
+
+
+def _thinned(steps: Any, values: Any) -> tuple[Any, Any]:
+    """At most `_POINTS` points, each the mean of its neighbours."""
+    starts = np.unique(np.linspace(0, len(steps), _POINTS, endpoint=False).astype(int))
+    counts = np.diff(starts, append=len(steps))
+    return np.add.reduceat(steps, starts) / counts, np.add.reduceat(values, starts) / counts
+
+
+def _text(text: str) -> str:
+    return textwrap.fill(printable(text), 60, max_lines=3)

@@ -1,0 +1,46 @@
+"""Finding a way for MuJoCo to draw. A back end that fails can abort its process, so each is tried
+in a process of its own."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from surefoot.core.errors import EnvError
+
+_TRIAL = """
+import mujoco
+model = mujoco.MjModel.from_xml_string("<mujoco/>")
+with mujoco.Renderer(model, 8, 8) as renderer:
+    renderer.update_scene(mujoco.MjData(model))
+    renderer.render()
+"""
+
+
+def has_screen() -> bool:
+    """Whether a window can open."""
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def choose_back_end() -> None:
+    """Set MUJOCO_GL to the first back end that works. One that the user has set is the only one."""
+    if sys.platform != "linux":
+        return
+    chosen = os.environ.get("MUJOCO_GL")
+    candidates = [chosen] if chosen else ["glfw"] * has_screen() + ["egl", "osmesa"]
+    if working := next(filter(_works, candidates), None):
+        os.environ["MUJOCO_GL"] = working
+        return
+    raise EnvError(
+        f"MuJoCo cannot draw with {' or '.join(candidates)}. {'Unset MUJOCO_GL. ' * bool(chosen)}"
+        "Without a screen it needs EGL or OSMesa: on Debian or Ubuntu, apt install libosmesa6."
+    )
+
+
+def _works(name: str) -> bool:
+    command, variables = [sys.executable, "-P", "-c", _TRIAL], os.environ | {"MUJOCO_GL": name}
+    with suppress(subprocess.TimeoutExpired):
+        return not subprocess.run(
+            command, env=variables, capture_output=True, timeout=60
+        ).returncode
+    return False

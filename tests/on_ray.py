@@ -1,0 +1,59 @@
+"""What test_ray.py runs inside its namespace: python on_ray.py FOLDER."""
+
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from envs import Faulty, train, weights
+from two_nodes import ADDRESS, Cluster
+
+import surefoot as sf
+from surefoot.cli import main
+
+folder = Path(sys.argv[1])
+cluster = Cluster(Path(tempfile.mkdtemp(dir=sys.argv[2])))
+os.chdir(folder)
+
+grid = ["compare", "CartPole-v1", "--steps", "3k", "--seeds", "2", "--episodes", "2"]
+assert main([*grid, "--ray", ADDRESS, "--out", "remote"]) == 0
+assert (
+    main(
+        ["train", "CartPole-v1", "--steps", "3k", "--seed", "1", "--out", "local", "--workers", "1"]
+    )
+    == 0
+)
+pair = ["remote/CartPole-v1/ppo/seed-1", "local"]
+np.testing.assert_array_equal(*(weights(sf.load(f"{run}/last.safetensors")) for run in pair))
+
+with pytest.raises(sf.EnvError, match=r"(?s)step 7.*the motor burnt out"):
+    train(lambda: Faulty("raise"), ray=ADDRESS, worker_restarts=0)
+with pytest.raises(sf.SettingError, match="has 2"):
+    train("CartPole-v1", ray=ADDRESS, workers=3)
+
+
+def walker():
+    if ray := sys.modules.get("ray"):
+        (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+    return gym.make("Walker2d-v5")
+
+
+class Saboteur(sf.Hook):
+    def on_update(self, event):
+        if 3000 < event.steps < 4000:
+            assert len(list(folder.glob("node-*"))) == 2
+            cluster.lose_second_node()
+
+
+job = {"algorithm": sf.PPO(n_steps=125), "steps": 7000, "eval_every": 2000, "eval_episodes": 2}
+expected = train("Walker2d-v5", **job)
+with warnings.catch_warnings(record=True, action="always") as caught:
+    run = train(walker, ray=ADDRESS, workers=None, hooks=Saboteur(), **job)
+assert any("lost on the Ray cluster" in str(warning.message) for warning in caught)
+np.testing.assert_array_equal(weights(run.policy), weights(expected.policy))
+np.testing.assert_array_equal(weights(run.best), weights(expected.best))
+print("All held.")

@@ -1,0 +1,117 @@
+"""Plots, films and TensorBoard's events."""
+
+import re
+import subprocess
+import sys
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from envs import Constant, train
+from PIL import Image, ImageSequence
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import surefoot as sf
+from surefoot.cli import main
+from surefoot.report import screens
+from surefoot.report.records import find_records, grouped
+from surefoot.report.tensorboard import EventFile
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_seeds_are_grouped_and_labelled_by_what_differs(tmp_path):
+    arms = [sf.PPO(gamma=0.9), sf.PPO(gamma=0.8), sf.TRPO()]
+    for index, algorithm in enumerate(arms * 2):
+        settings = {"steps": 4500, "seed": index, "eval_every": 2000, "eval_episodes": 1}
+        train("CartPole-v1", algorithm, out=f"runs/{index}", **settings)
+    by_label = grouped(find_records([tmp_path, tmp_path / "runs/0"]))["CartPole-v1"]
+    seeds = {label: [one.settings["seed"] for one in runs] for label, runs in by_label.items()}
+    assert seeds == {"PPO gamma=0.9": [0, 3], "PPO gamma=0.8": [1, 4], "TRPO": [2, 5]}
+
+    assert main(["plot", "runs", "--out", "plots/all.svg"]) == 0
+    curves, sheet = ((tmp_path / f"plots/all{end}.svg").read_text() for end in ("", "-diagnostics"))
+    assert "PPO gamma=0.8 (2 runs)" in curves
+    assert curves.count('id="FillBetweenPolyCollection') == 6  # three bands in each of two panels
+    assert {"clip_fraction", "cg_residual", "entropy"} <= set(re.findall(r">(\w+)<", sheet))
+
+
+def test_a_run_is_drawn_while_it_goes_and_its_text_stays_text(tmp_path):
+    class Painter(sf.Hook):
+        def on_rollout(self, event):
+            if event.steps == 300:
+                (tmp_path / "run/config.toml").write_text('env = "$\\\\frac{ <b> 步行$"')
+                statuses.append(main(["plot", "run", "--out", "now.svg"]))
+
+    statuses = []
+    train(
+        Constant,
+        sf.PPO(n_steps=100),
+        n_envs=1,
+        steps=400,
+        norm_obs=False,
+        out="run",
+        hooks=Painter(),
+    )
+    assert statuses == [0]
+    assert r"$\frac{ &lt;b&gt; 步行$" in (tmp_path / "now.svg").read_text(encoding="utf-8")
+
+
+def test_tensorboards_reader_reads_numbers_and_text(tmp_path):
+    EventFile(tmp_path).write(2**40, {"a/é": 1.5, "none": np.nan, "huge": 1e200, "note": "hello"})
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert set(events.Tags()["scalars"]) == {"a/é", "huge"}
+    assert [(event.step, event.value) for event in events.Scalars("a/é")] == [(2**40, 1.5)]
+    assert events.Tensors("note")[0].tensor_proto.string_val == [b"hello"]
+
+
+def test_a_film_shows_the_walker_moving(tmp_path):
+    train("Walker2d-v5", steps=300, out="run")
+    small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "45"]
+    command = [sys.executable, "-m", "surefoot", "video", "run", "--out", "walk.mp4", *small]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if "MuJoCo cannot draw" in done.stderr:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    about, *frames = imageio_ffmpeg.read_frames("walk.mp4")
+    pixels = np.frombuffer(b"".join(frames), np.uint8).reshape(-1, 122, 90, 3).astype(int)
+    assert (len(frames), about["fps"]) == (16, pytest.approx(125 / 3, abs=0.01))
+    walker = pixels[..., 0] > pixels[..., 2] + 40  # It is the only thing that is reddish.
+    assert walker.sum(axis=(1, 2)).min() > 50
+    assert (walker[0] != walker[-1]).sum() > 20
+
+
+def test_a_gif_has_each_frame_of_the_episode(tmp_path):
+    policy = train("CartPole-v1", steps=100).policy
+    result = sf.video(policy, "a b.gif", seed=3, width=100)
+    assert result == sf.evaluate(policy, episodes=1, seed=3)
+    with Image.open("a b.gif") as film:
+        milliseconds = sum(frame.info["duration"] for frame in ImageSequence.Iterator(film))
+        assert (film.size, milliseconds) == ((100, 66), 40 * (1 + result.lengths[0] // 2))
+    with pytest.raises(sf.EnvError, match="rgb_array"):
+        sf.video(train(Constant, steps=10).policy, "none.gif", Constant)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a screen")
+def test_without_a_screen_the_message_says_what_to_do(monkeypatch, capsys):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(screens, "_TRIAL", "import os; os.abort()")
+    train("Hopper-v5", steps=10, out="run")
+    assert main(["video", "run"]) == main(["eval", "run", "--render"]) == 1
+    assert re.search("egl or osmesa.*apt install.*\n.*surefoot video", capsys.readouterr().err)
+
+
+def test_help_loads_nothing_heavy_and_training_nothing_that_it_does_not_need():
+    def loaded(*words):
+        script = "import sys, surefoot.cli as cli; cli.main(); print(*sys.modules)"
+        return set(
+            subprocess.check_output([sys.executable, "-c", script, *words], text=True).split()
+        )
+
+    unneeded = {"torch", "ray", "onnx", "matplotlib", "tensorboard", "imageio_ffmpeg"}
+    assert not loaded("--help") & {"numpy", "numba", "gymnasium", *unneeded}
+    assert not loaded("train", "CartPole-v1", "--steps", "9", "--workers", "1") & unneeded
