@@ -6,6 +6,7 @@ process ids ends every one of its processes with the script.
 
 import fcntl
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -40,9 +41,9 @@ class Cluster:
             fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         os.environ |= {
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which makes Ray keep to loopback
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(folder),
-            "RAY_health_check_period_ms": "500",  # so that a lost node is noticed sooner
         }
         self._start(folder / "head", "--head", "--port=6379", "--include-dashboard=false")
         self._second = self._start(folder / "node", f"--address={ADDRESS}")

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,11 @@ folder = Path(sys.argv[1])
 cluster = Cluster(Path(tempfile.mkdtemp(dir=sys.argv[2])))
 os.chdir(folder)
 
+
+def sleepy():
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: time.sleep(1000))
+
+
 grid = ["compare", "CartPole-v1", "--steps", "3k", "--seeds", "2", "--episodes", "2"]
 assert main([*grid, "--ray", ADDRESS, "--out", "remote"]) == 0
 assert (
@@ -32,6 +38,8 @@ np.testing.assert_array_equal(*(weights(sf.load(f"{run}/last.safetensors")) for 
 
 with pytest.raises(sf.EnvError, match=r"(?s)step 7.*the motor burnt out"):
     train(lambda: Faulty("raise"), ray=ADDRESS, worker_restarts=0)
+with pytest.raises(sf.EnvError, match=r"(?s)no step in 1 s.*in <lambda>"):
+    train(sleepy, ray=ADDRESS, worker_restarts=0, step_timeout=1)
 with pytest.raises(sf.SettingError, match="has 2"):
     train("CartPole-v1", ray=ADDRESS, workers=3)
 

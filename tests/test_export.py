@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -18,7 +19,6 @@ from surefoot.core.spaces.tree import leaves_of
 VECTOR = Box(400, 600, (3,))
 IMAGE = Box(0, 255, (16, 18, 3), np.uint8)
 MIXED = Dict(gear=Discrete(3, start=-1), pedal=Box(2, 5, (2,)), lights=MultiBinary(3))
-BRISK = sf.PPO(learning_rate=0.02, n_epochs=2)
 
 
 class Masked(Sampled):
@@ -32,6 +32,9 @@ def named(role, space, batch):
 
 
 def check(policy, path, masked=False):
+    contents = policy._contents  # Noise makes an untrained policy depend on what it sees.
+    noise = np.random.default_rng(0).normal(0, 0.1, contents.parameters.shape).astype(np.float32)
+    policy = sf.Policy(replace(contents, parameters=contents.parameters + noise))
     sf.export(policy, path)
     session, varies = onnxruntime.InferenceSession(path), False
     for size in (1, 7):
@@ -70,7 +73,7 @@ def check(policy, path, masked=False):
 def test_each_kind_of_space(seen, done, activation, tmp_path):
     network = sf.MLP(activation=activation, shared_layers=[8] * (activation == "relu"))
     check(
-        train(lambda: Sampled(seen, done), BRISK, steps=300, network=network).policy,
+        train(lambda: Sampled(seen, done), steps=300, network=network).policy,
         tmp_path / "p.onnx",
     )
 

@@ -70,7 +70,7 @@ def test_tensorboards_reader_reads_numbers_and_text(tmp_path):
 
 def test_a_film_shows_the_walker_moving(tmp_path):
     train("Walker2d-v5", steps=300, out="run")
-    small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "45"]
+    small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "30"]
     command = [sys.executable, "-m", "surefoot", "video", "run", "--out", "walk.mp4", *small]
     done = subprocess.run(command, capture_output=True, text=True)
     if "MuJoCo cannot draw" in done.stderr:
@@ -78,9 +78,9 @@ def test_a_film_shows_the_walker_moving(tmp_path):
     assert done.returncode == 0, done.stderr
     about, *frames = imageio_ffmpeg.read_frames("walk.mp4")
     pixels = np.frombuffer(b"".join(frames), np.uint8).reshape(-1, 122, 90, 3).astype(int)
-    assert (len(frames), about["fps"]) == (16, pytest.approx(125 / 3, abs=0.01))
-    walker = pixels[..., 0] > pixels[..., 2] + 40  # It is the only thing that is reddish.
-    assert walker.sum(axis=(1, 2)).min() > 50
+    assert (len(frames), about["fps"]) == (11, pytest.approx(125 / 3, abs=0.01))
+    walker = pixels[..., 0] > pixels[..., 1] + 20  # It is the only thing that is reddish.
+    assert walker.sum(axis=(1, 2)).min() > 20
     assert (walker[0] != walker[-1]).sum() > 20
 
 

@@ -54,13 +54,15 @@ def serve(sources: bytes, seeds: Seeds, requests: IO[bytes], replies: IO[bytes])
             replies.flush()
 
     threading.Thread(target=_heartbeat, args=(say,), daemon=True).start()
-    with (
-        suppress(BrokenPipeError),
-        closing(Servant(sources, seeds, lambda: say(Sign.READY))) as own,
-    ):
+    with suppress(BrokenPipeError), closing(Servant(sources, seeds)) as servant:
         try:
+            ready = False
             while requests.peek(1):  # type: ignore[attr-defined]
-                say(own.answer(pickle.load(requests)))
+                request = pickle.load(requests)
+                if not ready:
+                    say(servant.prepare(request))
+                    ready = True
+                say(servant.answer(request))
         except Exception as error:  # The request has a network that cannot be rebuilt here.
             say(as_reply(error))
 

@@ -77,27 +77,22 @@ class _Remote:
     """The actor. Messages are bytes, because Ray would hand arrays over read-only."""
 
     def __init__(self, sources: bytes, seeds: Seeds) -> None:
-        self._start, self._ready = (sources, seeds), False
-        self._servant: Servant | None = None
+        self._servant = Servant(sources, seeds)
 
-    def answer(self, request: bytes) -> bytes:
-        self._servant = self._servant or Servant(
-            *self._start, lambda: setattr(self, "_ready", True)
-        )
+    def serve(self, method: str, request: bytes) -> bytes:
         try:
-            return encoded(self._servant.answer(pickle.loads(request)))
+            return encoded(getattr(self._servant, method)(pickle.loads(request)))
         except Exception as error:
             return encoded(as_reply(error))
 
-    def pulse(self) -> tuple[bool, int, str]:
-        """Whether it is ready, how far its environments have come, and where it is working."""
+    def pulse(self) -> tuple[int, str]:
+        """How far its environments have come, and where it is working."""
         stacks = (traceback.format_stack(frame) for frame in sys._current_frames().values())
         working = next((stack for stack in stacks if any("in answer" in s for s in stack)), [])
-        return self._ready, pulse.steps, "".join(working[-8:])
+        return pulse.steps, "".join(working[-8:])
 
     def close(self) -> None:
-        if self._servant:
-            self._servant.close()
+        self._servant.close()
 
 
 class Launcher:
@@ -128,11 +123,14 @@ class RayMember:
         self._ray, self._actor, self._replies = ray, actor, replies
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._steps, self._where, self._cause, self._closing = 0, "", "", None
+        self._prepared = False
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
 
     def send(self, request: Request) -> None:
-        self._jobs.put(self._actor.answer.remote(encoded(request)))
+        for method in ("answer",) if self._prepared else ("prepare", "answer"):
+            self._jobs.put(self._actor.serve.remote(method, encoded(request)))
+        self._prepared = True
 
     def end(self, *, hung: bool) -> str:
         self.hang_up(busy=True)
@@ -155,21 +153,19 @@ class RayMember:
     def _listen(self) -> None:
         try:
             while (job := self._jobs.get()) is not None:
-                reply = pickle.loads(self._awaited(job))
-                self._replies.put((self, Sign.READY))
-                self._replies.put((self, reply))
+                self._replies.put((self, pickle.loads(self._awaited(job))))
         except Exception as error:
             self._cause = " ".join(str(error).split())[-400:]
             self._replies.put((self, Sign.GONE))
 
     def _awaited(self, job: Any) -> bytes:
-        probe, was_ready = None, False
+        probe = None
         while not self._ray.wait([job], timeout=2 * SECONDS_BETWEEN_BEATS)[0]:
             if probe is None:
                 probe = self._actor.pulse.options(concurrency_group="pulse").remote()
             if self._ray.wait([probe], timeout=0.02)[0]:
-                (ready, steps, self._where), probe = self._ray.get(probe), None
-                if steps != self._steps or ready != was_ready:
-                    self._replies.put((self, Sign.READY if ready else Sign.BEAT))
-                self._steps, was_ready = steps, ready
+                (steps, self._where), probe = self._ray.get(probe), None
+                if steps != self._steps:
+                    self._steps = steps
+                    self._replies.put((self, Sign.BEAT))
         return bytes(self._ray.get(job))

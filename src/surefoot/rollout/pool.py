@@ -189,12 +189,13 @@ class Pool:
             raise error
         self._restarts += 1
         warnings.warn(f"Worker restart {self._restarts} of {allowed}. {error}", stacklevel=1)
-        # What the environment raised, it would raise again. A lost process may be bad luck.
-        collecting = seat.job is not None and seat.job.method == "collect_and_mark"
+        # What the environment raised, it would raise again. One lost process may be bad luck.
+        collecting = seat.ready and seat.job is not None and seat.job.method == "collect_and_mark"
         if not self._patience.replay or (collecting and (raised or seat.job_failed)):
             seat.bookmarks = {slot: mark.diverted() for slot, mark in seat.bookmarks.items()}
         seat.member = self._launch(seat.seeds, self._replies)
-        seat.ready, seat.is_replacement, seat.job_failed = False, True, seat.job is not None
+        seat.ready, seat.is_replacement = False, True
+        seat.job_failed |= collecting
         if seat.job:
             self._ask(seat, seat.job)
 

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import pickle
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ import gymnasium as gym
 from surefoot.core.errors import SurefootError
 from surefoot.policy.actor import Actor
 from surefoot.rollout.faults import failure
-from surefoot.rollout.pool import Request
+from surefoot.rollout.pool import Request, Sign
 from surefoot.rollout.source import Source
 from surefoot.rollout.workers import LocalWorker, Seeds
 
@@ -32,27 +31,28 @@ def pack_sources(source: Source, eval_source: Source | None) -> bytes:
 
 
 class Servant:
-    """Makes its environments at once. `on_ready` is called when all slow starting is over."""
+    """Makes its environments at once. If that fails, the error is its answer to everything."""
 
-    def __init__(self, sources: bytes, seeds: Seeds, on_ready: Callable[[], None]) -> None:
+    def __init__(self, sources: bytes, seeds: Seeds) -> None:
         logging.getLogger("surefoot").disabled = True
         warnings.filterwarnings("ignore", message=".*Overriding environment")
-        self._on_ready: Callable[[], None] | None = on_ready
         self._worker: LocalWorker | None = None
         try:
             self._worker = _unpack(sources, seeds)
         except Exception as error:
-            self._stillborn = as_reply(error)
+            self._refusal = as_reply(error)
+
+    def prepare(self, request: Request) -> Sign:
+        """Do the last slow part of starting, before the first request is answered."""
+        with suppress(Exception):  # `answer` will meet the same fault, and report it.
+            Actor(request.policy).warm_up()
+        return Sign.READY
 
     def answer(self, request: Request) -> Any:
         """The result, or an error that can be sent."""
         if self._worker is None:
-            return self._stillborn
+            return self._refusal
         try:
-            if self._on_ready:
-                Actor(request.policy).warm_up()
-                self._on_ready()
-                self._on_ready = None
             if request.bookmarks is not None:
                 self._worker.restore(request.policy, request.bookmarks)
             return getattr(self._worker, request.method)(request.policy, *request.arguments)
