@@ -346,6 +346,13 @@ def test_what_is_not_supported_is_refused_by_name(settings, message):
         PPO(**{"policy": "MlpPolicy", "env": "CartPole-v1"} | settings)
 
 
+def test_trpo_trains_a_cnn_and_a_copy_stays_as_it_was():
+    model = TRPO("CnnPolicy", Sampled(IMAGE, Discrete(2)), cg_max_steps=2, **SMALL)
+    snapshot, before = copy.deepcopy(model), weights(model).copy()
+    assert (weights(model.learn(32)) != before).any()
+    np.testing.assert_array_equal(weights(snapshot), before)
+
+
 def test_an_override_that_would_be_ignored_is_refused():
     with pytest.raises(sf.SettingError, match="train would never be called"):
         type("Mine", (PPO,), {"train": print})

@@ -1,9 +1,11 @@
 """Plots, films and TensorBoard's events."""
 
+import os
 import re
 import subprocess
 import sys
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -72,7 +74,9 @@ def test_a_film_shows_the_walker_moving(tmp_path):
     train("Walker2d-v5", steps=300, out="run")
     small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "30"]
     command = [sys.executable, "-m", "surefoot", "video", "run", "--out", "walk.mp4", *small]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command += ["--wrappers", "test_showing.FarAway"]  # so the camera has to follow it
+    paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=paths, capture_output=True, text=True)
     if "MuJoCo cannot draw" in done.stderr:
         pytest.skip(done.stderr)
     assert done.returncode == 0, done.stderr
@@ -82,6 +86,13 @@ def test_a_film_shows_the_walker_moving(tmp_path):
     walker = pixels[..., 0] > pixels[..., 1] + 20  # It is the only thing that is reddish.
     assert walker.sum(axis=(1, 2)).min() > 20
     assert (walker[0] != walker[-1]).sum() > 20
+
+
+class FarAway(gym.Wrapper):
+    def reset(self, **options):
+        result = self.env.reset(**options)
+        self.unwrapped.set_state(self.unwrapped.data.qpos + np.eye(9)[0] * 15, np.zeros(9))
+        return result
 
 
 def test_a_gif_has_each_frame_of_the_episode(tmp_path):

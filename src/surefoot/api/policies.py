@@ -11,6 +11,7 @@ from surefoot.core.wrapping import FRAME_STACK, WRAPPERS, Wrapping
 from surefoot.engines.choice import DEVICE, ENGINE, choose_device
 from surefoot.policy.file import read_checkpoint
 from surefoot.policy.policy import Policy, actor_of, contents_of
+from surefoot.report.screens import follow_body
 from surefoot.rollout.episodes import play
 from surefoot.rollout.probe import check_fit, spaces_of
 from surefoot.rollout.source import EnvLike, Source, is_vector
@@ -56,6 +57,8 @@ def evaluate(
     with ExitStack() as stack:
         made = source.open(stack)
         check_fit(contents_of(policy), source.label, spaces_of(made, source))
+        if source.kwargs.get("render_mode") == "human":
+            follow_body(made, source.kwargs)
         return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
 
 

@@ -10,7 +10,7 @@ from surefoot.core.errors import EnvError
 from surefoot.core.files import PathLike, output_path, write_atomically
 from surefoot.core.kinds import optional, whole
 from surefoot.policy.policy import Policy, actor_of, contents_of
-from surefoot.report.screens import choose_back_end
+from surefoot.report.screens import choose_back_end, follow_body
 from surefoot.rollout.episodes import play
 from surefoot.rollout.probe import check_fit, spaces_of
 from surefoot.rollout.source import EnvLike, is_vector
@@ -52,6 +52,7 @@ def video(
             raise EnvError(f'To film {source.label}, make one Env with render_mode="rgb_array".')
         if hasattr(made.unwrapped, "mujoco_renderer"):
             choose_back_end()
+            follow_body(made, source.kwargs)
         camera = stack.enter_context(film.filming(made, path, width))
         return summarise(play(camera, actor_of(policy), range(first, first + count), cap), cap)
 

@@ -1,13 +1,16 @@
-"""Finding a way for MuJoCo to draw. A back end that fails can abort its process, so each is tried
-in a process of its own."""
+"""Getting MuJoCo to draw: a back end that works, and a camera that follows the body."""
 
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from surefoot.core.errors import EnvError
+from surefoot.rollout.source import innermost
 
+_FIXED = 2  # mjCAMERA_FIXED: one of the model's own cameras
 _TRIAL = """
 import mujoco
 model = mujoco.MjModel.from_xml_string("<mujoco/>")
@@ -37,7 +40,21 @@ def choose_back_end() -> None:
     )
 
 
+def follow_body(env: Any, kwargs: Mapping[str, Any]) -> None:
+    """Use a MuJoCo model's tracking camera, unless one was chosen.
+
+    Gymnasium's default stands still, so a body that has learnt to run leaves the picture.
+    """
+    renderer = getattr(innermost(env), "mujoco_renderer", None)
+    if renderer is None or renderer.camera_id != -1 or any("camera" in key for key in kwargs):
+        return
+    with suppress(KeyError):
+        renderer.camera_id = renderer.model.camera("track").id
+        renderer.default_cam_config = {"type": _FIXED, "fixedcamid": renderer.camera_id}
+
+
 def _works(name: str) -> bool:
+    """A back end that fails can abort its process, so each is tried in a process of its own."""
     command, variables = [sys.executable, "-P", "-c", _TRIAL], os.environ | {"MUJOCO_GL": name}
     with suppress(subprocess.TimeoutExpired):
         return not subprocess.run(

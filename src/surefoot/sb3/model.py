@@ -1,6 +1,7 @@
 """What SB3's PPO and TRPO have in common."""
 
 import inspect
+import io
 import math
 import random
 import sys
@@ -47,6 +48,10 @@ _UNSUPPORTED = ("use_sde", "rollout_buffer_class", "rollout_buffer_kwargs")
 _NEVER_CALLED = ("train", "collect_rollouts", "_setup_model", "_setup_learn")
 _NOT_SETTINGS = ("self", "policy", "env", "device", "policy_kwargs", "_init_setup_model")
 _COUNTERS = ("num_timesteps", "_n_updates", "_current_progress_remaining", "n_envs")
+
+
+class _Absent(SettingError, AttributeError):
+    """Names what is missing, and lets `hasattr` work."""
 
 
 class Model:
@@ -168,7 +173,7 @@ class Model:
     @property
     def rollout_buffer(self) -> Any:
         """Absent. Callbacks find each step in their `locals`."""
-        raise SettingError("model.rollout_buffer is not supported. Read self.locals in _on_step.")
+        raise _Absent("model.rollout_buffer is not supported. Read self.locals in _on_step.")
 
     def get_parameters(self) -> dict[str, Any]:
         """The policy's `state_dict`, under "policy"."""
@@ -232,6 +237,11 @@ class Model:
         kept = {name: value for name, value in values.items() if name not in (exclude or ())}
         settings = networks.stored_form(kept) | {"policy": self._policy_name}
         storage.save(path, self._learner.checkpoint(), self._algo, settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the model as its file holds it, since an engine's memory cannot be copied."""
+        self.save(file := io.BytesIO())
+        return type(self).load, (file,)
 
     @classmethod
     def load(
