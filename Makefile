@@ -2,6 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles what it imports. Having pip compile everything else would add a minute.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: walker test benchmark returns
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
@@ -15,7 +19,7 @@ test: .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 benchmark: .venv/has-test
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
@@ -34,9 +38,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-surefoot: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) .
 	@touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) ".[$*]"
 	@touch $@

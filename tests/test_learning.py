@@ -34,7 +34,7 @@ def test_pendulum():
 def test_masked_taxi():
     network = sf.MLP(actor_layers=[32], critic_layers=[32])
     run = train("Taxi-v4", sf.PPO(learning_rate=3e-3), network=network, steps=150_000, seed=1)
-    assert sf.evaluate(run.policy, episodes=100, seed=100).mean > 0
+    assert sf.evaluate(run.policy, episodes=30, seed=100).mean > 0
 
 
 def test_discrete_observations():

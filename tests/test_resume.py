@@ -164,6 +164,14 @@ def test_an_edit_of_the_config_is_followed_or_refused(tmp_path):
     assert sf.resume(tmp_path, **QUIET).settings["ent_coef"] == 0.25
 
 
+def test_a_damaged_best_policy_does_not_stop_a_resume(tmp_path):
+    interrupted("CartPole-v1", sf.PPO(n_steps=100), tmp_path)
+    (tmp_path / "best.safetensors").write_bytes(b"")
+    with pytest.warns(UserWarning, match="best.safetensors is damaged"):
+        run = sf.resume(tmp_path, **QUIET)
+    np.testing.assert_array_equal(weights(sf.load(tmp_path)), weights(run.best))
+
+
 def test_a_new_run_starts_from_a_saved_policy(tmp_path, capsys):
     options = {"network": sf.MLP(actor_layers=[9]), "frame_stack": 2, "rescale_actions": False}
     old, seen = train("Pendulum-v1", steps=3000, out=tmp_path / "old", **options).policy, Recorder()

@@ -110,7 +110,7 @@ def _find_episodes(workers: Workers, plan: Plan, start: Moment) -> None:
 
 
 def _tell_how_to_resume(plan: Plan, folder: Path, saver: Saver) -> None:
-    if saver.saved is None:
+    if not (saver.saved and saver.saved.progress.steps):
         return
     run = plan.config.run
     needs = ["env"] * (plan.source.name is None) + saver.saved.origin.needs

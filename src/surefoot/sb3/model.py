@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Dict, Space
 
 from surefoot.algorithms import Algorithm
-from surefoot.core.errors import EnvError, SettingError, suggestion
+from surefoot.core.errors import SettingError
 from surefoot.core.extras import require
 from surefoot.core.files import as_path
 from surefoot.core.kinds import real, whole
@@ -31,12 +31,12 @@ from surefoot.rollout.lockstep import LockStep
 from surefoot.rollout.probe import Facts, check_fit
 from surefoot.sb3 import images, networks, schedules, storage
 from surefoot.sb3.common.callbacks import as_callback, normalising_layer
-from surefoot.sb3.common.env_util import make_env
-from surefoot.sb3.common.monitor import Monitor, is_monitored
-from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, pass_as_sb3s
+from surefoot.sb3.common.vec_env import pass_as_sb3s
+from surefoot.sb3.environments import spaces_of, vectorised
 from surefoot.sb3.herd import VecHerd
 from surefoot.sb3.lesson import Lesson, record_progress
 from surefoot.sb3.logger import Logger, run_folder
+from surefoot.sb3.stored_settings import overrides, restored, stored_form
 from surefoot.training.config import Config, RunSettings
 from surefoot.training.learner import Learner
 from surefoot.training.loop import Loop
@@ -94,9 +94,9 @@ class Model:
             return
         if arguments["env"] is None:
             raise SettingError("A new model needs an env. To read a saved one, call load.")
-        self._attach(_vectorised(arguments["env"]))
+        self._attach(vectorised(arguments["env"]))
         self._seed_everything()
-        facts = Facts(*_spaces_of(self.env), masked=False, vector_size=None)
+        facts = Facts(*spaces_of(self.env), masked=False, vector_size=None)
         network = self._network(facts.observation_space, facts.action_space)
         contents = first_policy(self._config(network, self.n_steps * self.n_envs), facts, None)
         if isinstance(network, MLP) and not self.policy_kwargs.get("ortho_init", True):
@@ -202,8 +202,8 @@ class Model:
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on another environment with the same spaces."""
         if force_reset or env is not self.env:
-            vector = _vectorised(env)
-            check_fit(self._learner.contents, "the environment", _spaces_of(vector))
+            vector = vectorised(env)
+            check_fit(self._learner.contents, "the environment", spaces_of(vector))
             self._attach(vector)
             self._start_collector()
 
@@ -235,7 +235,7 @@ class Model:
         values["tensorboard_log"] = self.tensorboard_log and str(self.tensorboard_log)
         values["policy_kwargs"] = networks.blueprint_of(self.policy_kwargs)._asdict()
         kept = {name: value for name, value in values.items() if name not in (exclude or ())}
-        settings = networks.stored_form(kept) | {"policy": self._policy_name}
+        settings = stored_form(kept) | {"policy": self._policy_name}
         storage.save(path, self._learner.checkpoint(), self._algo, settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -257,7 +257,7 @@ class Model:
         """Read a file from our `save`, SB3's or `surefoot.train`. Keywords win over it."""
         if print_system_info:
             raise SettingError("print_system_info is not supported. Remove it.")
-        given = _overrides(cls._setting_names(), custom_objects or {}, kwargs)
+        given = overrides(cls._setting_names(), custom_objects or {}, kwargs)
         saved = storage.load(path, set(given))
         if saved.algo not in (None, cls._algo):
             other = "another algorithm" if saved.algo == "other" else saved.algo.upper()
@@ -272,11 +272,11 @@ class Model:
         model: Self = build(policy, None, device=device, _init_setup_model=False, **own | given)
         vars(model).update(counters)
         if env is not None:
-            model._attach(_vectorised(env))
+            model._attach(vectorised(env))
         model._seed_everything()
         model._restore(saved)
         if env is not None:
-            check_fit(model._learner.contents, "the environment", _spaces_of(model.env))
+            check_fit(model._learner.contents, "the environment", spaces_of(model.env))
         return model
 
     @classmethod
@@ -290,7 +290,7 @@ class Model:
             checkpoint = saved.ready
         else:
             stored = saved.settings.get("policy_kwargs", {})
-            self.policy_kwargs = self.policy_kwargs or networks.restored(stored)
+            self.policy_kwargs = self.policy_kwargs or restored(stored)
             checkpoint = saved.checkpoint(self._network(*saved.spaces))
         with blaming(saved.path):
             self._install(checkpoint)
@@ -400,28 +400,3 @@ class Model:
     def _record(self, metrics: Mapping[str, float]) -> None:
         """Count an update, and log the rows that are not one of our metrics as it is."""
         raise NotImplementedError
-
-
-def _vectorised(env: Any) -> Any:
-    if is_vec_env(env):
-        return env
-    made = make_env(env, {}) if isinstance(env, str) else DummyVecEnv([lambda: env]).envs[0]
-    return DummyVecEnv([lambda: made if is_monitored(made) else Monitor(made)])
-
-
-def _spaces_of(vector: Any) -> tuple[Space[Any], Space[Any]]:
-    if isinstance(vector.action_space, Dict | Tuple) or isinstance(vector.observation_space, Tuple):
-        raise EnvError(
-            "SB3's interface takes no Tuple spaces and no Dict of actions. Use surefoot.train."
-        )
-    return images.channels_first(vector.observation_space), vector.action_space
-
-
-def _overrides(known: list[str], custom: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The settings that `load` was given. Spaces are in the file as data, and need no stand-in."""
-    given = {k: v for k, v in custom.items() if k not in ("observation_space", "action_space")}
-    if "lr_schedule" in given:
-        given.setdefault("learning_rate", given.pop("lr_schedule"))
-    for name in (given | kwargs).keys() - {*known, "policy_kwargs"}:
-        raise SettingError(f"load cannot set {name!r}. {suggestion(name, known)}")
-    return given | kwargs

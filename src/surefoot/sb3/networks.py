@@ -1,7 +1,6 @@
 """From a policy's name and `policy_kwargs` to one of our networks."""
 
 import math
-import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -104,44 +103,6 @@ def with_uniform_weights(contents: Contents, rng: np.random.Generator) -> Conten
         for part in (named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]):
             part[:] = rng.uniform(-1, 1, part.shape) / math.sqrt(layer.inputs)
     return replace(contents, parameters=flat)
-
-
-def stored_form(value: Any) -> Any:
-    """`policy_kwargs` as JSON data. A class becomes its name, and any other object is marked."""
-    if isinstance(value, dict):
-        return {str(key): stored_form(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(stored_form, value))
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, type):
-        return {":class": [value.__module__, value.__qualname__]}
-    return {":class": ["", type(value).__name__]}
-
-
-def restored(value: Any) -> Any:
-    """The reverse. A class must be a layer or an extractor that the program has already loaded."""
-    if isinstance(value, list):
-        return list(map(restored, value))
-    if not isinstance(value, dict):
-        return value
-    if ":class" not in value:
-        return {key: restored(part) for key, part in value.items()}
-    module, name = value[":class"]
-    torch = require("torch", extra="torch", purpose="This model")
-    if module.startswith("stable_baselines3.") and module not in sys.modules:
-        module = "surefoot.sb3.torch_layers"  # which has the same extractors
-        require(module, extra="torch", purpose="This model")
-    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    is_layer = isinstance(found, type) and issubclass(found, torch.nn.Module)
-    if is_layer and (module.startswith("torch.nn.") or hasattr(found, "features_dim")):
-        return found
-    raise SettingError(
-        f"The model was built with {name}, and its file holds no code. Define or import that "
-        "before you load it, or give load the same policy_kwargs."
-    )
 
 
 def _is_theirs(value: Any, name: str) -> bool:

@@ -1,6 +1,7 @@
 """All that a run needs to go on, as part of a policy file, and the hook that saves it."""
 
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -85,10 +86,14 @@ def read_best(folder: Path, network: Network | None) -> tuple[Contents, float] |
     """The kept policy and its score. It may be from just after the latest checkpoint."""
     if not (folder / BEST).exists():
         return None
-    contents, training = read_checkpoint(folder / BEST, network)
-    with blaming(folder / BEST):
-        scores: Any = training
-        return contents, float(scores.header["eval_mean"])
+    try:
+        contents, training = read_checkpoint(folder / BEST, network)
+        with blaming(folder / BEST):
+            scores: Any = training
+            return contents, float(scores.header["eval_mean"])
+    except FileError:
+        warnings.warn(f"{folder / BEST} is damaged. The next evaluation replaces it.", stacklevel=3)
+        return None
 
 
 class Saver(Hook):
