@@ -18,14 +18,17 @@ JOBS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--only", choices=["MLP", "CNN"], default="")
+    options = parser.parse_args()
     print(describe("gymnasium", "torch", "stable-baselines3", "ale-py"))
     print("| Job | Steps | Seed | SB3 | Surefoot | Speed-up |\n|---|---|---|---|---|---|")
     for label, (job, peer_job, steps) in JOBS.items():
+        if not label.startswith(options.only):
+            continue
         with tempfile.TemporaryDirectory() as folder:
             command = [*SUREFOOT, *job.split(), "--overwrite", "--out", folder]
             seconds([*command, "--steps", 16])  # warms the compilation cache
-            for seed in seeds:
+            for seed in options.seeds:
                 ours = seconds([*command, "--steps", steps, "--seed", seed])
                 peer = seconds([*PEER, peer_job, steps, seed, folder])
                 cells = f"{steps:,} | {seed} | {peer:.1f} s | {ours:.1f} s | {peer / ours:.2f}×"

@@ -243,6 +243,9 @@ def test_the_cnn_learns_from_pixels_that_stay_uint8(device, tmp_path):
     assert (seen.rollouts[0].pixels.dtype, seen.rollouts[0].observations.size) == (np.uint8, 0)
     policy = sf.load(tmp_path)
     assert sf.evaluate(policy, Catch, episodes=100).mean > 0.6  # by chance, 1 in 8
+    image = Catch().reset(seed=0)[0]
+    value = policy.torch_module()(torch.tensor(image[None]) / 255)[1].item()
+    assert value * policy._contents.value_scale == pytest.approx(policy.value(image), abs=1e-5)
     with pytest.raises(sf.SettingError, match="0 to 255"):
         policy.predict(Catch().reset()[0] / 255)
 

@@ -36,6 +36,8 @@ class Convolutions(nn.Module):
             image.shape[0], -1, *self.sides
         )
         x = x.contiguous(memory_format=torch.channels_last)  # faster on a CPU
+        if x.dtype == torch.uint8:  # Reordering bytes takes a quarter of the time of floats.
+            x = x.float().div_(255)
         for layer in self.layers:
             x = layer(x).relu_()
         return x.flatten(1)

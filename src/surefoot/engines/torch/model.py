@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot.core.architecture import Architecture
 from surefoot.core.arrays import Array
 from surefoot.core.heads import spans
+from surefoot.core.network import CNN
 from surefoot.core.spaces import Observations
 from surefoot.engines.torch.assembly import ModuleArchitecture, module_of
 from surefoot.engines.torch.distributions import Distribution, from_outputs
@@ -24,7 +25,9 @@ class Inputs(NamedTuple):
     masks: Tensor
 
     def rows(self, index: slice | Tensor) -> "Inputs":
-        return Inputs(self.numbers[index], self.pixels[index], self.masks[index])
+        if isinstance(index, slice):
+            return Inputs(*(part[index] for part in self))
+        return Inputs(*(part.index_select(0, index) for part in self))  # ten times as fast as []
 
 
 class Model:
@@ -62,8 +65,9 @@ class Model:
     def features(self, inputs: Inputs) -> Any:
         """What the actor and the critic read."""
         if isinstance(self.architecture, ModuleArchitecture):
-            layout = self.architecture.layout
-            return self.module.trunk(structured(layout, inputs.numbers, inputs.pixels))
+            layout, own = self.architecture.layout, isinstance(self.architecture.network, CNN)
+            batch = structured(layout, inputs.numbers, inputs.pixels, scaled=not own)
+            return self.module.trunk(batch)
         return self.module.trunk(inputs.numbers)
 
     def distribution(self, features: Any, masks: Tensor) -> Distribution:

@@ -98,12 +98,18 @@ def flattened(nested: Any) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def structured(layout: ObservationLayout, numbers: Tensor, pixels: Tensor) -> Any:
-    """A batch as a module gets it: nested and shaped as the space, with images from 0 to 1."""
+def structured(
+    layout: ObservationLayout, numbers: Tensor, pixels: Tensor, *, scaled: bool = True
+) -> Any:
+    """A batch as a module gets it: nested and shaped as the space, with images from 0 to 1.
+
+    Unless `scaled`, images stay uint8.
+    """
 
     def parts() -> Iterator[Tensor]:
         for leaf, in_pixels, _, inputs in layout.parts:
-            x = pixels[:, inputs] / 255 if in_pixels else numbers[:, inputs]
+            x = (pixels if in_pixels else numbers)[:, inputs]
+            x = x.float().div_(255) if in_pixels and scaled else x
             yield x if leaf.one_hot else x.reshape(x.shape[0], *leaf.shape)
 
     return nest(layout.space, parts())
