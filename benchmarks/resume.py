@@ -14,6 +14,7 @@ from machine import SUREFOOT, describe
 
 import surefoot as sf
 from surefoot.training.checkpoints import Saver
+from surefoot.training.metrics_log import read_metrics
 
 JOBS = {"Walker2d-v5": 200_000, "Ant-v5": 150_000, "CartPole-v1": 700_000}
 KILLS = 20
@@ -26,23 +27,24 @@ def record(folder: Path) -> tuple[Any, ...]:
     return table, *(file.read_bytes() for file in sorted(folder.glob("*.safetensors")))
 
 
+def steps_in(folder: Path) -> float:
+    path = folder / "metrics.csv"
+    return max((row["steps"] for row in read_metrics(path)), default=0) if path.exists() else 0
+
+
 def kill_and_compare(env: str, steps: int, folder: Path, rng: random.Random) -> str:
     train = [*SUREFOOT, "train", env, f"--steps={steps}", "--eval-episodes=2", "--quiet", "--out"]
-    began = time.perf_counter()
     subprocess.run([*train, folder / "whole"], check=True)
-    # Each life is a start-up and about a share of the run, so that the kills spread over all of it.
-    longest, kills = 3 + 2 * (time.perf_counter() - began) / KILLS, 0
-    while True:
-        started = (folder / "cut/last.safetensors").exists()
-        command = [*SUREFOOT, "resume", "--quiet"] if started else train
-        with subprocess.Popen([*command, folder / "cut"]) as process:
-            try:
-                if process.wait(rng.uniform(1, longest) if kills < KILLS else None):
-                    raise SystemExit("The run failed.")
-                break
-            except subprocess.TimeoutExpired:
-                process.kill()
-                kills += 1
+    cut, kills = folder / "cut", 0
+    for mark in sorted(rng.uniform(0, 0.8 * steps) for _ in range(KILLS)):
+        command = [*SUREFOOT, "resume", "--quiet"] if (cut / "last.safetensors").exists() else train
+        with subprocess.Popen([*command, cut]) as process:
+            while steps_in(cut) < mark and process.poll() is None:
+                time.sleep(0.1)
+            time.sleep(rng.uniform(0, 1.5))
+            process.kill()
+        kills += process.returncode < 0
+    subprocess.run([*SUREFOOT, "resume", "--quiet", cut], check=True)
     same = record(folder / "cut") == record(folder / "whole")
     return f"| {env} | {steps:,} | {kills} | {'identical' if same else 'DIFFERENT'} |"
 
