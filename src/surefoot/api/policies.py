@@ -1,6 +1,6 @@
 """`load` and `evaluate`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -51,15 +51,32 @@ def evaluate(
     under any given here. Its wrappers apply to any `env`, unless others are given. An episode is
     cut at `max_steps`, or at 10,000 if there is no time limit.
     """
+    source = source_for(policy, env, env_kwargs, wrappers, frame_stack)
+
+    def in_view(made: Any, _stack: ExitStack) -> Any:
+        if source.kwargs.get("render_mode") == "human":
+            follow_body(made, source.kwargs)
+        return made
+
+    return score(policy, source, episodes, seed, max_steps, in_view)
+
+
+def score(
+    policy: Policy,
+    source: Source,
+    episodes: int,
+    seed: int,
+    max_steps: int | None,
+    prepare: Callable[[Any, ExitStack], Any],
+) -> Evaluation:
+    """Play the episodes in what `prepare` makes of the source's environment."""
     count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
     cap = EPISODE_CAP.read("max_steps", max_steps)
-    source = source_for(policy, env, env_kwargs, wrappers, frame_stack)
     with ExitStack() as stack:
         made = source.open(stack)
         check_fit(contents_of(policy), source.label, spaces_of(made, source))
-        if source.kwargs.get("render_mode") == "human":
-            follow_body(made, source.kwargs)
-        return summarise(play(made, actor_of(policy), range(first, first + count), cap), cap)
+        played = play(prepare(made, stack), actor_of(policy), range(first, first + count), cap)
+        return summarise(played, cap)
 
 
 def checked_policy(policy: object) -> Policy:

@@ -67,7 +67,7 @@ def resume(
                     f"No file can hold this run's {name}. Give it again, in Python: "
                     f"surefoot.resume(path, {name}=...)."
                 )
-        table, text = _settings(folder, start)
+        table = _settings(folder, start)
         algorithm, _, given = arguments_in(table | changes | {"network": "auto"})
         wrapping_over(RunSettings(**given).wrapping, wrappers, None)
         if env is None:
@@ -84,8 +84,7 @@ def resume(
                 f"The run has already taken {taken:,} steps, and steps is the budget of the whole "
                 f"run. To take {budget:,} more, give {taken + budget:,}."
             )
-        if steps is not None:
-            text = tomli_w.dumps({"format_version": FORMAT_VERSION} | table | {"steps": budget})
+        text = tomli_w.dumps({"format_version": FORMAT_VERSION} | table | {"steps": budget})
         kept = read_best(folder, modules)
         best, score = (Policy(kept[0]), kept[1]) if kept else (None, None)
         if taken >= budget:
@@ -112,18 +111,16 @@ def _folder(path: PathLike) -> Path:
     return folder
 
 
-def _settings(folder: Path, start: Moment) -> tuple[dict[str, Any], str]:
-    """config.toml as a table and as text. The checkpoint has a copy, in case the file is gone."""
+def _settings(folder: Path, start: Moment) -> dict[str, Any]:
+    """config.toml as a table. The checkpoint has a copy, in case the file is gone."""
     stored = tomllib.loads(start.origin.config)
     del stored["format_version"]
     if not (folder / CONFIG).exists():
-        return stored, start.origin.config
+        return stored
     table = stored | read_config(folder / CONFIG)
     for name in (name for name in _FIXED if table.get(name) != stored.get(name)):
         raise SettingError(
             f"{name} was changed in {folder / CONFIG}, and a run cannot go on with another. Set it "
             f"back to {stored.get(name)}, or start a new run with --start-from."
         )
-    if table == stored:
-        return table, start.origin.config
-    return table, tomli_w.dumps({"format_version": FORMAT_VERSION} | table)
+    return table

@@ -5,17 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from surefoot.api.policies import checked_policy, source_for
+from surefoot.api.policies import checked_policy, score, source_for
 from surefoot.core.errors import EnvError
 from surefoot.core.files import PathLike, output_path, write_atomically
 from surefoot.core.kinds import optional, whole
-from surefoot.policy.policy import Policy, actor_of, contents_of
+from surefoot.policy.policy import Policy, contents_of
 from surefoot.report.screens import choose_back_end, follow_body
-from surefoot.rollout.episodes import play
-from surefoot.rollout.probe import check_fit, spaces_of
 from surefoot.rollout.source import EnvLike, is_vector
-from surefoot.training.config import EPISODE_CAP, EPISODES, SEED
-from surefoot.training.evaluation import Evaluation, summarise
+from surefoot.training.evaluation import Evaluation
 
 
 def video(
@@ -37,24 +34,20 @@ def video(
     from surefoot.report import film
 
     path = output_path(out, *film.MAX_FRAME_RATE)
-    count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
-    cap, width = (
-        EPISODE_CAP.read("max_steps", max_steps),
-        optional(whole(16, 4096)).read("width", width),
-    )
+    width = optional(whole(16, 4096)).read("width", width)
     source = source_for(policy, env, env_kwargs, wrappers)
     if isinstance(source.env, str):
         source = replace(source, kwargs=source.kwargs | {"render_mode": "rgb_array"})
-    with ExitStack() as stack:
-        made = source.open(stack)
-        check_fit(contents_of(policy), source.label, spaces_of(made, source))
+
+    def before_a_camera(made: Any, stack: ExitStack) -> Any:
         if is_vector(made) or made.render_mode != "rgb_array":
             raise EnvError(f'To film {source.label}, make one Env with render_mode="rgb_array".')
         if hasattr(made.unwrapped, "mujoco_renderer"):
             choose_back_end()
             follow_body(made, source.kwargs)
-        camera = stack.enter_context(film.filming(made, path, width))
-        return summarise(play(camera, actor_of(policy), range(first, first + count), cap), cap)
+        return stack.enter_context(film.filming(made, path, width))
+
+    return score(policy, source, episodes, seed, max_steps, before_a_camera)
 
 
 def export(policy: Policy, out: PathLike) -> None:

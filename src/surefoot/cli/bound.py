@@ -6,9 +6,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from surefoot import theory
-from surefoot.core.files import output_path
+from surefoot.core.files import FIGURE_FORMATS, output_path
 from surefoot.report.text import printable
-from surefoot.theory.figure import FORMATS
 
 Value = Annotated[str, Parameter(metavar="VALUE")]
 
@@ -42,7 +41,7 @@ def bound(
     out
         Draw J, L and M in this .png, .svg or .pdf file.
     """
-    path = None if out is None else output_path(out, *FORMATS)
+    path = None if out is None else output_path(out, *FIGURE_FORMATS)
     model: dict[str, Any] = {"gamma": gamma, "env_kwargs": env_kwargs}
     search: dict[str, Any] = {"iterations": iterations, "target_kl": target_kl}
     mdp = theory.FiniteMDP.from_env(env, **model)

@@ -2,7 +2,7 @@
 
 from surefoot.cli.options import File
 from surefoot.core.errors import SettingError
-from surefoot.core.files import as_path, output_path
+from surefoot.core.files import FIGURE_FORMATS, as_path, output_path
 from surefoot.report.records import find_records, grouped
 from surefoot.report.text import printable
 
@@ -21,7 +21,7 @@ def plot(*folders: str, out: File = "curves.png") -> None:
     """
     from surefoot.report import plots
 
-    curves = output_path(out, *plots.FORMATS)
+    curves = output_path(out, *FIGURE_FORMATS)
     if not folders:
         raise SettingError("Name one or more run folders, as in: surefoot plot runs")
     groups = grouped(find_records([as_path("A folder", folder) for folder in folders]))

@@ -10,6 +10,7 @@ from surefoot.core.errors import FileError, SettingError
 
 PathLike = str | os.PathLike[str]
 TEMPORARY = ".surefoot-*.tmp"
+FIGURE_FORMATS = (".png", ".svg", ".pdf")
 
 
 def as_path(name: str, value: object) -> Path:

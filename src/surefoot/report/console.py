@@ -117,7 +117,7 @@ class ConsoleReport(Hook):
 
 def start_bar(total: int, *, keep: bool = False) -> "Progress | None":
     """A running progress bar, if the output is a terminal. With `keep`, it stays at the end."""
-    # Imported here, because every worker imports this package and none of them draws.
+    # Imported here, because a quiet run draws nothing.
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 

@@ -19,8 +19,6 @@ from surefoot.maths.intervals import bootstrap_interval
 from surefoot.report.records import Groups, Record
 from surefoot.report.text import printable
 
-FORMATS = (".png", ".svg", ".pdf")
-
 _POINTS = 400
 _RETURNS = {"mean_return": "training return, last 100 episodes", "eval_mean": "evaluation return"}
 _DIAGNOSTICS = (

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.files import PathLike, output_path, write_atomically
+from surefoot.core.files import FIGURE_FORMATS, PathLike, output_path, write_atomically
 from surefoot.theory.bounds import Expansion, kl
 from surefoot.theory.improvement import Step
 from surefoot.theory.mdp import FiniteMDP
 
-FORMATS = (".png", ".svg", ".pdf")
 _POINTS = 61
 _FAR = 5.0  # in constrained steps
 _BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15), "ncols": 2}
@@ -38,7 +37,7 @@ def plot(
     """
     from matplotlib.figure import Figure  # imported here, because it is slow and rarely needed
 
-    path = output_path(out, *FORMATS)
+    path = output_path(out, *FIGURE_FORMATS)
     figure = Figure(figsize=(15, 5.2), layout="constrained")
     figure.suptitle(title, parse_math=False)
     far, near, iterations = figure.subplots(1, 3)

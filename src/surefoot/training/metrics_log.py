@@ -37,7 +37,7 @@ class MetricsLog(Hook):
         path: Path,
         update_columns: Sequence[str],
         start: Progress,
-        mirror: Callable[[Row], None] = lambda _: None,
+        mirror: Callable[[Row], None],
     ) -> None:
         self._path, self._columns = path, (*_FIRST, *update_columns, *_LAST)
         self._start, self._mirror = start, mirror
