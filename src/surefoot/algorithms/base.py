@@ -2,17 +2,24 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting
-from surefoot.core.validators import SWITCH, choice, optional, real, whole
+from surefoot.core.validators import SWITCH, choice, optional, or_auto, real, whole
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.networks import Network
-from surefoot.engines.protocol import Batch, Engine, Minibatches, Objective, OptimizerConfig
+from surefoot.engines.protocol import (
+    OPTIMIZERS,
+    Batch,
+    Engine,
+    Minibatches,
+    Objective,
+    OptimizerConfig,
+)
 from surefoot.maths.returns import generalized_advantages, td_errors
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
@@ -46,7 +53,11 @@ class Algorithm(Settings):
         help="End an environment's rollout once it has finished this many episodes. n_steps is "
         "then only an upper limit.",
     )
-    gamma: float = setting(default=0.99, validator=real(0, 1), help="Discount factor.")
+    gamma: float | Literal["auto"] = setting(
+        default=0.99,
+        validator=or_auto(real(0, 1)),
+        help="Discount factor. With auto, it follows the time limit or the episodes' lengths.",
+    )
     gae_lambda: float = setting(
         default=0.95, validator=real(0, 1), help="GAE's lambda: 0 is one-step TD, 1 is Monte Carlo."
     )
@@ -61,8 +72,15 @@ class Algorithm(Settings):
     max_std_ratio: float | Schedule | None = setting(
         default=None,
         validator=optional(scheduled(real(0, above=True))),
-        help="After each update, hold the standard deviation of Box actions to at most this "
-        "multiple of its initial value.",
+        help="Hold the standard deviation of Box actions to at most this multiple of its initial "
+        "value.",
+    )
+    optimizer: str = setting(
+        default="adam",
+        validator=choice(*OPTIMIZERS),
+        fixed=True,
+        help="adam, or soap: Adam in the eigenbasis of each layer's gradients. TRPO uses it for "
+        "the critic.",
     )
 
     def _check(self, network: Network) -> None:
@@ -78,7 +96,7 @@ class Algorithm(Settings):
 
 def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, values: Array) -> Batch:
     """The batch with Â and the critic's targets. `values` is V under the critic as it is now."""
-    ends, gamma = batch.segment_ends, algorithm.gamma
+    ends, gamma = batch.segment_ends, batch.gamma
     next_values = np.roll(values, -1)
     next_values[ends - 1] = engine.values(batch.final_observations)
     with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
@@ -89,13 +107,22 @@ def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, value
         return batch._replace(advantages=advantages, targets=targets)
 
 
+def max_log_std(algorithm: Algorithm, architecture: Architecture, progress: float) -> float:
+    """The ceiling on log σ at this point of the run: σ ≤ `max_std_ratio` · its initial value."""
+    if algorithm.max_std_ratio is None:
+        return math.inf
+    ratio = value_at(algorithm.max_std_ratio, progress)
+    return architecture.network.log_std_init + math.log(ratio)
+
+
 def clamp_log_std(algorithm: Algorithm, engine: Engine, progress: float) -> None:
-    """σ ≤ `max_std_ratio` · its initial value, for each Gaussian output."""
+    """Bring each Gaussian output's log σ down to that ceiling."""
     architecture = engine.architecture
-    if architecture.gaussian_outputs and algorithm.max_std_ratio is not None:
-        ratio, parameters = value_at(algorithm.max_std_ratio, progress), engine.actor_parameters()
+    ceiling = max_log_std(algorithm, architecture, progress)
+    if architecture.gaussian_outputs and ceiling < math.inf:
+        parameters = engine.actor_parameters()
         log_std = parameters[architecture.groups["log_std"]]
-        log_std.clip(max=architecture.network.log_std_init + math.log(ratio), out=log_std)
+        log_std.clip(max=ceiling, out=log_std)
         engine.set_actor_parameters(parameters)
 
 
@@ -119,13 +146,13 @@ RATE = scheduled(real(0, 1e6))
 
 
 class FirstOrder(Algorithm):
-    """A method that takes Adam steps down one loss.
+    """A method that takes gradient steps down one loss.
 
     Loss = -objective + vf_coef · value loss - ent_coef · entropy.
     """
 
     learning_rate: float | Schedule = setting(
-        default=Schedule(1e-3), validator=RATE, help="Adam's step size."
+        default=Schedule(1e-3), validator=RATE, help="The optimiser's step size."
     )
     critic_learning_rate: float | Schedule | None = setting(
         default=None,
@@ -135,7 +162,7 @@ class FirstOrder(Algorithm):
     weight_decay: float = setting(
         default=0.0,
         validator=real(0, 100),
-        help="As in AdamW: each Adam step also takes its rate times this share off the weights.",
+        help="As in AdamW: each step also takes its rate times this share off the weights.",
     )
     ent_coef: float | Schedule = setting(
         default=0.0, validator=scheduled(real(0)), help="Weight of the entropy bonus."

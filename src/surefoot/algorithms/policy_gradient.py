@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from surefoot.algorithms.base import AlgorithmState, FirstOrder, make_minibatches
+from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, make_minibatches
 from surefoot.engines.protocol import Batch, Engine
 from surefoot.maths.distributions import log_probabilities
 
@@ -23,7 +23,7 @@ class PolicyGradientReport(NamedTuple):
 
 
 class PolicyGradient(FirstOrder):
-    """One Adam step up mean(log π · Â) for each rollout."""
+    """One step up mean(log π · Â) for each rollout."""
 
     _name = "pg"
     _report = PolicyGradientReport
@@ -37,6 +37,7 @@ class PolicyGradient(FirstOrder):
         step = engine.epoch(batch, whole_rollout, objective, config)
 
         after = engine.actor_losses(batch, objective)
+        clamp_log_std(self, engine, progress)
         return PolicyGradientReport(
             policy_loss=-self._value_of_objective(engine, batch),
             value_loss=step.losses.value_loss,

@@ -1,11 +1,12 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347)."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from surefoot.algorithms.base import (
     AlgorithmState,
     FirstOrder,
+    clamp_log_std,
     compute_advantages,
     joined_epochs,
     make_minibatches,
@@ -18,6 +19,9 @@ from surefoot.maths.schedules import Schedule, scheduled, value_at
 
 # β stays in this range, from which halving and doubling can always bring it back.
 MIN_KL_COEF, MAX_KL_COEF = 2.0**-30, 2.0**30
+
+# The same for the factor on a steered learning rate.
+MIN_RATE_FACTOR, MAX_RATE_FACTOR = 1e-3, 3.0
 
 _PENALTIES = ("fixed_kl", "adaptive_kl")
 
@@ -47,13 +51,21 @@ def adapted_kl_coef(beta: float, kl: float, target: float) -> float:
     return min(beta * 2, MAX_KL_COEF) if kl > 1.5 * target else beta
 
 
+def steered_rate_factor(factor: float, kl: float, desired: float) -> float:
+    """Multiply by clip((desired / KL)^0.3, 0.6, 1.3). A KL of 0 says nothing about the rate."""
+    if kl <= 0:
+        return factor
+    change = min(max((desired / kl) ** 0.3, 0.6), 1.3) if math.isfinite(kl) else 0.6
+    return min(max(factor * change, MIN_RATE_FACTOR), MAX_RATE_FACTOR)
+
+
 class PPO(FirstOrder):
-    """Several epochs of Adam on each rollout, under an objective that keeps π near π_old."""
+    """Several epochs on each rollout, under an objective that keeps π near π_old."""
 
     _name = "ppo"
     _report = PPOReport
 
-    gamma: float = inherited(FirstOrder, "gamma", default=0.995)
+    gamma: float | Literal["auto"] = inherited(FirstOrder, "gamma", default=0.995)
     learning_rate: float | Schedule = inherited(FirstOrder, "learning_rate", default=Schedule(5e-4))
     objective: str = setting(
         default="clipped",
@@ -93,6 +105,12 @@ class PPO(FirstOrder):
         validator=optional(real(0, above=True)),
         help="End an update early at the first minibatch whose KL is above 1.5 times this.",
     )
+    desired_kl: float | Schedule | None = setting(
+        default=None,
+        validator=optional(scheduled(real(0, above=True))),
+        help="After each update, raise or lower the actor's learning rate so that the KL of an "
+        "update comes near this. learning_rate is then where it starts.",
+    )
     recompute_advantage: bool = setting(
         default=True, validator=SWITCH, help="Estimate the advantages again before each epoch."
     )
@@ -112,7 +130,9 @@ class PPO(FirstOrder):
     ) -> PPOReport:
         objective = self._objective(state, progress)
         max_kl = 1.5 * (self.target_kl or math.inf)
-        config = self._optimizer_config(progress)._replace(max_kl=max_kl)
+        config = self._optimizer_config(progress)
+        rate_factor = state.coefficients.get("rate_factor", 1.0) if self.desired_kl else 1.0
+        config = config._replace(actor_rate=rate_factor * config.actor_rate, max_kl=max_kl)
         count, one_by_one = len(batch.actions), self.recompute_advantage or self.target_kl
         epochs: list[EpochReport] = []
         for joined in [1] * self.n_epochs if one_by_one else joined_epochs(count, self.n_epochs):
@@ -127,6 +147,10 @@ class PPO(FirstOrder):
         if self.objective == "adaptive_kl":
             beta = adapted_kl_coef(objective.kl_coef, after.kl, self.adaptive_kl_target)
             state.coefficients["kl_coef"] = beta
+        if self.desired_kl:
+            desired = value_at(self.desired_kl, progress)
+            state.coefficients["rate_factor"] = steered_rate_factor(rate_factor, after.kl, desired)
+        clamp_log_std(self, engine, progress)
         return PPOReport(
             policy_loss=objective.kl_coef * during.losses.kl - during.losses.surrogate,
             value_loss=during.losses.value_loss,

@@ -2,7 +2,9 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from surefoot.algorithms.base import (
     RATE,
@@ -11,6 +13,7 @@ from surefoot.algorithms.base import (
     FirstOrder,
     joined_epochs,
     make_minibatches,
+    max_log_std,
 )
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
@@ -73,7 +76,7 @@ class TRPO(Algorithm):
     _name = "trpo"
     _report = TRPOReport
 
-    gamma: float = inherited(Algorithm, "gamma", default=0.995)
+    gamma: float | Literal["auto"] = inherited(Algorithm, "gamma", default=0.995)
     target_kl: float | Schedule = setting(
         default=Schedule(0.02, 0.005),
         validator=scheduled(real(0, above=True)),
@@ -104,7 +107,7 @@ class TRPO(Algorithm):
         help="Steps to try before leaving the actor as it was.",
     )
     learning_rate: float | Schedule = setting(
-        default=1e-3, validator=RATE, help="Adam's step size for the critic."
+        default=1e-3, validator=RATE, help="The optimiser's step size for the critic."
     )
     weight_decay: float = inherited(FirstOrder, "weight_decay", default=0.0)
     batch_size: int | None = setting(
@@ -139,10 +142,11 @@ class TRPO(Algorithm):
         self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
+        ceiling = max_log_std(self, engine.architecture, progress)
         # The two share no parameters, so the critic's fit can use a core that would be idle.
         with ThreadPoolExecutor(max_workers=1) as other_core:
             fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
-            actor = self._trust_region_step(engine, batch, delta)
+            actor = self._trust_region_step(engine, batch, delta, ceiling)
             critic = fit.result()
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
@@ -161,7 +165,9 @@ class TRPO(Algorithm):
             learning_rate=rate,
         )
 
-    def _trust_region_step(self, engine: Engine, batch: Batch, delta: float) -> ActorStep:
+    def _trust_region_step(
+        self, engine: Engine, batch: Batch, delta: float, ceiling: float = math.inf
+    ) -> ActorStep:
         surrogate = Objective(normalize_advantage=self.normalize_advantage)
         before, loss_gradient = engine.actor_gradient(batch, surrogate)
         gradient, fisher = -loss_gradient, self._damped_fisher(engine, batch)
@@ -172,10 +178,14 @@ class TRPO(Algorithm):
             return unchanged
 
         old, after = engine.actor_parameters(), before
+        limits = _parameter_limits(engine.architecture, old, ceiling, delta)
+        if (old > limits).any():  # The step is not to blame for what the ceiling costs.
+            engine.set_actor_parameters(np.minimum(old, limits))
+            before = engine.actor_losses(batch, surrogate)
 
         def accept(fraction: float) -> bool:
             nonlocal after
-            engine.set_actor_parameters(old + fraction * full_step)
+            engine.set_actor_parameters(np.minimum(old + fraction * full_step, limits))
             after = engine.actor_losses(batch, surrogate)
             safe = after.kl <= delta and after.surrogate > before.surrogate
             return all(map(math.isfinite, after)) and (safe or not self.line_search)
@@ -207,3 +217,18 @@ class TRPO(Algorithm):
         orders = (make_minibatches(count, self.batch_size, state.rng, epochs) for epochs in calls)
         config = OptimizerConfig(0.0, rate, weight_decay=self.weight_decay)
         return combine([engine.critic_epoch(batch, minibatches, config) for minibatches in orders])
+
+
+def _parameter_limits(
+    architecture: Architecture, old: Array, ceiling: float, delta: float
+) -> Array:
+    """The most that each of the actor's parameters may be after the step.
+
+    log σ comes down to the ceiling, but by no more than half of δ allows in one update: dividing
+    n variances by x costs a KL of n (x - 1 - log x) / 2 ≤ n (x - 1)² / 4.
+    """
+    limits, log_std = np.full_like(old, math.inf), architecture.groups["log_std"]
+    if count := len(architecture.gaussian_outputs):
+        largest_fall = math.log(1 + math.sqrt(2 * delta / count)) / 2
+        limits[log_std] = np.maximum(ceiling, old[log_std] - largest_fall)
+    return limits

@@ -101,6 +101,16 @@ def optional(validator: Validator[T]) -> Validator[T | None]:
     return Validator(f"{validator.expected}, or none", convert)
 
 
+def or_auto(validator: Validator[T]) -> Validator[T | str]:
+    """`validator`, or the word "auto"."""
+
+    def convert(value: Any) -> T | str:
+        is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+        return "auto" if is_auto else validator.convert(value)
+
+    return Validator(f"{validator.expected}, or auto", convert)
+
+
 def _is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "none")
 

@@ -90,15 +90,16 @@ def make_engine(
     buffers: Mapping[str, Array],
     backend: Backend,
     *,
+    optimizer: str = "adam",
     spare_core: bool = False,
 ) -> Engine:
     """An engine with a copy of these parameters and buffers. `spare_core` says that one is idle."""
     if backend.is_compiled(architecture):
-        return CompiledEngine(architecture, parameters, spare_core=spare_core)
+        return CompiledEngine(architecture, parameters, optimizer=optimizer, spare_core=spare_core)
     _require_torch(architecture.network)
     from surefoot.engines.torch.engine import TorchEngine
 
-    return TorchEngine(architecture, parameters, buffers, backend.device)
+    return TorchEngine(architecture, parameters, buffers, backend.device, optimizer)
 
 
 def actor_in_onnx(

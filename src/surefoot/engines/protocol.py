@@ -1,17 +1,24 @@
 """What an algorithm may ask of an engine. Arrays are float32 and parameters are unpadded."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import Architecture, Shapes
 from surefoot.spaces.observations import Observations
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5  # as in the PPO authors' code and in Stable-Baselines3
+
+OPTIMIZERS = ("adam", "soap")
+SOAP_DECAY = 0.97  # of the running means of G Gᵀ and Gᵀ G
+SOAP_REFRESH_STEPS = 16
+# The power iteration adds this share of the trace to each eigenvalue, so that it has full rank.
+SOAP_SHIFT = 1e-5
+SOAP_MAX_WIDTH = 512  # A step's cost grows with the cube of a layer's width.
 
 
 class Distribution(NamedTuple):
@@ -28,6 +35,7 @@ class Batch(NamedTuple):
     actions: Array  # (N, action_size), as sampled
     rewards: Array  # (N,), scaled
     terminated: Array  # (N,)
+    gamma: float
     segment_ends: Array  # (K,): one past each segment's last step
     final_observations: Observations  # what each segment's last step returned
     old_values: Array  # (N,): V before the update
@@ -67,7 +75,7 @@ class Losses(NamedTuple):
 
 
 class OptimizerConfig(NamedTuple):
-    """How a gradient becomes an Adam step."""
+    """How a gradient becomes a step."""
 
     actor_rate: float
     critic_rate: float
@@ -94,21 +102,34 @@ class Minibatches(NamedTuple):
     edges: Array
 
 
-class AdamState(NamedTuple):
-    """Adam's moments, in the order of the parameters, and its step count."""
+class OptimizerState(NamedTuple):
+    """Adam's moments, in the order of the parameters, its step count, and what SOAP adds."""
 
     first: Array
     second: Array
     steps: int
+    # For "NAME.outputs" and "NAME.inputs" of each weight matrix: the statistic and Q, (2, n, n).
+    soap: Mapping[str, Array] = {}
+
+
+def soap_shapes(architecture: Architecture, optimizer: str) -> Shapes:
+    """The weight matrices that take SOAP's steps. All other parameters take Adam's."""
+    return {
+        name: shape
+        for name, shape in architecture.shapes.items()
+        if optimizer == "soap"
+        and len(shape) == 2
+        and 0 < min(shape) <= max(shape) <= SOAP_MAX_WIDTH
+    }
 
 
 class Optimizer(Protocol):
     """Turns an engine's gradients into steps, and owns the state that this takes."""
 
-    def state(self) -> AdamState:
+    def state(self) -> OptimizerState:
         """A copy of that state."""
 
-    def load_state(self, state: AdamState) -> None:
+    def load_state(self, state: OptimizerState) -> None:
         """Go on from a saved state."""
 
 
@@ -159,7 +180,7 @@ class Engine(Protocol):
     def critic_epoch(
         self, batch: Batch, minibatches: Minibatches, config: OptimizerConfig
     ) -> EpochReport:
-        """One Adam step down a separate critic's squared error for each minibatch.
+        """One step down a separate critic's squared error for each minibatch.
 
         One thread may run this while another calls the actor's methods.
         """
@@ -167,7 +188,7 @@ class Engine(Protocol):
     def epoch(
         self, batch: Batch, minibatches: Minibatches, objective: Objective, config: OptimizerConfig
     ) -> EpochReport:
-        """One Adam step down the loss for each minibatch."""
+        """One step down the loss for each minibatch."""
 
 
 def epoch_report(means: Array, norms: Array, count: int) -> EpochReport:

@@ -15,7 +15,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
 from surefoot.engines.architecture import DenseArchitecture, Shapes
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import ADAM_EPSILON, AdamState
+from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
 from surefoot.interchange.archives import MAX_BYTES, Archive, TorchFile
 from surefoot.interchange.pickles import Node, mapping, number
 from surefoot.interchange.sb3_data import (
@@ -53,7 +53,7 @@ class ImportedModel(NamedTuple):
     policy_state: PolicyState
     algo: str  # "ppo", "trpo", or "other" for A2C and the like
     settings: dict[str, Any]  # its plain values and schedules, by SB3's names
-    adam: AdamState | None
+    adam: OptimizerState | None
     lost: dict[str, str]  # what training on cannot have back: SB3's name for it, and a sentence
     was_normalised: bool  # whether it was trained inside a VecNormalize
 
@@ -61,7 +61,7 @@ class ImportedModel(NamedTuple):
 class _Optimiser(NamedTuple):
     """What a file gives of its optimiser."""
 
-    adam: AdamState | None
+    adam: OptimizerState | None
     rate: float  # the latest learning rate, or 0 if that is unknown
     change: str | None  # a sentence, if training cannot go on with the same optimiser
 
@@ -197,7 +197,7 @@ def _optimiser(
 
     counts = [state["step"] for state in stepped.values()]
     steps = max((n if isinstance(n, int) else int(file.tensor(n)) for n in counts), default=0)
-    adam = AdamState(moment("exp_avg"), moment("exp_avg_sq"), steps)
+    adam = OptimizerState(moment("exp_avg"), moment("exp_avg_sq"), steps)
     if adam.second.min() < 0 or not 0 <= steps < 2**60:
         raise ValueError("its optimiser is out of range")
     epsilon = number(group["eps"])

@@ -6,33 +6,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from surefoot.algorithms.base import AlgorithmState, clamp_log_std, compute_advantages
+from surefoot.algorithms.base import AlgorithmState, compute_advantages
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
 from surefoot.engines.backend import Backend, make_engine
-from surefoot.engines.protocol import AdamState, Batch, Engine
+from surefoot.engines.protocol import Batch, Engine, OptimizerState
+from surefoot.maths.horizon import Horizon
 from surefoot.maths.returns import explained_variance, running_returns
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
 from surefoot.policy.state import PolicyState
-from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.buffer import RolloutBuffer, SegmentEnd
 from surefoot.spaces import Observations
 
 
 class RewardScaler:
     """Tracks the spread of the discounted return, which becomes the critic's unit."""
 
-    def __init__(self, n_envs: int, gamma: float) -> None:
+    def __init__(self, n_envs: int) -> None:
         self.moments = RunningMoments.empty()
         self.returns = np.zeros(n_envs)  # each environment's so far, in its present episode
-        self._gamma = gamma
 
-    def observe(self, buffer: RolloutBuffer, rewards: Array) -> None:
+    def observe(self, buffer: RolloutBuffer, rewards: Array, gamma: float) -> None:
         """Include the rewards of a buffer's steps."""
         envs, ends = buffer.segment_envs, buffer.segment_ends
         carried = np.where(buffer.segment_is_first, 0.0, self.returns[envs])
-        returns = running_returns(rewards, ends, carried, self._gamma)
+        returns = running_returns(rewards, ends, carried, gamma)
         last_of_env = np.append(envs[1:] != envs[:-1], True)
         self.returns[envs[last_of_env]] = returns[ends[last_of_env] - 1]
         self.moments = self.moments.merged(returns)
@@ -57,28 +57,34 @@ class Learner:
         self._algorithm_state = AlgorithmState(RandomStreams(config.run.seed).updates())
         self._backend, self._spare_core = backend, spare_core
         self.policy_state, self._engine = policy, self._make_engine(policy)
-        self._reward_scaler = None
+        self._horizon, self._reward_scaler = Horizon(), None
         if config.run.norm_reward:
-            self._reward_scaler = RewardScaler(config.run.n_envs, config.algorithm.gamma)
+            self._reward_scaler = RewardScaler(config.run.n_envs)
 
     @property
     def metric_names(self) -> tuple[str, ...]:
         """The keys of what `update` returns."""
-        return (*self.algorithm._report._fields, "explained_variance")
+        return (*self.algorithm._report._fields, "explained_variance", "gamma")
+
+    @property
+    def gamma(self) -> float:
+        """The setting, or with "auto" what suits the episodes so far."""
+        return self._horizon.gamma if self.algorithm.gamma == "auto" else self.algorithm.gamma
 
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
+        self._observe_horizon(buffer)
         _, reward_scale = self._scale_rewards(buffer)
         self._publish_policy(buffer, reward_scale)
 
     def update(self, buffer: RolloutBuffer, progress: float) -> dict[str, float]:
         """Learn from a rollout. The normaliser stays as it was in it until the update is over."""
         algorithm, engine = self.algorithm, self._engine
+        self._observe_horizon(buffer)
         rewards, reward_scale = self._scale_rewards(buffer)
         batch = self._make_batch(buffer, rewards)
         batch = compute_advantages(algorithm, engine, batch, batch.old_values)
         report = algorithm._update(engine, batch, self._algorithm_state, progress)
-        clamp_log_std(algorithm, engine, progress)
         engine.track_statistics(batch.observations)
         self._publish_policy(buffer, reward_scale)
         if report.skipped_steps:
@@ -88,7 +94,7 @@ class Learner:
                 stacklevel=1,
             )
         fit = explained_variance(batch.old_values, batch.targets)
-        return dict(zip(self.metric_names, (*report, fit), strict=True))
+        return dict(zip(self.metric_names, (*report, fit, batch.gamma), strict=True))
 
     def set_weights(self, policy_state: PolicyState) -> None:
         """Go on from other weights of the same network, with the optimiser as it is."""
@@ -101,6 +107,7 @@ class Learner:
         header, tensors = stored_optimizer(self._engine.optimizer.state())
         header["coefficients"] = dict(self._algorithm_state.coefficients)
         header["rng"] = self._algorithm_state.rng.bit_generator.state
+        header["horizon"] = {"truncated": self._horizon.truncated, "longest": self._horizon.longest}
         if self._reward_scaler:
             samples, mean, variance = self._reward_scaler.moments
             header["returns"] = [samples, float(mean), float(variance)]
@@ -112,7 +119,12 @@ class Learner:
         (header, tensors), scaler = training, self._reward_scaler
         if "adam_steps" in header:
             moments = tensors["adam.first"], tensors["adam.second"]
-            self._engine.optimizer.load_state(AdamState(*moments, int(header["adam_steps"])))
+            soap = {k.removeprefix("soap."): v for k, v in tensors.items() if k.startswith("soap.")}
+            self._engine.optimizer.load_state(
+                OptimizerState(*moments, int(header["adam_steps"]), soap)
+            )
+        if seen := header.get("horizon"):
+            self._horizon = Horizon(int(seen["truncated"]), int(seen["longest"]))
         self._algorithm_state.coefficients = dict(header.get("coefficients", {}))
         if "rng" in header:
             self._algorithm_state.rng.bit_generator.state = header["rng"]
@@ -123,7 +135,17 @@ class Learner:
 
     def _make_engine(self, policy: PolicyState) -> Engine:
         weights = policy.architecture, policy.parameters, policy.buffers
-        return make_engine(*weights, self._backend, spare_core=self._spare_core)
+        optimizer = self.algorithm.optimizer
+        return make_engine(
+            *weights, self._backend, optimizer=optimizer, spare_core=self._spare_core
+        )
+
+    def _observe_horizon(self, buffer: RolloutBuffer) -> None:
+        lengths, seen = buffer.lengths_so_far, self._horizon
+        truncated = lengths[buffer.segment_causes == SegmentEnd.TRUNCATED]
+        self._horizon = Horizon(
+            int(truncated.max(initial=seen.truncated)), int(lengths.max(initial=seen.longest))
+        )
 
     def _scale_rewards(self, buffer: RolloutBuffer) -> tuple[Array, float]:
         """The rewards in the critic's unit, and that unit."""
@@ -131,7 +153,7 @@ class Learner:
         if self._clip_reward:
             rewards = rewards.clip(-self._clip_reward, self._clip_reward)
         if self._reward_scaler:
-            self._reward_scaler.observe(buffer, rewards)
+            self._reward_scaler.observe(buffer, rewards, self.gamma)
             scale = self._reward_scaler.scale
         return rewards / scale, scale
 
@@ -147,6 +169,7 @@ class Learner:
             actions=buffer.actions,
             rewards=rewards,
             terminated=buffer.terminated,
+            gamma=self.gamma,
             segment_ends=buffer.segment_ends,
             final_observations=final,
             old_values=self._engine.values(observations),
@@ -165,7 +188,8 @@ class Learner:
         )
 
 
-def stored_optimizer(adam: AdamState) -> StoredData:
-    """Adam's state as part of a checkpoint."""
-    moments = {"adam.first": adam.first, "adam.second": adam.second}
-    return StoredData({"adam_steps": adam.steps}, moments)
+def stored_optimizer(state: OptimizerState) -> StoredData:
+    """The optimiser's state as part of a checkpoint."""
+    moments = {"adam.first": state.first, "adam.second": state.second}
+    soap = {f"soap.{key}": matrices for key, matrices in state.soap.items()}
+    return StoredData({"adam_steps": state.steps}, moments | soap)

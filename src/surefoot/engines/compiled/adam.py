@@ -3,15 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 from numpy import float32
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import inner
+from surefoot.core.jit import inlined, inner
 from surefoot.engines.compiled.activations import clamp
-from surefoot.engines.compiled.intrinsics import at
-from surefoot.engines.compiled.layout import Layout, NetworkMemory, aligned_zeros
-from surefoot.engines.protocol import ADAM_BETAS, ADAM_EPSILON, AdamState
+from surefoot.engines.compiled.intrinsics import Pointer, at
+from surefoot.engines.compiled.layout import NetworkMemory
+from surefoot.engines.protocol import ADAM_BETAS, ADAM_EPSILON
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 
 Group = tuple[int, int, float, float]  # the parameters [start, end), their rate and weight decay
@@ -30,27 +29,18 @@ class AdamMoments(NamedTuple):
     steps: Array  # one integer
 
 
-class CompiledAdam:
-    """An `Optimizer`. Kernels step it, through `adam_step`."""
-
-    def __init__(self, layout: Layout) -> None:
-        size, self._positions = layout.parameter_size, layout.positions
-        self.moments = AdamMoments(aligned_zeros(size), aligned_zeros(size), np.zeros(1, np.int64))
-
-    def state(self) -> AdamState:
-        first, second, steps = self.moments
-        return AdamState(first.take(self._positions), second.take(self._positions), int(steps[0]))
-
-    def load_state(self, state: AdamState) -> None:
-        first, second, steps = self.moments
-        first[self._positions], second[self._positions], steps[0] = state
+@inlined
+def flushed(x: float32) -> float32:
+    """x, or 0 if it is negligible."""
+    return float32(0) if abs(x) < _NEGLIGIBLE else x
 
 
 @inner
-def adam_step(net: NetworkMemory, moments: AdamMoments, group: Group, norm_scale: float) -> None:
-    """Step a group of parameters along the gradient, which clipping has given this scale."""
+def adam_step(
+    parameters: Pointer, gradient: Pointer, moments: AdamMoments, group: Group, norm_scale: float
+) -> None:
+    """Step a group along its gradient, which clipping has given this scale."""
     start, end, rate, decay = group
-    parameters, gradient = at(net.parameters, start), at(net.gradient, start)
     first, second = at(moments.first, start), at(moments.second, start)
     steps = float(moments.steps[0])
     # Both bias corrections are folded into the step size and epsilon.
@@ -62,10 +52,8 @@ def adam_step(net: NetworkMemory, moments: AdamMoments, group: Group, norm_scale
         g = scale * gradient[i]
         m = float32(BETA1) * first[i] + float32(1 - BETA1) * g
         v = float32(BETA2) * second[i] + float32(1 - BETA2) * g * g
-        first[i] = float32(0) if abs(m) < _NEGLIGIBLE else m
-        second[i] = float32(0) if v < _NEGLIGIBLE else v
-        moved = kept * parameters[i] - size * m / (math.sqrt(v) + epsilon)
-        parameters[i] = float32(0) if abs(moved) < _NEGLIGIBLE else moved
+        first[i], second[i] = flushed(m), flushed(v)
+        parameters[i] = flushed(kept * parameters[i] - size * m / (math.sqrt(v) + epsilon))
 
 
 @inner

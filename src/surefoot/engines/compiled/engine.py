@@ -9,12 +9,12 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import DenseArchitecture
-from surefoot.engines.compiled.adam import CompiledAdam
 from surefoot.engines.compiled.dense import forward
 from surefoot.engines.compiled.epoch import DONE, EPOCH_OVER, OFFERED, SCALE, EpochWork, run_epoch
 from surefoot.engines.compiled.fisher import cache_activations, fisher_product
 from surefoot.engines.compiled.layout import BLOCK, aligned_zeros, allocate, layout_of
 from surefoot.engines.compiled.loss import LossData, loss_and_gradient
+from surefoot.engines.compiled.optimizer import CompiledOptimizer
 from surefoot.engines.protocol import (
     Batch,
     Distribution,
@@ -35,21 +35,26 @@ LEAST_WORK_TO_HALVE = 16_000_000
 
 
 class CompiledEngine:
-    """An MLP actor and critic with Adam. `Engine` documents the methods.
+    """An MLP actor and critic with their optimiser. `Engine` documents the methods.
 
     With `spare_core`, a second thread takes a separate critic's part of `epoch`, and half of the
     rows in a forward pass or a Fisher product. The results are the same, bit for bit.
     """
 
     def __init__(
-        self, architecture: DenseArchitecture, parameters: Array, *, spare_core: bool = False
+        self,
+        architecture: DenseArchitecture,
+        parameters: Array,
+        *,
+        optimizer: str = "adam",
+        spare_core: bool = False,
     ) -> None:
         self.architecture = architecture
         self._net = net = allocate(architecture, parameters)
         self._layout = layout_of(architecture)
         self._actor_positions = self._layout.positions[: architecture.actor_size]
         self._log_std = net.parameters[net.log_std_at : net.log_std_at + architecture.outputs]
-        self.optimizer = CompiledAdam(self._layout)
+        self.optimizer = CompiledOptimizer(architecture, optimizer)
         # A separate critic shares only the observations' slot with the actor. With a block of its
         # own, it can be fitted while the actor is at work.
         self._critic_net = net._replace(activations=aligned_zeros(len(net.activations)))
@@ -184,9 +189,9 @@ class CompiledEngine:
         means, norms = np.empty((count, len(Losses._fields))), np.empty(count)
         net = self._critic_net if layers == self._critic_layers else self._net
         turns, shared = np.zeros(DONE + 1, np.int64), np.full(SCALE + 1, math.nan)
-        moments = self.optimizer.moments
+        optimizer = self.optimizer.memory
         work = EpochWork(
-            moments, data, minibatches, objective, config, layers, means, norms, turns, shared
+            optimizer, data, minibatches, objective, config, layers, means, norms, turns, shared
         )
         run = partial(run_epoch, net, self._critic_net, work)
         both_apart = net is self._net and net.actor_first == 0

@@ -1,4 +1,4 @@
-"""A whole epoch of Adam steps in one call, on one thread or two.
+"""A whole epoch of gradient steps in one call, on one thread or two.
 
 A separate actor and critic meet only in the gradient's norm. So the leading thread works on the
 actor, and offers each of the critic's turns to a helper. It takes back a turn that the helper has
@@ -13,10 +13,10 @@ from numpy import bool_
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inner, reduction
-from surefoot.engines.compiled.adam import AdamMoments, adam_step, bound_log_std
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, relax
 from surefoot.engines.compiled.layout import NetworkMemory
 from surefoot.engines.compiled.loss import KL, VALUE_LOSS, LossData, loss_and_gradient
+from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layers
 from surefoot.engines.protocol import Minibatches, Objective, OptimizerConfig
 
 # Places in `EpochWork.turns` and in `EpochWork.shared`, a cache line apart. The critic's loss terms
@@ -29,7 +29,7 @@ EPOCH_OVER = 2**62
 class EpochWork(NamedTuple):
     """The work, and what the threads tell each other about it."""
 
-    moments: AdamMoments
+    optimizer: OptimizerMemory
     data: LossData
     minibatches: Minibatches
     objective: Objective
@@ -62,13 +62,7 @@ def take_turn(
     start = as_int(0) if layers[0] < net.critic_first else net.critic_at
     end = len(net.parameters) if layers[1] > net.critic_first else net.critic_at
     if math.isfinite(scale):
-        moments, config, decay = work.moments, work.config, work.config.weight_decay
-        adam_step(net, moments, (net.critic_at, end, config.critic_rate, decay), scale)
-        if start < net.critic_at:
-            rate, log_std_at = config.actor_rate, net.log_std_at
-            adam_step(net, moments, (start, log_std_at, rate, decay), scale)
-            adam_step(net, moments, (log_std_at, net.critic_at, rate, 0.0), scale)
-            bound_log_std(net)
+        step_layers(net, work.optimizer, layers, work.config, scale)
     if i + 1 == len(edges):
         return 0.0
     rows = order[edges[i] : edges[i + 1]]
@@ -111,7 +105,7 @@ def run_minibatches(net: NetworkMemory, critic: NetworkMemory, work: EpochWork) 
         finite = math.isfinite(norm)
         scale = min(1.0, work.config.max_grad_norm / (norm + 1e-6))
         work.shared[SCALE] = scale if finite else np.nan
-        work.moments.steps[0] += finite
+        work.optimizer.moments.steps[0] += finite
     return count
 
 

@@ -77,9 +77,11 @@ def _round_up(count: int, multiple: int) -> int:
     return math.ceil(count / multiple) * multiple
 
 
-def _pitch(columns: int) -> int:
+def row_sizes(width: int) -> tuple[int, int]:
+    """`width` rounded up to whole vectors, and the floats from one such row to the next."""
+    columns = _round_up(width, REGISTERS.lanes)
     # Rows a multiple of 512 bytes apart would crowd into a few sets of the L1 cache.
-    return columns + 16 if columns % 128 == 0 else columns
+    return columns, columns + 16 if columns % 128 == 0 else columns
 
 
 @lru_cache(maxsize=16)
@@ -92,8 +94,7 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
 
     def add(chain: list[Dense], source: dict[str, int], input_gradient: int) -> dict[str, int]:
         for layer in chain:
-            columns = _round_up(layer.outputs, REGISTERS.lanes)
-            pitch = _pitch(columns)
+            columns, pitch = row_sizes(layer.outputs)
             activation = architecture.network.activation if layer.hidden else None
             backward = input_gradient != DISCARD  # and so the inputs are padded
             narrow = backward and not layer.hidden and layer.outputs <= REGISTERS.lanes // 2

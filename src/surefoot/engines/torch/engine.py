@@ -32,11 +32,10 @@ from surefoot.engines.torch.distributions import actor_loss, standardised, value
 from surefoot.engines.torch.flat_module import (
     FlatModule,
     Inputs,
-    ParameterGroup,
-    TorchAdam,
     gradient_of,
     to_numpy,
 )
+from surefoot.engines.torch.optimizer import ParameterGroup, TorchOptimizer
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.spaces.observations import Observations
 
@@ -60,7 +59,7 @@ class _Tensors(NamedTuple):
 
 
 class TorchEngine:
-    """Any actor and critic with Adam. `Engine` documents the methods.
+    """Any actor and critic with their optimiser. `Engine` documents the methods.
 
     The modules are in evaluation mode, except during a gradient step.
     """
@@ -71,11 +70,12 @@ class TorchEngine:
         parameters: Array,
         buffers: Mapping[str, Array] | None = None,
         device: str = "cpu",
+        optimizer: str = "adam",
     ) -> None:
         limit_threads()
         self.architecture = architecture
         self._model = FlatModule(architecture, parameters, buffers or {}, device)
-        self.optimizer = TorchAdam(self._model.flat)
+        self.optimizer = TorchOptimizer(architecture, self._model.flat, optimizer)
         self.module = self._model.module
         self._has_second_derivative = False  # until it has been tried
 

@@ -1,0 +1,98 @@
+"""The compiled engine's optimiser: its memory, its state for a checkpoint, and one step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.jit import inner
+from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.compiled.adam import AdamMoments, adam_step, bound_log_std
+from surefoot.engines.compiled.intrinsics import at
+from surefoot.engines.compiled.layout import NetworkMemory, aligned_zeros, layout_of, row_sizes
+from surefoot.engines.compiled.soap import SoapMemory, soap_step
+from surefoot.engines.protocol import OptimizerConfig, OptimizerState, soap_shapes
+
+SIDE = np.dtype([(name, np.intp) for name in ("size", "columns", "pitch", "at")], align=True)
+
+
+class OptimizerMemory(NamedTuple):
+    """What kernels need to take a step."""
+
+    moments: AdamMoments
+    soap: SoapMemory
+
+
+class CompiledOptimizer:
+    """An `Optimizer`, Adam or SOAP by `name`. Kernels step it, through `step_layers`."""
+
+    def __init__(self, architecture: DenseArchitecture, name: str) -> None:
+        layout = layout_of(architecture)
+        size, self._positions = layout.parameter_size, layout.positions
+        moments = AdamMoments(aligned_zeros(size), aligned_zeros(size), np.zeros(1, np.int64))
+
+        shapes, sides = soap_shapes(architecture, name), np.zeros((len(layout.layers), 2), SIDE)
+        named_sides, floats = {}, 0
+        for index, layer in enumerate(
+            architecture.trunk + architecture.actor + architecture.critic
+        ):
+            if f"{layer.name}.weight" not in shapes:
+                continue
+            ends = [("inputs", layer.inputs), ("outputs", layer.outputs)]
+            if layout.layers[index]["narrow"]:
+                ends.reverse()
+            for place, (end, width) in enumerate(ends):
+                columns, pitch = row_sizes(width)
+                sides[index, place] = width, columns, pitch, floats
+                named_sides[f"{layer.name}.weight.{end}"] = width, pitch, floats
+                floats += 3 * width * pitch
+
+        widest, room = sides["size"].max(), sides["size"].max() * sides["pitch"].max()
+        scratch = aligned_zeros(5 * room).reshape(5, room)
+        soap = SoapMemory(sides, aligned_zeros(floats), scratch, np.zeros((2, widest), np.intp))
+        self.memory = OptimizerMemory(moments, soap)
+        self._sides: dict[str, Array] = {}  # views of each side's statistic, Q and Qᵀ
+        for key, (width, pitch, start) in named_sides.items():
+            padded = soap.matrices[start : start + 3 * width * pitch].reshape(3, width, pitch)
+            self._sides[key] = padded[:, :, :width]
+            self._sides[key][1:] = np.eye(width)
+
+    def state(self) -> OptimizerState:
+        first, second, steps = self.memory.moments
+        moments = first.take(self._positions), second.take(self._positions)
+        sides = {key: matrices[:2].copy() for key, matrices in self._sides.items()}
+        return OptimizerState(*moments, int(steps[0]), sides)
+
+    def load_state(self, state: OptimizerState) -> None:
+        first, second, steps = self.memory.moments
+        first[self._positions], second[self._positions] = state.first, state.second
+        steps[0] = state.steps
+        for key, matrices in self._sides.items():
+            statistic, q = state.soap[key]
+            matrices[:] = statistic, q, q.T
+
+
+@inner
+def step_layers(
+    net: NetworkMemory,
+    memory: OptimizerMemory,
+    layers: tuple[int, int],
+    config: OptimizerConfig,
+    norm_scale: float,
+) -> None:
+    """Step these layers along the gradient, which clipping has given this scale."""
+    moments, soap = memory
+    for index in range(layers[0], layers[1]):
+        layer, decay = net.layers[index], config.weight_decay
+        rate = config.actor_rate if index < net.critic_first else config.critic_rate
+        start, end = layer.weights_at, layer.bias_at + layer.pitch
+        if soap.sides[index, 0].size:
+            soap_step(net, moments, soap, index, rate, decay, norm_scale)
+            start = layer.bias_at
+        parameters, gradient = at(net.parameters, start), at(net.gradient, start)
+        adam_step(parameters, gradient, moments, (start, end, rate, decay), norm_scale)
+    if layers[0] < net.critic_first:
+        start, end = net.log_std_at, net.critic_at
+        parameters, gradient = at(net.parameters, start), at(net.gradient, start)
+        adam_step(parameters, gradient, moments, (start, end, config.actor_rate, 0.0), norm_scale)
+        bound_log_std(net)

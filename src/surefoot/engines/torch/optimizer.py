@@ -1,0 +1,142 @@
+"""Adam and SOAP on a flat tensor of parameters.
+
+`torch.optim.Adam` takes the same steps, but importing it loads PyTorch's compiler, and it spends
+longer on a small network's dozen tensors than the backward pass does.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.engines.architecture import Architecture
+from surefoot.engines.protocol import (
+    ADAM_BETAS,
+    ADAM_EPSILON,
+    SOAP_DECAY,
+    SOAP_REFRESH_STEPS,
+    SOAP_SHIFT,
+    OptimizerState,
+    soap_shapes,
+)
+from surefoot.engines.torch.flat_module import to_numpy
+
+
+class ParameterGroup(NamedTuple):
+    """One of the architecture's `groups`, and how it is stepped."""
+
+    part: slice
+    rate: float
+    weight_decay: float
+
+
+class Side:
+    """The running mean of G Gᵀ or of Gᵀ G, and its eigenvectors as the columns of Q."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.statistic = torch.zeros(size, size, dtype=torch.float32, device=device)
+        self.q = torch.eye(size, dtype=torch.float32, device=device)
+
+    def add(self, g: Tensor) -> None:
+        self.statistic.addmm_(g, g.T, beta=SOAP_DECAY, alpha=1 - SOAP_DECAY)
+
+    def refresh(self) -> Tensor:
+        """One power iteration and a QR factorisation. Returns where each new column came from."""
+        powers, trace = self.statistic @ self.q, self.statistic.diagonal().sum()
+        order = (powers * self.q).sum(0).argsort(descending=True, stable=True)
+        shifted = powers / trace.clamp(min=1e-30) + SOAP_SHIFT * self.q
+        # Not every device has a QR factorisation.
+        self.q.copy_(torch.linalg.qr(shifted[:, order].cpu()).Q)
+        return order
+
+
+class SoapMatrix(NamedTuple):
+    """A weight matrix that SOAP steps."""
+
+    start: int  # in the flat vector
+    outputs: Side
+    inputs: Side
+
+    def view(self, flat: Tensor, offset: int = 0) -> Tensor:
+        """Its entries in a tensor that begins at `offset` of the flat vector."""
+        shape, start = (len(self.outputs.q), len(self.inputs.q)), self.start - offset
+        return flat[start : start + math.prod(shape)].view(shape)
+
+    def rotated(self, x: Tensor) -> Tensor:
+        return self.outputs.q.T @ x @ self.inputs.q
+
+    def rotated_back(self, x: Tensor) -> Tensor:
+        return self.outputs.q @ x @ self.inputs.q.T
+
+
+class TorchOptimizer:
+    """An `Optimizer`, Adam or SOAP by `name`. SOAP keeps both moments in rotated coordinates."""
+
+    def __init__(self, architecture: Architecture, parameters: Tensor, name: str) -> None:
+        self._parameters, self.steps = parameters, 0
+        self._first, self._second = torch.zeros_like(parameters), torch.zeros_like(parameters)
+        self._matrices: list[SoapMatrix] = []
+        self._sides: dict[str, Side] = {}
+        shapes, start = soap_shapes(architecture, name), 0
+        for key, shape in architecture.shapes.items():
+            if key in shapes:
+                outputs, inputs = (Side(size, parameters.device) for size in shape)
+                self._matrices.append(SoapMatrix(start, outputs, inputs))
+                self._sides |= {f"{key}.outputs": outputs, f"{key}.inputs": inputs}
+            start += math.prod(shape)
+
+    def state(self) -> OptimizerState:
+        sides = {
+            key: np.stack([to_numpy(side.statistic), to_numpy(side.q)])
+            for key, side in self._sides.items()
+        }
+        return OptimizerState(to_numpy(self._first), to_numpy(self._second), self.steps, sides)
+
+    def load_state(self, state: OptimizerState) -> None:
+        self._first[:], self._second[:] = torch.tensor(state.first), torch.tensor(state.second)
+        self.steps = state.steps
+        for key, side in self._sides.items():
+            side.statistic[:], side.q[:] = torch.tensor(state.soap[key])
+
+    def step(self, gradient: Tensor, groups: list[ParameterGroup]) -> None:
+        """Step consecutive groups, which `gradient` covers together. It is overwritten."""
+        beta1, beta2 = ADAM_BETAS
+        start, stop = groups[0].part.start, groups[-1].part.stop
+        matrices = [matrix for matrix in self._matrices if start <= matrix.start < stop]
+        for matrix in matrices:
+            g = matrix.view(gradient, start)
+            matrix.outputs.add(g)
+            matrix.inputs.add(g.T)
+            g.copy_(matrix.rotated(g))
+
+        self.steps += 1
+        first = self._first[start:stop].lerp_(gradient, 1 - beta1).clone()
+        second = self._second[start:stop].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        correction = math.sqrt(1 - beta2**self.steps)
+        spread = second.sqrt().add_(ADAM_EPSILON * correction)
+        for matrix in matrices:  # Their quotient is taken first, and then rotated back.
+            above, below = matrix.view(first, start), matrix.view(spread, start)
+            above.copy_(matrix.rotated_back(above / below))
+            below.fill_(1.0)
+        for part, rate, weight_decay in groups:
+            if weight_decay:
+                self._parameters[part] *= 1 - rate * weight_decay
+            size, own = (
+                rate * correction / (1 - beta1**self.steps),
+                slice(part.start - start, part.stop - start),
+            )
+            self._parameters[part].addcdiv_(first[own], spread[own], value=-size)
+
+        if self.steps % SOAP_REFRESH_STEPS == 0:
+            for matrix in matrices:
+                self._refresh(matrix)
+
+    def _refresh(self, matrix: SoapMatrix) -> None:
+        """The first moment is carried into the new bases. The second stays with its eigenvectors."""
+        first, second = matrix.view(self._first), matrix.view(self._second)
+        plain = matrix.rotated_back(first)
+        rows, columns = matrix.outputs.refresh(), matrix.inputs.refresh()
+        first.copy_(matrix.rotated(plain))
+        second.copy_(second[rows][:, columns])
