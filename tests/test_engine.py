@@ -143,11 +143,14 @@ def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
 
 
 @pytest.mark.parametrize("max_kl", [math.inf, 0.01])
-def test_a_second_thread_changes_no_result(max_kl, monkeypatch):
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
     _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=5)
     cuts, config = minibatches(20_000, 8), OptimizerConfig(1e-4, 1e-3, 0.5, max_kl)
     batch.targets[cuts.order[100]] = np.nan
-    alone, helped = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old, spare_core=True)
+    alone, helped = (
+        CompiledEngine(SMALL, old, optimizer=optimizer, spare_core=spare) for spare in (False, True)
+    )
     submit, helpings = helped._helper.submit, []
     monkeypatch.setattr(helped._helper, "submit", lambda *call: helpings.append(submit(*call)))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from surefoot.algorithms import Algorithm
 from surefoot.api.policies import recorded_id, wrapping_over
 from surefoot.api.running import Run, run_training
 from surefoot.config.file import parse_table, parse_toml, read_config, upgraded
@@ -142,6 +143,7 @@ def _settings(folder: Path, start: TrainState) -> dict[str, Any]:
         return stored
     table = stored | read_config(folder / CONFIG)
     declared = declarations(RunSettings) | declarations(MLP) | declarations(CNN)
+    declared |= declarations(Algorithm)
     for name in ["algo", "network", *(name for name in declared if declared[name].fixed)]:
         if table.get(name) != stored.get(name):
             raise SettingError(

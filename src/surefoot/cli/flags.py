@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from surefoot.algorithms import ALGORITHMS
-from surefoot.config.presets import PRESETS
+from surefoot.config.presets import DEFAULT_PRESET, PRESETS
 from surefoot.config.run import RunSettings
 from surefoot.core.settings import Declaration, declarations
 from surefoot.core.validators import SWITCH
@@ -26,7 +26,7 @@ Switch = Annotated[bool, Parameter(show_default=False)]
 
 RUN = Group("Run", sort_key=1)
 NETWORK = Group("Network", sort_key=2)
-ALGORITHM = Group("Algorithm (defaults are those of the general preset)", sort_key=3)
+ALGORITHM = Group("Algorithm", sort_key=3)
 
 
 def as_text(value: Any) -> str:
@@ -41,7 +41,7 @@ def as_text(value: Any) -> str:
 def setting_parameters() -> list[inspect.Parameter]:
     """One keyword for each setting."""
     parameters = [
-        _parameter(name, declared, _described(declared) + _exceptions(name), group)
+        _parameter(name, declared, _described(name, declared, list(ALGORITHMS)), group)
         for cls, group in ((RunSettings, RUN), (MLP, NETWORK), (CNN, NETWORK))
         for name, declared in declarations(cls).items()
         if cls is not CNN or name not in declarations(MLP)
@@ -51,7 +51,9 @@ def setting_parameters() -> list[inspect.Parameter]:
         for name, declared in declarations(algorithm).items():
             users.setdefault(name, {})[algo] = declared
     for name, by_algo in users.items():
-        parameters.append(_parameter(name, next(iter(by_algo.values())), _help(by_algo), ALGORITHM))
+        parameters.append(
+            _parameter(name, next(iter(by_algo.values())), _help(name, by_algo), ALGORITHM)
+        )
     return parameters
 
 
@@ -72,21 +74,20 @@ def with_flags(parameters: list[inspect.Parameter]) -> Callable[[Any], Any]:
     return decorate
 
 
-def _described(declared: Declaration) -> str:
-    return f"{declared.help} [default: {as_text(declared.default)}]"
+def _described(name: str, declared: Declaration, algos: list[str]) -> str:
+    """The help, with the default preset's value, and the algorithms that have another."""
+    recipes = {algo: PRESETS[DEFAULT_PRESET].settings_for(algo) for algo in algos}
+    values = {algo: as_text(own.get(name, declared.default)) for algo, own in recipes.items()}
+    first = values[algos[0]]
+    others = "".join(f" [{algo}: {value}]" for algo, value in values.items() if value != first)
+    return f"{declared.help} [default: {first}]{others}"
 
 
-def _exceptions(name: str) -> str:
-    """Where the general preset gives an algorithm another value."""
-    presets = PRESETS["general"].by_algorithm.items()
-    return "".join(f" [{algo}: {as_text(own[name])}]" for algo, own in presets if name in own)
-
-
-def _help(by_algo: dict[str, Declaration]) -> str:
+def _help(name: str, by_algo: dict[str, Declaration]) -> str:
     """One description if all algorithms agree, and otherwise one for each that differs."""
     algos: dict[str, list[str]] = {}
     for algo, declared in by_algo.items():
-        algos.setdefault(_described(declared), []).append(algo)
+        algos.setdefault(_described(name, declared, [algo]), []).append(algo)
     if len(algos) == 1 and len(by_algo) == len(ALGORITHMS):
         return next(iter(algos))
     return "\n\n".join(f"{', '.join(names)}: {text}" for text, names in algos.items())

@@ -10,7 +10,7 @@ from typing import Any
 
 from surefoot.compare.grid import Job
 from surefoot.compare.job import SCORE, JobFailed
-from surefoot.config.file import read_as_written
+from surefoot.config.file import read_config
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
 from surefoot.report.text import number
@@ -49,15 +49,15 @@ def run_all(
     jobs: Sequence[Job], out: Path, runner: Runner, at_once: int, say: Callable[[str], None]
 ) -> None:
     """Run these jobs. One that fails leaves its message in its folder."""
-    stop, begun_with_general = threading.Event(), _has_version_1_default(out)
+    stop = threading.Event()
 
     def attempt(job: Job) -> str:
         folder = job.folder(out)
         write_atomically(folder / IDENTITY, json.dumps(job.identity()).encode())
         with writing(folder):
             (folder / ERROR).unlink(missing_ok=True)
-        if begun_with_general and job.table.get("preset", "default") == "default":
-            job = job._replace(table=job.table | {"preset": "general"})
+        if job.table.get("preset", "default") == "default":
+            job = job._replace(table=job.table | {"preset": _default_so_far(folder)})
         try:
             runner(job, folder, stop)
         except JobFailed as failure:
@@ -79,14 +79,18 @@ def run_all(
         threads.shutdown(cancel_futures=True)
 
 
-def _has_version_1_default(out: Path) -> bool:
-    """Whether a run here is from when "default" meant "general". New runs must then match it."""
-    for path in out.glob(f"*/*/seed-*/{CONFIG}"):
+def _default_so_far(folder: Path) -> str:
+    """The preset that "default" gave the other runs on this environment, its variant's first.
+
+    An earlier release may have begun the comparison, and new runs must match those.
+    """
+    variant, env = folder.parent, folder.parent.parent
+    for path in (*variant.glob(f"seed-*/{CONFIG}"), *sorted(env.glob(f"*/seed-*/{CONFIG}"))):
         with suppress(FileError):
-            stored = read_as_written(path)
-            if (stored.get("format_version"), stored.get("preset")) == (1, "default"):
-                return True
-    return False
+            asked = _read_json(path.with_name(IDENTITY)) or {}
+            if asked.get("preset", "default") == "default":
+                return str(read_config(path).get("preset", "default"))
+    return "default"
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

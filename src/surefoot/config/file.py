@@ -18,7 +18,7 @@ from surefoot.engines.networks import CNN, MLP, Network
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 
@@ -26,6 +26,7 @@ MAX_DEPTH = 50
 _NEW_IN: dict[int, dict[str, Any]] = {
     2: {"max_std_ratio": "none", "weight_decay": 0.0},
     3: {"compile_env": False},
+    4: {"optimizer": "adam"},
 }
 
 
@@ -46,11 +47,6 @@ def config_text(config: Config, env: EnvName | None, start_from: Path | None) ->
 
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a file, by name and not yet validated. A key may be spelt with dashes."""
-    return upgraded(read_as_written(path), path)
-
-
-def read_as_written(path: Path) -> dict[str, Any]:
-    """The same in the file's own format version."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -67,7 +63,7 @@ def read_as_written(path: Path) -> dict[str, Any]:
     named = {key.replace("-", "_"): value for key, value in table.items()}
     if len(named) < len(table):
         raise FileError(f"{path} gives a setting twice, with dashes and without. Remove one.")
-    return named
+    return upgraded(named, path)
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
@@ -104,6 +100,8 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
         )
     if version == 1 and named.get("preset") == "default":  # which was one for all environments
         named["preset"] = "general"
+    if version < 4 and named.get("algo", "ppo") == "ppo":
+        named = {"desired_kl": "none"} | named
     for newer, settings in _NEW_IN.items():
         if newer > version:
             named = settings | named

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import TRPO, Algorithm
+from surefoot.config.presets import PRESETS
 from surefoot.config.run import Config, RandomStreams, RunSettings, resolve, resolve_run
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
@@ -13,6 +14,7 @@ from surefoot.core.machine import machine_memory, usable_cores
 from surefoot.engines.architecture import Architecture, DenseArchitecture
 from surefoot.engines.backend import Backend, choose_backend, initial_weights, make_architecture
 from surefoot.engines.networks import CNN, MLP, Modules, Network, is_module
+from surefoot.engines.protocol import soap_shapes
 from surefoot.envs.compiled.selection import try_compiling
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.factory import EnvFactory, EnvLike, make_factory
@@ -36,6 +38,7 @@ class Plan(NamedTuple):
     backend: Backend
     policy: PolicyState
     env_form: str  # how its environments are stepped, in words
+    gamma_source: str  # where γ comes from, in words, or "" if it was given as a number
 
 
 def as_network(network: object) -> Network:
@@ -69,7 +72,7 @@ def make_plan(
         can_evaluate = eval_env is not None or not factory.is_instance
         given = settings_for_fixed_envs(given, env_info.vector_size or 1, can_evaluate=can_evaluate)
 
-    config = resolve(given, algorithm, _choose_network(asked, env_info), env_info.module)
+    config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
     backend = choose_backend(config.network, run.engine, run.device)
     if start:
         policy = _adapt_policy(start, config, env_info, factory)
@@ -83,7 +86,19 @@ def make_plan(
         eval_info = probe(eval_factory, needs_copies=False)
         check_spaces(policy, eval_factory.label, eval_info)
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
-    return Plan(config, factory, eval_factory, backend, policy, env_form)
+    gamma_source = _gamma_source(algorithm, config.run.preset, env_info)
+    return Plan(config, factory, eval_factory, backend, policy, env_form, gamma_source)
+
+
+def _gamma_source(asked: Algorithm, preset_name: str, env_info: EnvInfo) -> str:
+    preset, given = PRESETS[preset_name], settings.given(asked)
+    if "gamma" not in given and "gamma" in preset.exceptions_for(asked._name, env_info.module):
+        return "the preset's exception for this task"
+    if (preset.settings_for(asked._name) | given).get("gamma") != "auto":
+        return ""
+    if env_info.time_limit:
+        return f"from the time limit of {env_info.time_limit:,} steps"
+    return "from the lengths of the episodes"
 
 
 def _choose_form(
@@ -203,9 +218,13 @@ def estimate_memory(
     if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
         cached = observations.width + sum(layer.outputs for layer in architecture.actor)
         row += 4 * cached // algorithm.sub_sampling_factor
+    # SOAP has three square matrices for each side of a layer, and a checkpoint copies two.
+    sides = [
+        size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
+    ]
     return {
         "rollouts (n_steps × n_envs)": min(config.rollout_steps, run.steps) * row,
-        "the network": architecture.size * (56 + 16 * workers),
+        "the network": architecture.size * (56 + 16 * workers) + sum(36 * n * n for n in sides),
         "workers": _PROCESS_BYTES * (workers + (workers > 1)),
     }
 

@@ -22,8 +22,41 @@ class Preset:
     by_task: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
 
     def settings_for(self, algorithm: str, module: str = "") -> dict[str, Any]:
-        exceptions = self.by_task.get(re.sub(r".*\.|_v\d+$", "", module), {})
-        return self.common | self.by_algorithm.get(algorithm, {}) | exceptions.get(algorithm, {})
+        own = self.by_algorithm.get(algorithm, {})
+        return self.common | own | self.exceptions_for(algorithm, module)
+
+    def exceptions_for(self, algorithm: str, module: str) -> dict[str, Any]:
+        return self.by_task.get(re.sub(r".*\.|_v\d+$", "", module), {}).get(algorithm, {})
+
+
+# The default. docs/defaults.md gives the reasons.
+_ADAPTIVE = Preset(
+    rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
+    common={"gamma": "auto"},
+    by_algorithm={
+        "ppo": {
+            "activation": "relu",
+            "log_std_init": -0.5,
+            "max_std_ratio": Schedule(1.2, 0.25),
+            "gae_lambda": 0.9,
+            "optimizer": "soap",
+            "learning_rate": 1e-3,
+            "desired_kl": Schedule(0.06, 0.006),
+            "critic_learning_rate": Schedule(2e-3, 2e-4),
+            "weight_decay": 0.1,
+            "clip_range": 0.35,
+            "n_epochs": 6,
+        },
+        "trpo": {
+            "actor_layers": (64, 64),
+            "log_std_init": -0.25,
+            "max_std_ratio": Schedule(1.4, 0.25),
+            "target_kl": Schedule(0.025, 0.005),
+            "weight_decay": 0.1,
+        },
+    },
+    by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
+)
 
 
 # The named recipes spell out every value that tuning could move, so they outlast the defaults.
@@ -141,6 +174,7 @@ _ATARI = Preset(
     },
 )
 
+# The fixed recipes for a family of environments, with Adam.
 _GENERAL = Preset(
     rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
     by_algorithm={
@@ -150,7 +184,7 @@ _GENERAL = Preset(
 
 _QUIET_AND_NEAR = {"log_std_init": -1.0, "gamma": 0.99, "gae_lambda": 0.9}
 
-# Tuned on Walker2d, Hopper, HalfCheetah and Ant. docs/defaults.md gives the reasons.
+# Tuned on Walker2d, Hopper, HalfCheetah and Ant.
 _MUJOCO = replace(
     _GENERAL,
     by_algorithm={
@@ -196,7 +230,10 @@ _CLASSIC = replace(
     },
 )
 
+DEFAULT_PRESET = "adaptive"
+
 PRESETS = {
+    "adaptive": _ADAPTIVE,
     "general": _GENERAL,
     "mujoco": _MUJOCO,
     "classic": _CLASSIC,
@@ -205,12 +242,3 @@ PRESETS = {
     "textbook": _TEXTBOOK,
     "atari": _ATARI,
 }
-
-_FAMILIES = {"mujoco": "mujoco", "classic_control": "classic", "box2d": "classic"}
-
-
-def chosen(name: str, module: str = "") -> str:
-    """A key of `PRESETS`. "default" goes by the Gymnasium `module` that defines the environment."""
-    if name != "default":
-        return name
-    return _FAMILIES.get(module.removeprefix("gymnasium.envs.").partition(".")[0], "general")

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from surefoot.algorithms import TRPO, Algorithm
-from surefoot.config.presets import PRESETS, chosen
+from surefoot.config.presets import DEFAULT_PRESET, PRESETS
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting, storable_values
 from surefoot.core.validators import KEYWORDS, SWITCH, choice, optional, real, whole
 from surefoot.engines.backend import DEVICE, ENGINE
-from surefoot.engines.networks import CNN, MLP, Network
+from surefoot.engines.networks import CNN, Network
+from surefoot.envs.probe import EnvInfo
+from surefoot.maths.horizon import Horizon
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
 from surefoot.rollout.evaluation import DEFAULT_CAP
 
@@ -39,7 +41,7 @@ class RunSettings(Settings):
         default="default",
         validator=choice("default", *PRESETS),
         help=f"The recipe for every setting that you do not give: {', '.join(PRESETS)}. The "
-        "default is whichever of the first three suits the environment.",
+        f"default is {DEFAULT_PRESET}.",
     )
     n_envs: int = setting(
         default=8,
@@ -185,30 +187,30 @@ def resolve_run(given: Mapping[str, Any], algorithm: Algorithm) -> RunSettings:
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
     asked = RunSettings(**given)
-    recipe = PRESETS[chosen(asked.preset)].settings_for(algorithm._name)
-    preset = settings.belonging_to(RunSettings, recipe)
+    name = DEFAULT_PRESET if asked.preset == "default" else asked.preset
+    preset = settings.belonging_to(RunSettings, PRESETS[name].settings_for(algorithm._name))
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
-    return RunSettings(**preset | dict(given) | {"env_kwargs": kwargs})
+    settled: dict[str, Any] = {"env_kwargs": kwargs, "preset": name}
+    return RunSettings(**preset | dict(given) | settled)
 
 
 def resolve(
-    run: Mapping[str, Any], algorithm: Algorithm, network: Network, module: str = ""
+    run: Mapping[str, Any], algorithm: Algorithm, network: Network, env: EnvInfo | None = None
 ) -> Config:
-    """What the user gave wins over the preset, which wins over the defaults.
-
-    `module` is Gymnasium's that defines the environment, if any.
-    """
-    # The presets for a family of environments were tuned on an MLP with no trunk.
-    plain = isinstance(network, MLP) and not network._has_trunk
-    name = chosen(resolve_run(run, algorithm).preset, module if plain else "")
-    resolved_run, preset = resolve_run({**run, "preset": name}, algorithm), PRESETS[name]
-    mixed = preset.settings_for(algorithm._name, module)
+    """What the user gave wins over the preset, which wins over the defaults."""
+    resolved_run, given = resolve_run(run, algorithm), settings.given(algorithm)
+    preset = PRESETS[resolved_run.preset]
+    mixed = preset.settings_for(algorithm._name, env.module if env else "")
     if network._has_trunk:  # What a preset says of separate networks does not apply.
         mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
         mixed["share_trunk"] = False
-    mixed |= settings.given(algorithm) | settings.given(network)
+    if _sets_own_step_size(given):
+        mixed["desired_kl"] = None
+    mixed |= given | settings.given(network)
 
+    if mixed.get("gamma") == "auto" and env and env.time_limit:
+        mixed["gamma"] = Horizon(truncated=env.time_limit).gamma
     if mixed.get("n_steps") is None:
         mixed["n_steps"] = math.ceil(preset.rollout_steps[algorithm._name] / resolved_run.n_envs)
     config = Config(
@@ -218,6 +220,12 @@ def resolve(
     )
     config.algorithm._check(config.network)
     return config
+
+
+def _sets_own_step_size(given: Mapping[str, Any]) -> bool:
+    """Whether the user has said how far an update goes, which a preset's steering would undo."""
+    other_objective = given.get("objective", "clipped") != "clipped"
+    return other_objective or "learning_rate" in given or given.get("target_kl") is not None
 
 
 def incidental_settings() -> set[str]:

@@ -26,6 +26,16 @@ def is_vector(env: object) -> bool:
     return not isinstance(env, type) and all(hasattr(env, name) for name in names)
 
 
+def time_limit(env: Any) -> int | None:
+    """The most steps of an episode, if the environment or a wrapper declares them."""
+    try:
+        if is_vector(env):
+            return int(env.spec.max_episode_steps)
+        return int(env.get_wrapper_attr("_max_episode_steps"))
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None
+
+
 def unwrapped(env: Any) -> Any:
     """The object under all wrappers, which tells whether two environments are one."""
     return getattr(env, "unwrapped", env)

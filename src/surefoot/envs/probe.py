@@ -9,7 +9,7 @@ from surefoot.core.errors import EnvError
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.compiled.twins.lookup import has_twin
-from surefoot.envs.factory import EnvFactory, is_vector, unwrapped
+from surefoot.envs.factory import EnvFactory, is_vector, time_limit, unwrapped
 from surefoot.envs.masks import INFO_KEY, mask_method, vector_mask_method
 from surefoot.envs.wrappers import warn_of_statistics
 from surefoot.policy.state import PolicyState
@@ -25,6 +25,7 @@ class EnvInfo(NamedTuple):
     vector_size: int | None
     module: str = ""  # the one in gymnasium.envs that defines it or a base of it
     may_compile: bool = False  # It is a `CompiledEnv`, or a task that has a twin.
+    time_limit: int | None = None
 
 
 def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False) -> EnvInfo:
@@ -46,7 +47,8 @@ def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False)
         masked = wants_masks and maskable and _gives_masks(env, factory)
         size = int(env.num_envs) if is_vector(env) else None
         may_compile = isinstance(unwrapped(env), CompiledEnv) or has_twin(unwrapped(env))
-        return EnvInfo(observations, actions, masked, size, _gymnasium_module(env), may_compile)
+        module, limit = _gymnasium_module(env), time_limit(env)
+        return EnvInfo(observations, actions, masked, size, module, may_compile, limit)
 
 
 def spaces_of(env: Any, factory: EnvFactory) -> tuple[gym.Space[Any], gym.Space[Any]]:

@@ -27,6 +27,8 @@ class ConsoleReport(hooks.Hook):
         if plan.backend.engine == "torch":
             self._engine += f" ({plan.backend.device})"
         self._env, self._env_form = plan.factory.label, plan.env_form
+        self._gamma_source, self._gamma_so_far = plan.gamma_source, math.nan
+        self._gamma_adapts = plan.config.algorithm.gamma == "auto"
         self._workers, self._folder = workers, folder
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
@@ -55,6 +57,10 @@ class ConsoleReport(hooks.Hook):
         masks = ", with action masks" if state_of(event.policy).actions.masked else ""
         self._say(f"{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
+        if self._gamma_adapts:
+            self._say("Gamma follows the lengths of the episodes, since no time limit is declared")
+        elif self._gamma_source:
+            self._say(f"Gamma is {settings['gamma']:g}, {self._gamma_source}")
         if self._folder:
             self._say(f"Run folder: {self._folder}")
         self._bar = start_bar(event.total_steps)
@@ -63,6 +69,7 @@ class ConsoleReport(hooks.Hook):
         self._mean_return = event.mean_return
 
     def on_update(self, event: hooks.UpdateEvent) -> None:
+        self._gamma_so_far = event.metrics["gamma"]
         self._marks.append((event.elapsed, event.steps))
         while len(self._marks) > 2 and event.elapsed - self._marks[0][0] > SPEED_WINDOW_SECONDS:
             self._marks.popleft()
@@ -91,6 +98,8 @@ class ConsoleReport(hooks.Hook):
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
             f"{duration(event.elapsed)} ({speed:,.0f} steps/s)"
         )
+        if self._gamma_adapts and not math.isnan(self._gamma_so_far):
+            self._say(f"Gamma ended at {self._gamma_so_far:g}, {self._gamma_source}")
         if self._best:
             score = mean_and_std(self._best.evaluation)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")

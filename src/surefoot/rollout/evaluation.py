@@ -16,7 +16,7 @@ from surefoot.envs.checks import (
     invalid_data,
     step_failure,
 )
-from surefoot.envs.factory import is_vector
+from surefoot.envs.factory import is_vector, time_limit
 from surefoot.envs.masks import mask_reader
 from surefoot.envs.wrappers import Env
 from surefoot.policy.acting import ALL_VALID
@@ -71,7 +71,7 @@ def run_episodes(
     env: Any, actor: Actor, seeds: Sequence[int], max_steps: int | None
 ) -> list[Episode]:
     """One episode of the likeliest actions for each seed, until it ends or hits the cap."""
-    cap = max_steps or _time_limit(env) or DEFAULT_CAP
+    cap = max_steps or time_limit(env) or DEFAULT_CAP
     with actor.repeatable():
         if not is_vector(env):
             return [_run_episode(env, actor, seed, cap) for seed in seeds]
@@ -134,12 +134,3 @@ def _run_vector_episodes(
         if not running.any():
             break
     return list(map(Episode, totals.tolist(), lengths.tolist(), running.tolist()))[: len(seeds)]
-
-
-def _time_limit(env: Any) -> int | None:
-    try:
-        if is_vector(env):
-            return int(env.spec.max_episode_steps)
-        return int(env.get_wrapper_attr("_max_episode_steps"))
-    except (AttributeError, TypeError):
-        return None

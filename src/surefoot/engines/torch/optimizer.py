@@ -134,7 +134,7 @@ class TorchOptimizer:
                 self._refresh(matrix)
 
     def _refresh(self, matrix: SoapMatrix) -> None:
-        """The first moment is carried into the new bases. The second stays with its eigenvectors."""
+        """The first moment moves into the new bases. The second stays with its eigenvectors."""
         first, second = matrix.view(self._first), matrix.view(self._second)
         plain = matrix.rotated_back(first)
         rows, columns = matrix.outputs.refresh(), matrix.inputs.refresh()
