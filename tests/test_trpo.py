@@ -17,7 +17,6 @@ from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.protocol import Objective, OptimizerConfig
 from surefoot.maths.distributions import Head, HeadKind
 from surefoot.maths.trust_region import backtrack, conjugate_gradient, scale_to_trust_region
-from surefoot.training import learner
 
 SURROGATE = Objective(normalize_advantage=True)
 each_kind = pytest.mark.parametrize("kind", HeadKind, ids=lambda kind: kind.name)
@@ -205,7 +204,7 @@ def test_fitting_the_critic_on_another_thread_changes_nothing():
     architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
     problem, trpo = oracle.random_problem(architecture, 2000, seed=0), sf.TRPO()
     in_turn = CompiledEngine(architecture, problem.old)
-    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl.start)
+    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl.start, (-np.inf, np.inf))
     trpo._fit_critic(
         in_turn, problem.batch, AlgorithmState(np.random.default_rng(0)), trpo.learning_rate
     )
@@ -238,19 +237,15 @@ def test_every_step_of_a_real_run_is_within_its_trust_region(env):
     assert (seen.metric("actual_improvement") > 0).sum() > 20
 
 
-def test_under_the_default_preset_only_the_ceiling_can_pass_the_trust_region(monkeypatch):
-    steps, clamp_log_std = [], learner.clamp_log_std
-
-    def watched(algorithm, engine, progress):
-        before = engine.actor_parameters()
-        clamp_log_std(algorithm, engine, progress)
-        steps.append((before, engine.actor_parameters()))
-
-    monkeypatch.setattr(learner, "clamp_log_std", watched)
+@pytest.mark.parametrize("ceiling", [{}, {"max_std_ratio": 0.1}], ids=["its own", "far below"])
+def test_the_default_recipe_stays_within_its_trust_region_ceiling_and_all(ceiling):
     seen = Recorder()
-    train("Hopper-v5", sf.TRPO(n_steps=32), steps=5_000, hooks=seen)
+    run = train("Hopper-v5", sf.TRPO(n_steps=32, **ceiling), steps=8_000, hooks=seen)
     pairs = [(a, b) for a, b in pairwise(seen.events) if isinstance(b, sf.UpdateEvent)]
-    for (collected, updated), (stepped, held) in zip(pairs, steps, strict=True):
-        assert kl_from(collected)(stepped) <= updated.metrics["target_kl"]
-        assert np.array_equal(stepped[:-3], held[:-3])  # all but log σ
-    assert any((held < stepped).any() for stepped, held in steps)
+    for collected, updated in pairs:
+        measured = kl_from(collected)(weights(updated.policy))
+        assert measured <= updated.metrics["target_kl"]
+        assert updated.metrics["kl"] == pytest.approx(measured, abs=1e-6)
+    assert seen.metric("rejected").mean() < 0.1
+    log_std = run.policy.torch_module().log_std.detach().numpy()
+    assert log_std.max() < run.settings["log_std_init"] - 0.4  # The ceiling has brought it down.

@@ -75,6 +75,17 @@ class Algorithm(Settings):
         help="Hold the standard deviation of Box actions to at most this multiple of its initial "
         "value.",
     )
+    min_std_ratio: float | Schedule | None = setting(
+        default=None,
+        validator=optional(scheduled(real(0, above=True))),
+        help="The same, for the least that it may be. Where the two cross, max_std_ratio wins.",
+    )
+    noise_exponent: float = setting(
+        default=0.0,
+        validator=real(0, 2),
+        help="Correlate the noise of Box actions in time, so that its power falls as 1 / f to this "
+        "power. 0 is white noise, and 1 is pink.",
+    )
     optimizer: str = setting(
         default="adam",
         validator=choice(*OPTIMIZERS),
@@ -107,22 +118,26 @@ def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, value
         return batch._replace(advantages=advantages, targets=targets)
 
 
-def max_log_std(algorithm: Algorithm, architecture: Architecture, progress: float) -> float:
-    """The ceiling on log σ at this point of the run: σ ≤ `max_std_ratio` · its initial value."""
-    if algorithm.max_std_ratio is None:
-        return math.inf
-    ratio = value_at(algorithm.max_std_ratio, progress)
-    return architecture.network.log_std_init + math.log(ratio)
+def log_std_range(
+    algorithm: Algorithm, architecture: Architecture, progress: float
+) -> tuple[float, float]:
+    """The floor and the ceiling of log σ at this point of the run."""
+    initial, floor, ceiling = architecture.network.log_std_init, -math.inf, math.inf
+    if algorithm.max_std_ratio is not None:
+        ceiling = initial + math.log(value_at(algorithm.max_std_ratio, progress))
+    if algorithm.min_std_ratio is not None:
+        floor = initial + math.log(value_at(algorithm.min_std_ratio, progress))
+    return min(floor, ceiling), ceiling
 
 
 def clamp_log_std(algorithm: Algorithm, engine: Engine, progress: float) -> None:
-    """Bring each Gaussian output's log σ down to that ceiling."""
+    """Bring each Gaussian output's log σ into that range."""
     architecture = engine.architecture
-    ceiling = max_log_std(algorithm, architecture, progress)
-    if architecture.gaussian_outputs and ceiling < math.inf:
+    floor, ceiling = log_std_range(algorithm, architecture, progress)
+    if architecture.gaussian_outputs and (floor, ceiling) != (-math.inf, math.inf):
         parameters = engine.actor_parameters()
         log_std = parameters[architecture.groups["log_std"]]
-        log_std.clip(max=ceiling, out=log_std)
+        log_std.clip(floor, ceiling, out=log_std)
         engine.set_actor_parameters(parameters)
 
 

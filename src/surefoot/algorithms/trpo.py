@@ -12,8 +12,8 @@ from surefoot.algorithms.base import (
     AlgorithmState,
     FirstOrder,
     joined_epochs,
+    log_std_range,
     make_minibatches,
-    max_log_std,
 )
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
@@ -142,11 +142,11 @@ class TRPO(Algorithm):
         self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
-        ceiling = max_log_std(self, engine.architecture, progress)
+        log_stds = log_std_range(self, engine.architecture, progress)
         # The two share no parameters, so the critic's fit can use a core that would be idle.
         with ThreadPoolExecutor(max_workers=1) as other_core:
             fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
-            actor = self._trust_region_step(engine, batch, delta, ceiling)
+            actor = self._trust_region_step(engine, batch, delta, log_stds)
             critic = fit.result()
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
@@ -166,7 +166,7 @@ class TRPO(Algorithm):
         )
 
     def _trust_region_step(
-        self, engine: Engine, batch: Batch, delta: float, ceiling: float = math.inf
+        self, engine: Engine, batch: Batch, delta: float, log_stds: tuple[float, float]
     ) -> ActorStep:
         surrogate = Objective(normalize_advantage=self.normalize_advantage)
         before, loss_gradient = engine.actor_gradient(batch, surrogate)
@@ -178,14 +178,15 @@ class TRPO(Algorithm):
             return unchanged
 
         old, after = engine.actor_parameters(), before
-        limits = _parameter_limits(engine.architecture, old, ceiling, delta)
-        if (old > limits).any():  # The step is not to blame for what the ceiling costs.
-            engine.set_actor_parameters(np.minimum(old, limits))
+        lowest, highest = _parameter_limits(engine.architecture, old, log_stds, delta)
+        if (old < lowest).any() or (old > highest).any():
+            # The step is not to blame for what it costs to bring log σ into its range.
+            engine.set_actor_parameters(old.clip(lowest, highest))
             before = engine.actor_losses(batch, surrogate)
 
         def accept(fraction: float) -> bool:
             nonlocal after
-            engine.set_actor_parameters(np.minimum(old + fraction * full_step, limits))
+            engine.set_actor_parameters((old + fraction * full_step).clip(lowest, highest))
             after = engine.actor_losses(batch, surrogate)
             safe = after.kl <= delta and after.surrogate > before.surrogate
             return all(map(math.isfinite, after)) and (safe or not self.line_search)
@@ -220,15 +221,17 @@ class TRPO(Algorithm):
 
 
 def _parameter_limits(
-    architecture: Architecture, old: Array, ceiling: float, delta: float
-) -> Array:
-    """The most that each of the actor's parameters may be after the step.
+    architecture: Architecture, old: Array, log_stds: tuple[float, float], delta: float
+) -> tuple[Array, Array]:
+    """The least and the most that each of the actor's parameters may be after the step.
 
-    log σ comes down to the ceiling, but by no more than half of δ allows in one update: dividing
-    n variances by x costs a KL of n (x - 1 - log x) / 2 ≤ n (x - 1)² / 4.
+    log σ moves towards its range by no more than half of δ allows: changing n variances by a
+    factor x ≥ 1, up or down, costs a KL of at most n (x - 1)² / 4.
     """
-    limits, log_std = np.full_like(old, math.inf), architecture.groups["log_std"]
+    lowest, highest = np.full_like(old, -math.inf), np.full_like(old, math.inf)
     if count := len(architecture.gaussian_outputs):
-        largest_fall = math.log(1 + math.sqrt(2 * delta / count)) / 2
-        limits[log_std] = np.maximum(ceiling, old[log_std] - largest_fall)
-    return limits
+        (floor, ceiling), log_std = log_stds, architecture.groups["log_std"]
+        largest_move = math.log(1 + math.sqrt(2 * delta / count)) / 2
+        lowest[log_std] = np.minimum(floor, old[log_std] + largest_move)
+        highest[log_std] = np.maximum(ceiling, old[log_std] - largest_move)
+    return lowest, highest

@@ -26,7 +26,7 @@ MAX_DEPTH = 50
 _NEW_IN: dict[int, dict[str, Any]] = {
     2: {"max_std_ratio": "none", "weight_decay": 0.0},
     3: {"compile_env": False},
-    4: {"optimizer": "adam"},
+    4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0},
 }
 
 

@@ -1,11 +1,31 @@
 """Named recipes. Each lies between the user's settings and the declared defaults."""
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.algorithms import ALGORITHMS
 from surefoot.maths.schedules import Schedule
+
+
+class RunSize(NamedTuple):
+    """What a `Rule` may depend on."""
+
+    actions: int  # the numbers in a Box action, or 0 if there is none
+    steps: int  # the budget
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A preset's value that depends on the size of the run. The help shows its `text`."""
+
+    text: str
+    value_for: Callable[[RunSize], Any]
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclass(frozen=True)
@@ -29,23 +49,30 @@ class Preset:
         return self.by_task.get(re.sub(r".*\.|_v\d+$", "", module), {}).get(algorithm, {})
 
 
+_LOG_STD_BY_ACTIONS = Rule(
+    "log(1.1 / √actions), at most 0",
+    lambda size: min(0.0, round(math.log(1.1 / math.sqrt(size.actions or 1)), 3)),
+)
+
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
     rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
     common={"gamma": "auto"},
     by_algorithm={
         "ppo": {
-            "activation": "relu",
-            "log_std_init": -0.5,
-            "max_std_ratio": Schedule(1.2, 0.25),
-            "gae_lambda": 0.9,
+            "actor_layers": (64, 64),
+            "log_std_init": _LOG_STD_BY_ACTIONS,
+            "max_std_ratio": Schedule(1.2, 0.4),
+            "min_std_ratio": Schedule(1.0, 0.34),
+            "noise_exponent": 0.35,
+            "gae_lambda": 0.86,
             "optimizer": "soap",
             "learning_rate": 1e-3,
-            "desired_kl": Schedule(0.06, 0.006),
+            "desired_kl": Schedule(0.05, 0.025),
             "critic_learning_rate": Schedule(2e-3, 2e-4),
-            "weight_decay": 0.1,
+            "weight_decay": 0.05,
             "clip_range": 0.35,
-            "n_epochs": 6,
+            "n_epochs": 8,
         },
         "trpo": {
             "actor_layers": (64, 64),

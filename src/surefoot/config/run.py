@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.algorithms import TRPO, Algorithm
-from surefoot.config.presets import DEFAULT_PRESET, PRESETS
+from surefoot.config.presets import DEFAULT_PRESET, PRESETS, Rule, RunSize
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting, storable_values
@@ -16,9 +16,11 @@ from surefoot.core.validators import KEYWORDS, SWITCH, choice, optional, real, w
 from surefoot.engines.backend import DEVICE, ENGINE
 from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
+from surefoot.maths.distributions import HeadKind
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
 from surefoot.rollout.evaluation import DEFAULT_CAP
+from surefoot.spaces.actions import ActionLayout
 
 SEED = whole(0, 2**63 - 1)
 EPISODES = whole(1, 10**6)
@@ -200,7 +202,11 @@ def resolve(
     """What the user gave wins over the preset, which wins over the defaults."""
     resolved_run, given = resolve_run(run, algorithm), settings.given(algorithm)
     preset = PRESETS[resolved_run.preset]
-    mixed = preset.settings_for(algorithm._name, env.module if env else "")
+    size = RunSize(_count_box_actions(env) if env else 0, resolved_run.steps)
+    mixed = {
+        name: value.value_for(size) if isinstance(value, Rule) else value
+        for name, value in preset.settings_for(algorithm._name, env.module if env else "").items()
+    }
     if network._has_trunk:  # What a preset says of separate networks does not apply.
         mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
@@ -220,6 +226,11 @@ def resolve(
     )
     config.algorithm._check(config.network)
     return config
+
+
+def _count_box_actions(env: EnvInfo) -> int:
+    heads = ActionLayout(env.action_space, rescale=False).heads
+    return sum(head.size for head in heads if head.kind == HeadKind.GAUSSIAN)
 
 
 def _sets_own_step_size(given: Mapping[str, Any]) -> bool:

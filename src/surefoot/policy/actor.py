@@ -1,6 +1,6 @@
 """Running a policy's actor: through the compiled step, or through a PyTorch network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine, one_torc
 from surefoot.engines.compiled.layout import aligned_zeros, head_table, layout_of, padded
 from surefoot.engines.protocol import Engine
 from surefoot.maths.distributions import HeadKind
+from surefoot.maths.noise import coloured
 from surefoot.policy import acting
 from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
@@ -49,20 +50,34 @@ class Actor:
         return self.observations.empty(rows, self.actions.mask_size if self.actions.masked else 0)
 
     def bind(
-        self, raw: Observations, rng: np.random.Generator | None, samples: Array | None = None
+        self,
+        raw: Observations,
+        rng: np.random.Generator | None,
+        samples: Array | None = None,
+        n_envs: int = 1,
     ) -> BoundActor:
         """Get ready to act on rows of `raw`, and to put the sampled actions in those of `samples`.
 
         The noise for all rows is drawn now. Without `rng`, actions are the likeliest ones.
+        In a rollout, row t · `n_envs` + i is environment i at time t.
         """
         if samples is None:
             samples = np.empty((len(raw.numbers), self.action_size), np.float32)
         env_actions, noise = np.empty(samples.shape), self._noise(len(samples), rng)
+        self.correlate(noise[env::n_envs] for env in range(n_envs))
         choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
         if not self._compiled:
             return BoundActor(partial(self._act_by_engine, raw, choosing), env_actions)
         reading: Any = (*self.dense_network, self.observation_table, raw.numbers)
         return BoundActor(_bind_act(*reading, *choosing), env_actions)
+
+    def correlate(self, series: Iterable[Array]) -> None:
+        """Correlate the Gaussian columns of each environment's noise (T, outputs), in place."""
+        exponent, columns = self._state.noise_exponent, self._state.architecture.gaussian_outputs
+        if exponent and columns:
+            for noise in series:
+                if len(noise) > 1:
+                    noise[:, columns] = coloured(noise[:, columns], exponent)
 
     def choosing(
         self, masks: Array, noise: Array, samples: Array, env_actions: Array

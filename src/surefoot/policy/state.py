@@ -24,3 +24,4 @@ class PolicyState:
     value_scale: float  # the critic's unit, in the environment's rewards
     env: EnvName | None
     wrapping: WrapperSpec
+    noise_exponent: float = 0.0  # set only for collecting a rollout, and never stored

@@ -49,6 +49,7 @@ class CompiledCollector:
         quotas[np.fromiter(steps, np.intp) - self._first] = np.fromiter(steps.values(), np.intp)
         noise = self._begin(actor, quotas, episodes)
         kernel.draw_noise(self._streams, self._cursors, actor.heads, noise)
+        actor.correlate(noise[own["first_row"] : own["end_row"]] for own in self._cursors)
         for copy in np.flatnonzero((self._cursors["in_episode"] == 0) & (quotas > 0)):
             rng = np.random.default_rng(0)
             rng.bit_generator.state = generator_state(self._streams[copy])

@@ -206,7 +206,7 @@ class VectorCollector(Generic[B]):
         times = 2 * math.ceil(wanted / n) + 2  # At most every other step is a reset.
         buffer = RolloutBuffer.allocate(actor, times * n)
         raw = buffer.observation_rows(slice(None))
-        act, env_actions = actor.bind(raw, self._rng, buffer.actions)
+        act, env_actions = actor.bind(raw, self._rng, buffer.actions, n)
         write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
 
         def observe(t: int) -> None:

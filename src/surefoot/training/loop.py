@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -72,7 +73,9 @@ class TrainingLoop:
 
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
-        buffer = self._collector.collect(self._learner.policy_state, shares, episodes)
+        exponent = self._config.algorithm.noise_exponent
+        exploring = replace(self._learner.policy_state, noise_exponent=exponent)
+        buffer = self._collector.collect(exploring, shares, episodes)
         self.progress, seconds = self.progress.after(buffer), perf_counter() - began
         mean_return = self.progress.mean_return
         event = hooks.RolloutEvent(*self._event_fields(), buffer, mean_return, seconds)
