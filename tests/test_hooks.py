@@ -82,7 +82,7 @@ def test_the_run_folder(tmp_path):
     names = {"config.toml", "metrics.csv", "best.safetensors", "last.safetensors"}
     assert {file.name.split(".out.")[0] for file in tmp_path.glob("[!.]*")} == names | {"events"}
     config = tomllib.loads((tmp_path / "config.toml").read_text())
-    assert (config["env"], config["preset"], config["n_steps"]) == ("CartPole-v1", "classic", 100)
+    assert (config["env"], config["preset"], config["n_steps"]) == ("CartPole-v1", "adaptive", 100)
 
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert [int(row["steps"]) for row in rows] == [200, 400, 600, 800, 1000]

@@ -66,9 +66,9 @@ def test_merged_moments_are_those_of_all_the_data(sizes, offset, seed):
 def test_the_reward_scale_follows_episodes_across_rollouts():
     seen = Recorder()
     train(lambda: Constant(7), sf.PPO(n_steps=5), n_envs=3, steps=210, norm_obs=False, hooks=seen)
-    scaler = RewardScaler(n_envs=3, gamma=0.5)
+    scaler = RewardScaler(n_envs=3)
     for rollout in seen.rollouts:
-        scaler.observe(rollout, rollout.rewards)
+        scaler.observe(rollout, rollout.rewards, gamma=0.5)
     assert scaler.scale == pytest.approx(np.std([2 - 0.5**t for t in range(7)]))
     assert [n for r in seen.rollouts for n in r.episode_lengths] == [7] * 30
     assert [total for r in seen.rollouts for total in r.episode_returns] == [7.0] * 30

@@ -116,9 +116,11 @@ def test_the_critics_two_targets():
             return observations[:, 0]
 
     states, final, rewards = np.array([[2.0], [4.0]]), np.array([[8.0]]), np.array([1.0, 2.0])
-    batch = Batch(states, None, rewards, np.zeros(2, bool), np.array([2]), final, None, None, None)
+    batch = Batch(
+        states, None, rewards, np.zeros(2, bool), 0.5, np.array([2]), final, None, None, None
+    )
     for target, expected in (("one_step", [3, 6]), ("gae", [4, 6])):
-        ppo = sf.PPO(gamma=0.5, gae_lambda=1, critic_target=target)
+        ppo = sf.PPO(gae_lambda=1, critic_target=target)
         found = compute_advantages(ppo, FirstNumberIsTheValue(), batch, states[:, 0])
         assert (found.advantages.tolist(), found.targets.tolist()) == ([2, 2], expected)
 

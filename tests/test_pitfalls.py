@@ -56,7 +56,7 @@ def test_the_bootstrap_uses_the_final_observation():
 
 
 def test_the_last_minibatch_is_no_sliver():
-    seen, ppo = Recorder(), sf.PPO(n_steps=65, batch_size=64)
+    seen, ppo = Recorder(), sf.PPO(n_steps=65, batch_size=64, n_epochs=10)
     run = train("CartPole-v1", ppo, n_envs=1, steps=650, norm_obs=False, hooks=seen)
     assert np.isfinite(weights(run.policy)).all()
     assert seen.metric("gradient_steps").tolist() == [10] * 10

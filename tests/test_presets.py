@@ -58,7 +58,7 @@ def test_hiding_a_task_changes_no_setting_but_where_gamma_comes_from(task, algor
     assert hidden == named | {"gamma": "auto"}
 
 
-@pytest.mark.parametrize(("limit", "gamma"), [(20, 0.95), (200, 0.975), (500, 0.99), (9000, 0.995)])
+@pytest.mark.parametrize(("limit", "gamma"), [(20, 0.97), (200, 0.975), (500, 0.99), (9000, 0.995)])
 def test_gamma_comes_from_the_time_limit_and_is_printed_and_stored(limit, gamma, tmp_path, capsys):
     kwargs = {"max_episode_steps": limit}
     train("CartPole-v1", steps=8, env_kwargs=kwargs, out=tmp_path, verbose=True)
@@ -74,7 +74,7 @@ def test_with_no_declared_limit_gamma_follows_the_episodes(capsys):
     seen, lengths = Recorder(), [10] * 10 + [50, 50, 100, -400]
     options = {"n_envs": 1, "norm_obs": False, "action_masks": False, "verbose": True}
     train(lambda: Lengths(lengths), sf.PPO(n_steps=100), steps=800, hooks=seen, **options)
-    by_longest = [0.95, 1 - 1 / 50, 1 - 1 / 100, 1 - 1 / 100, 1 - 1 / 200, 0.995]
+    by_longest = [0.97, 1 - 1 / 50, 1 - 1 / 100, 1 - 1 / 100, 1 - 1 / 200, 0.995]
     assert seen.metric("gamma") == pytest.approx([*by_longest, 1 - 5 / 400, 1 - 5 / 400])
     assert "Gamma ended at 0.9875, from the lengths of the episodes" in capsys.readouterr().out
 

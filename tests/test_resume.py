@@ -128,7 +128,7 @@ def test_what_cannot_be_replayed_resumes_with_a_notice(env, options, notice, tmp
 
 
 def test_extending_a_finished_run(tmp_path, capsys):
-    train("CartPole-v1", sf.PPO(n_steps=100), out=tmp_path, **SHORT)
+    train("CartPole-v1", sf.PPO(n_steps=100, learning_rate="linear:1e-3:0"), out=tmp_path, **SHORT)
     before = record(tmp_path)
     assert main(["resume", str(tmp_path)]) == 0
     assert main(["resume", str(tmp_path), "--steps", "1k"]) == 1

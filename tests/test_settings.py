@@ -30,7 +30,7 @@ def test_what_is_no_count(value):
     ("make", "message"),
     [
         (lambda: sf.PPO(gama=0.9), "no setting 'gama'. Did you mean 'gamma'"),
-        (lambda: sf.PPO(gamma=1.5), "gamma must be a number from 0 to 1, not 1.5"),
+        (lambda: sf.PPO(gamma=1.5), "gamma must be a number from 0 to 1, or auto, not 1.5"),
         (lambda: sf.PPO(gamma=np.nan), "gamma must be"),
         (lambda: sf.PPO(clip_range=0), "above 0"),
         (lambda: sf.PPO(learning_rate=lambda p: p), "use surefoot.Schedule"),

@@ -14,7 +14,7 @@ from surefoot.engines.torch.engine import TorchEngine
 from surefoot.maths.distributions import Head, HeadKind
 
 LOSS = Objective(vf_coef=0.5)
-CONFIG = OptimizerConfig(1e-3, 2e-3, max_grad_norm=0.5, weight_decay=1.0)
+CONFIG = OptimizerConfig(1e-3, 2e-3, max_grad_norm=0.5, weight_decay=1.0, actor_epsilon=1e-3)
 
 
 def mlp(inputs=5, outputs=3, **layers):
@@ -34,12 +34,12 @@ class PaperSoap:
         self.m, self.v, self.t = np.zeros(shape), np.zeros(shape), 0
         self.statistics, self.q = [np.zeros((n, n)) for n in shape], [np.eye(n) for n in shape]
 
-    def direction(self, gradient):
+    def direction(self, gradient, epsilon):
         g, (left, right), self.t = gradient.reshape(self.m.shape), self.q, self.t + 1
         self.m = 0.9 * self.m + 0.1 * g
         self.v = 0.999 * self.v + 0.001 * (left.T @ g @ right) ** 2
         m, v = self.m / (1 - 0.9**self.t), self.v / (1 - 0.999**self.t)
-        direction = left @ (left.T @ m @ right / (np.sqrt(v) + 1e-5)) @ right.T
+        direction = left @ (left.T @ m @ right / (np.sqrt(v) + epsilon)) @ right.T
         for axis, product in enumerate([g @ g.T, g.T @ g] if self.rotates else []):
             s = self.statistics[axis] = 0.97 * self.statistics[axis] + 0.03 * product
             if self.t % 16 == 0:
@@ -73,9 +73,9 @@ def test_each_step_is_the_papers(Engine, architecture):
         engine.epoch(batch, Minibatches(rows, np.array([0, len(rows)])), LOSS, CONFIG)
         changes = architecture.split(engine.parameters() - before)
         for name, weights in architecture.split(before).items():
-            rate = 2e-3 if name.startswith("critic") else 1e-3
+            rate, epsilon = (2e-3, 1e-5) if name.startswith("critic") else (1e-3, 1e-3)
             decay = 0 if name == "log_std" else weights
-            expected = -rate * (papers[name].direction(gradients[name]) + decay)
+            expected = -rate * (papers[name].direction(gradients[name], epsilon) + decay)
             oracle.assert_close(changes[name], expected, 1e-2)
 
 

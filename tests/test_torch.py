@@ -94,7 +94,10 @@ def test_dropout_acts_in_the_gradient_step_and_only_there(device):
         """Which inputs of the actor's last layer got a gradient from one sample."""
         torch.manual_seed(0)
         actor = nn.Sequential(nn.Linear(3, 200), nn.Dropout(p), nn.Tanh(), nn.Linear(200, 1))
-        ppo, options = sf.PPO(n_epochs=1), {"steps": 1, "norm_obs": False, "device": device}
+        ppo, options = (
+            sf.PPO(n_epochs=1, weight_decay=0),
+            {"steps": 1, "norm_obs": False, "device": device},
+        )
         network = sf.Modules(actor=actor)
         # A GPU steps all environments at once, so more of them would give more samples.
         policy = train("Pendulum-v1", ppo, network=network, n_envs=1, **options).policy
@@ -146,7 +149,7 @@ class Pulled(nn.Module):
 @pytest.mark.parametrize(("algorithm", "place"), [(sf.PPO, "trunk"), (sf.TRPO, "critic")])
 def test_an_auxiliary_loss_is_minimised_and_logged(algorithm, place):
     mine, seen = Pulled(), Recorder()
-    chosen = algorithm(learning_rate=0.05, n_steps=16, batch_size=32)
+    chosen = algorithm(learning_rate=0.05, n_steps=16, batch_size=32, weight_decay=0)
     run = train("Pendulum-v1", chosen, network=sf.Modules(**{place: mine}), steps=700, hooks=seen)
     trained = getattr(run.policy.torch_module(), place)
     assert (trained.spare.item(), trained.fixed, mine.spare) == (pytest.approx(2, abs=0.05), 1, 0)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surefoot as sf
-from surefoot.algorithms.base import AlgorithmState, make_minibatches
+from surefoot.algorithms.base import AlgorithmState, compute_advantages, make_minibatches
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.protocol import Objective, OptimizerConfig
@@ -249,3 +249,17 @@ def test_the_default_recipe_stays_within_its_trust_region_ceiling_and_all(ceilin
     assert seen.metric("rejected").mean() < 0.1
     log_std = run.policy.torch_module().log_std.detach().numpy()
     assert log_std.max() < run.settings["log_std_init"] - 0.4  # The ceiling has brought it down.
+
+
+def test_recomputed_advantages_are_those_of_the_fitted_critic(monkeypatch):
+    step, checked = sf.TRPO._trust_region_step, []
+
+    def watched(trpo, engine, batch, *limits):
+        fresh = compute_advantages(trpo, engine, batch, engine.values(batch.observations))
+        stale = compute_advantages(trpo, engine, batch, batch.old_values)
+        checked.append([np.array_equal(batch.advantages, b.advantages) for b in (fresh, stale)])
+        return step(trpo, engine, batch, *limits)
+
+    monkeypatch.setattr(sf.TRPO, "_trust_region_step", watched)
+    train("Pendulum-v1", sf.TRPO(recompute_advantage=True, n_steps=25), steps=600, norm_obs=False)
+    assert checked == [[True, False]] * 3

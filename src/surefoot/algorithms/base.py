@@ -13,6 +13,7 @@ from surefoot.core.validators import SWITCH, choice, optional, or_auto, real, wh
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.networks import Network
 from surefoot.engines.protocol import (
+    ADAM_EPSILON,
     OPTIMIZERS,
     Batch,
     Engine,
@@ -179,6 +180,12 @@ class FirstOrder(Algorithm):
         validator=real(0, 100),
         help="As in AdamW: each step also takes its rate times this share off the weights.",
     )
+    actor_epsilon: float = setting(
+        default=ADAM_EPSILON,
+        validator=real(1e-12, 1e3),
+        help="The optimiser's epsilon for the actor and any trunk. A direction whose gradient is "
+        "smaller than this gets a shorter step.",
+    )
     ent_coef: float | Schedule = setting(
         default=0.0, validator=scheduled(real(0)), help="Weight of the entropy bonus."
     )
@@ -212,4 +219,5 @@ class FirstOrder(Algorithm):
             critic_rate=value_at(self.learning_rate if own is None else own, progress),
             max_grad_norm=self.max_grad_norm or math.inf,
             weight_decay=self.weight_decay,
+            actor_epsilon=self.actor_epsilon,
         )

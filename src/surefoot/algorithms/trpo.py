@@ -11,6 +11,7 @@ from surefoot.algorithms.base import (
     Algorithm,
     AlgorithmState,
     FirstOrder,
+    compute_advantages,
     joined_epochs,
     log_std_range,
     make_minibatches,
@@ -118,6 +119,12 @@ class TRPO(Algorithm):
     n_critic_updates: int = setting(
         default=10, validator=whole(1, 10**6), help="The critic's passes over each rollout."
     )
+    recompute_advantage: bool = setting(
+        default=False,
+        validator=SWITCH,
+        help="Fit the critic before the actor's step, and estimate the advantages again after each "
+        "of its passes.",
+    )
 
     def _check(self, network: Network) -> None:
         if network._shared:
@@ -143,11 +150,15 @@ class TRPO(Algorithm):
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
         log_stds = log_std_range(self, engine.architecture, progress)
-        # The two share no parameters, so the critic's fit can use a core that would be idle.
-        with ThreadPoolExecutor(max_workers=1) as other_core:
-            fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
+        if self.recompute_advantage:
+            critic, batch = self._fit_critic_and_recompute(engine, batch, state, rate)
             actor = self._trust_region_step(engine, batch, delta, log_stds)
-            critic = fit.result()
+        else:
+            # The two share no parameters, so the critic's fit can use a core that would be idle.
+            with ThreadPoolExecutor(max_workers=1) as other_core:
+                fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
+                actor = self._trust_region_step(engine, batch, delta, log_stds)
+                critic = fit.result()
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
             value_loss=critic.losses.value_loss,
@@ -218,6 +229,16 @@ class TRPO(Algorithm):
         orders = (make_minibatches(count, self.batch_size, state.rng, epochs) for epochs in calls)
         config = OptimizerConfig(0.0, rate, weight_decay=self.weight_decay)
         return combine([engine.critic_epoch(batch, minibatches, config) for minibatches in orders])
+
+    def _fit_critic_and_recompute(
+        self, engine: Engine, batch: Batch, state: AlgorithmState, rate: float
+    ) -> tuple[EpochReport, Batch]:
+        config, epochs = OptimizerConfig(0.0, rate, weight_decay=self.weight_decay), []
+        for _ in range(self.n_critic_updates):
+            minibatches = make_minibatches(len(batch.targets), self.batch_size, state.rng)
+            epochs.append(engine.critic_epoch(batch, minibatches, config))
+            batch = compute_advantages(self, engine, batch, engine.values(batch.observations))
+        return combine(epochs), batch
 
 
 def _parameter_limits(

@@ -26,7 +26,6 @@ MAX_DEPTH = 50
 _NEW_IN: dict[int, dict[str, Any]] = {
     2: {"max_std_ratio": "none", "weight_decay": 0.0},
     3: {"compile_env": False},
-    4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0},
 }
 
 
@@ -93,15 +92,14 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
     """The settings of any format version, as this one would give the same run."""
     version = table.get("format_version", FORMAT_VERSION)
     named = {name: value for name, value in table.items() if name != "format_version"}
-    if version not in (1, *_NEW_IN):
+    if version not in range(1, FORMAT_VERSION + 1):
         raise FileError(
             f"{path} has format version {version!r}, and this Surefoot reads up to "
             f"{FORMAT_VERSION}. Upgrade Surefoot."
         )
-    if version == 1 and named.get("preset") == "default":  # which was one for all environments
+    # Version 4 came with the adaptive preset. The others leave all of its new settings off.
+    if version < 4 and named.get("preset", "default") == "default":
         named["preset"] = "general"
-    if version < 4 and named.get("algo", "ppo") == "ppo":
-        named = {"desired_kl": "none"} | named
     for newer, settings in _NEW_IN.items():
         if newer > version:
             named = settings | named

@@ -18,7 +18,7 @@ SOAP_DECAY = 0.97  # of the running means of G Gᵀ and Gᵀ G
 SOAP_REFRESH_STEPS = 16
 # The power iteration adds this share of the trace to each eigenvalue, so that it has full rank.
 SOAP_SHIFT = 1e-5
-SOAP_MAX_WIDTH = 512  # A step's cost grows with the cube of a layer's width.
+SOAP_MAX_WIDTH = 384  # A step's cost grows with the cube of a layer's width.
 
 
 class Distribution(NamedTuple):
@@ -82,6 +82,7 @@ class OptimizerConfig(NamedTuple):
     max_grad_norm: float = math.inf
     max_kl: float = math.inf  # The epoch ends at the first minibatch whose KL is above this.
     weight_decay: float = 0.0  # as in AdamW, for every parameter but log σ
+    actor_epsilon: float = ADAM_EPSILON  # also for a trunk. The critic always has the default.
 
 
 class EpochReport(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-MIN_GAMMA, MAX_GAMMA = 0.95, 0.995
+MIN_GAMMA, MAX_GAMMA = 0.97, 0.995
 
 
 class Horizon(NamedTuple):
@@ -13,7 +13,7 @@ class Horizon(NamedTuple):
 
     @property
     def gamma(self) -> float:
-        """clip(1 - 5 / T, 0.95, 0.995) for a time limit T, as in TD-MPC2 (arXiv 2310.16828).
+        """1 - 5 / T for a time limit T, as in TD-MPC2 (arXiv 2310.16828), within the bounds.
 
         Until a limit has been seen it is 1 - 1 / T for the longest episode, since such episodes end
         by what the agent does, and it has to foresee that.

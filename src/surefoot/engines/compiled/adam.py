@@ -10,15 +10,22 @@ from surefoot.core.jit import inlined, inner
 from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import NetworkMemory
-from surefoot.engines.protocol import ADAM_BETAS, ADAM_EPSILON
+from surefoot.engines.protocol import ADAM_BETAS
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
-
-Group = tuple[int, int, float, float]  # the parameters [start, end), their rate and weight decay
 
 BETA1, BETA2 = ADAM_BETAS
 
 # What decays below this becomes 0, because arithmetic on denormals can be very slow.
 _NEGLIGIBLE = float32(1e-30)
+
+
+class StepSettings(NamedTuple):
+    """How one part of the network is stepped."""
+
+    rate: float
+    weight_decay: float
+    epsilon: float
+    norm_scale: float  # what clipping multiplies the gradient by
 
 
 class AdamMoments(NamedTuple):
@@ -37,17 +44,21 @@ def flushed(x: float32) -> float32:
 
 @inner
 def adam_step(
-    parameters: Pointer, gradient: Pointer, moments: AdamMoments, group: Group, norm_scale: float
+    parameters: Pointer,
+    gradient: Pointer,
+    moments: AdamMoments,
+    span: tuple[int, int],
+    step: StepSettings,
 ) -> None:
-    """Step a group along its gradient, which clipping has given this scale."""
-    start, end, rate, decay = group
+    """Step the parameters whose moments are [start, end)."""
+    (start, end), rate = span, step.rate
     first, second = at(moments.first, start), at(moments.second, start)
     steps = float(moments.steps[0])
     # Both bias corrections are folded into the step size and epsilon.
     correction = math.sqrt(1 - math.pow(BETA2, steps))
     size = float32(rate * correction / (1 - math.pow(BETA1, steps)))
-    epsilon, scale = float32(ADAM_EPSILON * correction), float32(norm_scale)
-    kept = float32(1 - rate * decay)
+    epsilon, scale = float32(step.epsilon * correction), float32(step.norm_scale)
+    kept = float32(1 - rate * step.weight_decay)
     for i in range(end - start):
         g = scale * gradient[i]
         m = float32(BETA1) * first[i] + float32(1 - BETA1) * g

@@ -7,11 +7,11 @@ import numpy as np
 from surefoot.core.arrays import Array
 from surefoot.core.jit import inner
 from surefoot.engines.architecture import DenseArchitecture
-from surefoot.engines.compiled.adam import AdamMoments, adam_step, bound_log_std
+from surefoot.engines.compiled.adam import AdamMoments, StepSettings, adam_step, bound_log_std
 from surefoot.engines.compiled.intrinsics import at
 from surefoot.engines.compiled.layout import NetworkMemory, aligned_zeros, layout_of, row_sizes
 from surefoot.engines.compiled.soap import SoapMemory, soap_step
-from surefoot.engines.protocol import OptimizerConfig, OptimizerState, soap_shapes
+from surefoot.engines.protocol import ADAM_EPSILON, OptimizerConfig, OptimizerState, soap_shapes
 
 SIDE = np.dtype([(name, np.intp) for name in ("size", "columns", "pitch", "at")], align=True)
 
@@ -82,17 +82,17 @@ def step_layers(
 ) -> None:
     """Step these layers along the gradient, which clipping has given this scale."""
     moments, soap = memory
+    actor = StepSettings(config.actor_rate, config.weight_decay, config.actor_epsilon, norm_scale)
+    critic = StepSettings(config.critic_rate, config.weight_decay, ADAM_EPSILON, norm_scale)
     for index in range(layers[0], layers[1]):
-        layer, decay = net.layers[index], config.weight_decay
-        rate = config.actor_rate if index < net.critic_first else config.critic_rate
+        layer, step = net.layers[index], actor if index < net.critic_first else critic
         start, end = layer.weights_at, layer.bias_at + layer.pitch
         if soap.sides[index, 0].size:
-            soap_step(net, moments, soap, index, rate, decay, norm_scale)
+            soap_step(net, moments, soap, index, step)
             start = layer.bias_at
-        parameters, gradient = at(net.parameters, start), at(net.gradient, start)
-        adam_step(parameters, gradient, moments, (start, end, rate, decay), norm_scale)
+        adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
     if layers[0] < net.critic_first:
         start, end = net.log_std_at, net.critic_at
-        parameters, gradient = at(net.parameters, start), at(net.gradient, start)
-        adam_step(parameters, gradient, moments, (start, end, config.actor_rate, 0.0), norm_scale)
+        step = StepSettings(actor.rate, 0.0, actor.epsilon, norm_scale)
+        adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
         bound_log_std(net)

@@ -11,7 +11,7 @@ from numpy import float32
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, inner
-from surefoot.engines.compiled.adam import AdamMoments, adam_step, flushed
+from surefoot.engines.compiled.adam import AdamMoments, StepSettings, adam_step, flushed
 from surefoot.engines.compiled.intrinsics import Pointer, at, dot
 from surefoot.engines.compiled.layout import NetworkMemory, TableRow
 from surefoot.engines.compiled.matrix import (
@@ -187,13 +187,7 @@ def refresh_bases(
 
 @inner
 def soap_step(
-    net: NetworkMemory,
-    moments: AdamMoments,
-    soap: SoapMemory,
-    index: int,
-    rate: float,
-    decay: float,
-    norm_scale: float,
+    net: NetworkMemory, moments: AdamMoments, soap: SoapMemory, index: int, step: StepSettings
 ) -> None:
     """Step the weights of layer `index`. Their gradient is overwritten."""
     start, thread = net.layers[index].weights_at, as_int(index >= net.critic_first)
@@ -204,14 +198,20 @@ def soap_step(
     weights, gradient = at(net.parameters, start), at(net.gradient, start)
     count = left.size * right.q.row_step
 
-    scale_by(gradient, count, norm_scale)
+    scale_by(gradient, count, step.norm_scale)
     update_statistics(gradient, left, right, scratch)
     rotate(gradient, left, right, scratch)
     change = scratch.second  # Adam's step from 0, in the rotated coordinates
     fill_zeros(change, count)
-    adam_step(change, gradient, moments, (start, start + count, rate, 0.0), 1.0)
+    adam_step(
+        change,
+        gradient,
+        moments,
+        (start, start + count),
+        StepSettings(step.rate, 0.0, step.epsilon, 1.0),
+    )
     rotate_back(change, left, right, scratch)
-    kept = float32(1 - rate * decay)
+    kept = float32(1 - step.rate * step.weight_decay)
     for i in range(count):
         weights[i] = flushed(kept * weights[i] + change[i])
 

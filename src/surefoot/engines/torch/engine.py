@@ -17,6 +17,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.protocol import (
+    ADAM_EPSILON,
     Batch,
     Distribution,
     EpochReport,
@@ -175,9 +176,13 @@ class TorchEngine:
         with_actor: bool,
     ) -> EpochReport:
         model, parts = self._model, self.architecture.groups
-        actor = ParameterGroup(parts["actor"], config.actor_rate, config.weight_decay)
-        log_std = ParameterGroup(parts["log_std"], config.actor_rate, 0.0)
-        critic = ParameterGroup(parts["critic"], config.critic_rate, config.weight_decay)
+        actor = ParameterGroup(
+            parts["actor"], config.actor_rate, config.weight_decay, config.actor_epsilon
+        )
+        log_std = actor._replace(part=parts["log_std"], weight_decay=0.0)
+        critic = ParameterGroup(
+            parts["critic"], config.critic_rate, config.weight_decay, ADAM_EPSILON
+        )
         groups, parameters = [critic], model.critic_parameters
         if with_actor:
             groups, parameters = [actor, log_std, critic], model.actor_parameters + parameters

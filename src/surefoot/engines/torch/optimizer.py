@@ -14,7 +14,6 @@ from torch import Tensor
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.protocol import (
     ADAM_BETAS,
-    ADAM_EPSILON,
     SOAP_DECAY,
     SOAP_REFRESH_STEPS,
     SOAP_SHIFT,
@@ -30,9 +29,10 @@ class ParameterGroup(NamedTuple):
     part: slice
     rate: float
     weight_decay: float
+    epsilon: float
 
 
-class Side:
+class Eigenbasis:
     """The running mean of G Gᵀ or of Gᵀ G, and its eigenvectors as the columns of Q."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -56,8 +56,8 @@ class SoapMatrix(NamedTuple):
     """A weight matrix that SOAP steps."""
 
     start: int  # in the flat vector
-    outputs: Side
-    inputs: Side
+    outputs: Eigenbasis
+    inputs: Eigenbasis
 
     def view(self, flat: Tensor, offset: int = 0) -> Tensor:
         """Its entries in a tensor that begins at `offset` of the flat vector."""
@@ -78,11 +78,11 @@ class TorchOptimizer:
         self._parameters, self.steps = parameters, 0
         self._first, self._second = torch.zeros_like(parameters), torch.zeros_like(parameters)
         self._matrices: list[SoapMatrix] = []
-        self._sides: dict[str, Side] = {}
+        self._sides: dict[str, Eigenbasis] = {}
         shapes, start = soap_shapes(architecture, name), 0
         for key, shape in architecture.shapes.items():
             if key in shapes:
-                outputs, inputs = (Side(size, parameters.device) for size in shape)
+                outputs, inputs = (Eigenbasis(size, parameters.device) for size in shape)
                 self._matrices.append(SoapMatrix(start, outputs, inputs))
                 self._sides |= {f"{key}.outputs": outputs, f"{key}.inputs": inputs}
             start += math.prod(shape)
@@ -115,18 +115,18 @@ class TorchOptimizer:
         first = self._first[start:stop].lerp_(gradient, 1 - beta1).clone()
         second = self._second[start:stop].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         correction = math.sqrt(1 - beta2**self.steps)
-        spread = second.sqrt().add_(ADAM_EPSILON * correction)
+        spread = second.sqrt()
+        places = [slice(part.start - start, part.stop - start) for part, *_ in groups]
+        for group, own in zip(groups, places, strict=True):
+            spread[own] += group.epsilon * correction
         for matrix in matrices:  # Their quotient is taken first, and then rotated back.
             above, below = matrix.view(first, start), matrix.view(spread, start)
             above.copy_(matrix.rotated_back(above / below))
             below.fill_(1.0)
-        for part, rate, weight_decay in groups:
+        for (part, rate, weight_decay, _), own in zip(groups, places, strict=True):
             if weight_decay:
                 self._parameters[part] *= 1 - rate * weight_decay
-            size, own = (
-                rate * correction / (1 - beta1**self.steps),
-                slice(part.start - start, part.stop - start),
-            )
+            size = rate * correction / (1 - beta1**self.steps)
             self._parameters[part].addcdiv_(first[own], spread[own], value=-size)
 
         if self.steps % SOAP_REFRESH_STEPS == 0:
