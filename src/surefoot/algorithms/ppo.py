@@ -21,7 +21,7 @@ from surefoot.maths.schedules import Schedule, scheduled, value_at
 MIN_KL_COEF, MAX_KL_COEF = 2.0**-30, 2.0**30
 
 # The same for the factor on a steered learning rate.
-MIN_RATE_FACTOR, MAX_RATE_FACTOR = 1e-3, 3.0
+MIN_RATE_FACTOR, MAX_RATE_FACTOR = 1e-3, 5.0
 
 _PENALTIES = ("fixed_kl", "adaptive_kl")
 

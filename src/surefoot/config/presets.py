@@ -50,9 +50,22 @@ class Preset:
 
 
 _LOG_STD_BY_ACTIONS = Rule(
-    "log(1.1 / √actions), at most 0",
-    lambda size: min(0.0, round(math.log(1.1 / math.sqrt(size.actions or 1)), 3)),
+    "log(1.2 / √actions), at most 0",
+    lambda size: min(0.0, round(math.log(1.2 / math.sqrt(size.actions or 1)), 3)),
 )
+_MINIBATCH_BY_STEPS = Rule(
+    "256, or 128 under 250k steps", lambda size: 128 if size.steps < 250_000 else 256
+)
+_ADAPTIVE_COMMON = {
+    "log_std_init": _LOG_STD_BY_ACTIONS,
+    "max_std_ratio": Schedule(1.2, 0.35),
+    "min_std_ratio": Schedule(1.0, 0.3),
+    "noise_exponent": 0.35,
+    "optimizer": "soap",
+    "batch_size": _MINIBATCH_BY_STEPS,
+    "weight_decay": 0.05,
+    "recompute_advantage": True,
+}
 
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
@@ -60,26 +73,23 @@ _ADAPTIVE = Preset(
     common={"gamma": "auto"},
     by_algorithm={
         "ppo": {
-            "actor_layers": (64, 64),
-            "log_std_init": _LOG_STD_BY_ACTIONS,
-            "max_std_ratio": Schedule(1.2, 0.4),
-            "min_std_ratio": Schedule(1.0, 0.34),
-            "noise_exponent": 0.35,
-            "gae_lambda": 0.86,
-            "optimizer": "soap",
+            **_ADAPTIVE_COMMON,
+            "actor_layers": (128, 128),
+            "gae_lambda": 0.88,
             "learning_rate": 1e-3,
-            "desired_kl": Schedule(0.05, 0.025),
+            "actor_epsilon": 1e-3,
+            "desired_kl": Schedule(0.04, 0.01),
             "critic_learning_rate": Schedule(2e-3, 2e-4),
-            "weight_decay": 0.05,
             "clip_range": 0.35,
             "n_epochs": 8,
         },
         "trpo": {
+            **_ADAPTIVE_COMMON,
             "actor_layers": (64, 64),
-            "log_std_init": -0.25,
-            "max_std_ratio": Schedule(1.4, 0.25),
-            "target_kl": Schedule(0.025, 0.005),
-            "weight_decay": 0.1,
+            "gae_lambda": 0.9,
+            "target_kl": Schedule(0.025, 0.0075),
+            "learning_rate": Schedule(2e-3, 2e-4),
+            "n_critic_updates": 8,
         },
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
