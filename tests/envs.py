@@ -173,6 +173,32 @@ class Sampled(Constant):
         return self.observation_space.sample()
 
 
+class Cue(gym.Env):
+    """One of three cues shows at the first step, and `delay` steps later is the right action.
+
+    Until then the only action allowed is to wait, and at the end one wrong choice is forbidden.
+    """
+
+    observation_space, action_space = Box(0, 1, (4,)), Discrete(4)
+
+    def __init__(self, delay=20):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, (self.cue, self.other, _) = 0, self.np_random.permutation(3)
+        return np.eye(4, dtype=np.float32)[self.cue], {}
+
+    def action_masks(self):
+        return np.isin(range(4), [self.cue, self.other] if self.t == self.delay else [3])
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        over, self.t = self.t == self.delay, self.t + 1
+        observation = np.array([0, 0, 0, self.t == self.delay], np.float32)
+        return observation, float(action == self.cue), over, False, {}
+
+
 class Catch(gym.Env):
     """A ball falls for 7 steps, and the paddle must be under it. Only pixels show them."""
 

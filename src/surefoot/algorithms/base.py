@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from surefoot.algorithms import sequences
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting
@@ -110,13 +111,24 @@ def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, value
     """The batch with Â and the critic's targets. `values` is V under the critic as it is now."""
     ends, gamma = batch.segment_ends, batch.gamma
     next_values = np.roll(values, -1)
-    next_values[ends - 1] = engine.values(batch.final_observations)
+    if batch.memory:
+        next_values[ends - 1] = sequences.final_values(engine, batch, batch.memory)
+    else:
+        next_values[ends - 1] = engine.values(batch.final_observations)
     with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
         errors = td_errors(batch.rewards, values, next_values, batch.terminated, gamma)
         advantages = generalized_advantages(errors, ends, gamma * algorithm.gae_lambda)
         targets = values + (advantages if algorithm.critic_target == "gae" else errors)
         advantages, targets = advantages.astype(np.float32), targets.astype(np.float32)
         return batch._replace(advantages=advantages, targets=targets)
+
+
+def recompute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch) -> Batch:
+    """The same, once the critic has changed."""
+    if batch.memory:
+        values, memory = sequences.unroll_critic_again(engine, batch, batch.memory)
+        return compute_advantages(algorithm, engine, batch._replace(memory=memory), values)
+    return compute_advantages(algorithm, engine, batch, engine.values(batch.observations))
 
 
 def log_std_range(
@@ -150,6 +162,15 @@ def make_minibatches(
     starts = np.arange(max(1, (count + size // 2) // size)) * size
     edges = np.append(np.arange(epochs)[:, None] * count + starts, epochs * count)
     return Minibatches(np.concatenate([rng.permutation(count) for _ in range(epochs)]), edges)
+
+
+def minibatches_of(
+    batch: Batch, batch_size: int | None, rng: np.random.Generator, epochs: int = 1
+) -> Minibatches:
+    """Minibatches of single steps, or of whole sequences for a recurrent network."""
+    if batch.memory:
+        return sequences.make_sequence_minibatches(batch.memory.starts, batch_size, rng, epochs)
+    return make_minibatches(len(batch.actions), batch_size, rng, epochs)
 
 
 def joined_epochs(count: int, epochs: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, make_minibatches
+from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, minibatches_of
 from surefoot.engines.protocol import Batch, Engine
 from surefoot.maths.distributions import log_probabilities
 
@@ -33,7 +33,7 @@ class PolicyGradient(FirstOrder):
     ) -> PolicyGradientReport:
         # The only step starts from θ_old, where ∇r = ∇log π. So the engine's mean(r Â) serves.
         objective, config = self._plain_objective(progress), self._optimizer_config(progress)
-        whole_rollout = make_minibatches(len(batch.actions), None, state.rng)
+        whole_rollout = minibatches_of(batch, None, state.rng)
         step = engine.epoch(batch, whole_rollout, objective, config)
 
         after = engine.actor_losses(batch, objective)

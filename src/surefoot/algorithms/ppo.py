@@ -7,9 +7,9 @@ from surefoot.algorithms.base import (
     AlgorithmState,
     FirstOrder,
     clamp_log_std,
-    compute_advantages,
     joined_epochs,
-    make_minibatches,
+    minibatches_of,
+    recompute_advantages,
 )
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import declarations, inherited, setting
@@ -137,8 +137,8 @@ class PPO(FirstOrder):
         epochs: list[EpochReport] = []
         for joined in [1] * self.n_epochs if one_by_one else joined_epochs(count, self.n_epochs):
             if self.recompute_advantage and epochs:
-                batch = compute_advantages(self, engine, batch, engine.values(batch.observations))
-            minibatches = make_minibatches(count, self.batch_size, state.rng, joined)
+                batch = recompute_advantages(self, engine, batch)
+            minibatches = minibatches_of(batch, self.batch_size, state.rng, joined)
             epochs.append(engine.epoch(batch, minibatches, objective, config))
             if epochs[-1].stopped_early:
                 break

@@ -11,10 +11,10 @@ from surefoot.algorithms.base import (
     Algorithm,
     AlgorithmState,
     FirstOrder,
-    compute_advantages,
     joined_epochs,
     log_std_range,
     make_minibatches,
+    recompute_advantages,
 )
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
@@ -127,6 +127,12 @@ class TRPO(Algorithm):
     )
 
     def _check(self, network: Network) -> None:
+        if network.cell:
+            raise SettingError(
+                "TRPO cannot train a recurrent network: a step changes the states that the cell "
+                "carries into each sequence, so the KL that it checks would not be the policy's. "
+                "Use PPO, or give the policy its latest observations with frame_stack."
+            )
         if network._shared:
             raise SettingError(
                 "TRPO cannot use a shared trunk: fitting the critic would move the policy after "
@@ -237,7 +243,7 @@ class TRPO(Algorithm):
         for _ in range(self.n_critic_updates):
             minibatches = make_minibatches(len(batch.targets), self.batch_size, state.rng)
             epochs.append(engine.critic_epoch(batch, minibatches, config))
-            batch = compute_advantages(self, engine, batch, engine.values(batch.observations))
+            batch = recompute_advantages(self, engine, batch)
         return combine(epochs), batch
 
 

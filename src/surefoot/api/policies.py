@@ -71,7 +71,8 @@ def _score(
     cap = EPISODE_CAP.read("max_steps", cap)
     with ExitStack() as stack:
         made = factory.open(stack)
-        check_spaces(state_of(policy), factory.label, spaces_of(made, factory))
+        acting = replace(state_of(policy), observations=actor_of(policy).observations)
+        check_spaces(acting, factory.label, spaces_of(made, factory))
         seeds = range(first, first + count)
         return summarise(run_episodes(prepare(made, stack), actor_of(policy), seeds, cap), cap)
 

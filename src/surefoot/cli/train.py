@@ -50,7 +50,7 @@ def train(
         env: A Gymnasium id, such as Walker2d-v5. package:Name-v0 imports the package first.
         algo: The algorithm: ppo, trpo or pg. [default: ppo]
         network: mlp, cnn, or auto: a CNN if there is an image of at least 16 by 16 pixels.
-            [default: auto]
+            recurrent is auto with a GRU cell. [default: auto]
         out: The run folder. [default: a new one under runs/]
         overwrite: Replace a run that is already in that folder.
         config: A TOML file of settings, such as a run's config.toml.

@@ -14,7 +14,7 @@ from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import FileError, SettingError, suggestion
 from surefoot.core.settings import belonging_to, declarations
 from surefoot.core.validators import choice
-from surefoot.engines.networks import CNN, MLP, Network
+from surefoot.engines.networks import CNN, MLP, Network, Recurrent
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
@@ -122,8 +122,10 @@ def _network(table: Mapping[str, Any]) -> Network:
     """The network that the table names, or that alone has a setting which it gives."""
     if (name := table.get("network", "auto")) == "modules":
         raise SettingError("A network of your own modules can only be given in Python.")
-    name = choice("auto", "mlp", "cnn").read("network", name)
+    name = choice("auto", "mlp", "cnn", "recurrent").read("network", name)
     asked = belonging_to(MLP, table) | belonging_to(CNN, table)
+    if name == "recurrent":
+        name, asked["cell"] = "auto", Recurrent(**belonging_to(Network, asked)).cell
     kinds = [cls for cls in (Network, MLP, CNN) if name in ("auto", cls._name)]
     fitting = (cls for cls in kinds if asked.keys() <= declarations(cls).keys())
     return next(fitting, kinds[-1])(**asked)

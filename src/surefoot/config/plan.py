@@ -12,8 +12,14 @@ from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.machine import machine_memory, usable_cores
 from surefoot.engines.architecture import Architecture, DenseArchitecture
-from surefoot.engines.backend import Backend, choose_backend, initial_weights, make_architecture
-from surefoot.engines.networks import CNN, MLP, Modules, Network, is_module
+from surefoot.engines.backend import (
+    Backend,
+    choose_backend,
+    initial_weights,
+    make_architecture,
+    observation_layout,
+)
+from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
 from surefoot.engines.protocol import soap_shapes
 from surefoot.envs.compiled.selection import try_compiling
 from surefoot.envs.compiled.twins.base import NotCompiled
@@ -47,10 +53,13 @@ def as_network(network: object) -> Network:
         return Network()
     if is_module(network):
         return Modules(trunk=network)
+    if isinstance(network, Recurrent):
+        kind = Network if network.trunk is None else Modules
+        return kind(**settings.belonging_to(kind, settings.given(network) | {"cell": network.cell}))
     if not isinstance(network, Network):
         raise SettingError(
-            "network must be surefoot.MLP(), surefoot.CNN(), surefoot.Modules(...) or an instance "
-            f"of torch.nn.Module, not {network!r}."
+            "network must be surefoot.MLP(), surefoot.CNN(), surefoot.Recurrent(), "
+            f"surefoot.Modules(...) or an instance of torch.nn.Module, not {network!r}."
         )
     return network
 
@@ -122,7 +131,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     """An untrained policy for these spaces."""
     run, network = config.run, config.network
     observation_space, action_space, masked, *_ = env_info
-    observations = ObservationLayout(observation_space, images=not isinstance(network, MLP))
+    observations = observation_layout(observation_space, network)
     actions = ActionLayout(action_space, rescale=run.rescale_actions, masked=masked)
     architecture = make_architecture(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
@@ -215,6 +224,7 @@ def estimate_memory(
     # A row is held raw, then joined, normalised for the network, and centred for the statistics.
     row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
     row += 8 * architecture.outputs + 64
+    row += 16 * config.network._state_size  # both cells' states, before and after the step
     if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
         cached = observations.width + sum(layer.outputs for layer in architecture.actor)
         row += 4 * cached // algorithm.sub_sampling_factor
@@ -222,8 +232,12 @@ def estimate_memory(
     sides = [
         size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
     ]
-    return {
-        "rollouts (n_steps × n_envs)": min(config.rollout_steps, run.steps) * row,
+    # Each of the two cells keeps about 12 vectors for every step of a sequence.
+    network, rows = config.network, min(config.rollout_steps, run.steps)
+    step = 8 * (12 * (network.hidden_size or 0) + observations.width)
+    sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
+    return (sequences if network.cell else {}) | {
+        "rollouts (n_steps × n_envs)": rows * row,
         "the network": architecture.size * (56 + 16 * workers) + sum(36 * n * n for n in sides),
         "workers": _PROCESS_BYTES * (workers + (workers > 1)),
     }

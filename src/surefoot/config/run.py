@@ -207,6 +207,8 @@ def resolve(
         name: value.value_for(size) if isinstance(value, Rule) else value
         for name, value in preset.settings_for(algorithm._name, env.module if env else "").items()
     }
+    if network.cell:
+        mixed |= preset.with_cell
     if network._has_trunk:  # What a preset says of separate networks does not apply.
         mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):

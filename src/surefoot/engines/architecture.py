@@ -9,7 +9,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.networks import MLP, Network
+from surefoot.engines.networks import CELLS, MLP, Network
 from surefoot.maths.distributions import Head, HeadKind
 
 MAX_PARAMETERS = 100_000_000
@@ -54,6 +54,11 @@ class Architecture:
     def mask_size(self) -> int:
         """How many flags an action mask has."""
         return sum(head.mask_size for head in self.heads)
+
+    @property
+    def state_size(self) -> int:
+        """How many numbers a recurrent cell carries from step to step. 0 if there is none."""
+        return self.network._state_size
 
     @cached_property
     def gaussian_outputs(self) -> list[int]:
@@ -102,7 +107,10 @@ def check_size(parameters: int) -> None:
 
 
 class Dense(NamedTuple):
-    """One layer, named as in "actor.0". Each part's last layer is linear, except the trunk's."""
+    """One layer, named as in "actor.0". Each part's last layer is linear, except the trunk's.
+
+    A recurrent cell has two linear layers: from its input to its gates, and from h to its gates.
+    """
 
     name: str
     inputs: int
@@ -117,6 +125,7 @@ class DenseArchitecture(Architecture):
     inputs: int
     heads: tuple[Head, ...]
     network: MLP
+    critic_only_inputs: int = 0  # They are the last of the inputs.
 
     def __post_init__(self) -> None:
         check_size(self.size)
@@ -129,12 +138,24 @@ class DenseArchitecture(Architecture):
     @property
     def actor(self) -> list[Dense]:
         """The layers from the features to the action distribution."""
-        return _chain("actor", [self._features, *self.network.actor_layers, self.outputs])
+        features = self._features - self.critic_only_inputs
+        return self._part("actor", features, [*self.network.actor_layers, self.outputs])
 
     @property
     def critic(self) -> list[Dense]:
         """The layers from the features to the value."""
-        return _chain("critic", [self._features, *self.network.critic_layers, 1])
+        return self._part("critic", self._features, [*self.network.critic_layers, 1])
+
+    def _part(self, name: str, features: int, widths: list[int]) -> list[Dense]:
+        cell, size = self.network.cell, self.network.hidden_size
+        if not (cell and size):
+            return _chain(name, [features, *widths])
+        gates = CELLS[cell].gates * size
+        return [
+            Dense(f"{name}.cell.input", features, gates, hidden=False),
+            Dense(f"{name}.cell.hidden", size, gates, hidden=False),
+            *_chain(f"{name}.head", [size, *widths]),
+        ]
 
     @property
     def _features(self) -> int:
@@ -170,12 +191,36 @@ def initial_parameters(architecture: DenseArchitecture, rng: np.random.Generator
         (architecture.trunk + architecture.actor, ACTOR_GAIN),
         (architecture.critic, CRITIC_GAIN),
     ):
-        for layer in layers:
+        for layer in (layer for layer in layers if ".cell." not in layer.name):
             gain = HIDDEN_GAIN if layer.hidden else last_gain
             named[f"{layer.name}.weight"][:] = gain * orthogonal(layer.outputs, layer.inputs, rng)
-    if "log_std" in named:
-        named["log_std"][:] = architecture.network.log_std_init
+    initialise_noise_and_cells(architecture.network, named, rng)
     return flat
+
+
+def initialise_noise_and_cells(
+    network: Network, named: dict[str, Array], rng: np.random.Generator
+) -> None:
+    """Set log σ, and the parameters of any recurrent cells.
+
+    The second gate says how much of the state is kept. Its biases give the units memories from 2
+    steps up to the sequence length (Tallec and Ollivier 2018, arXiv 1804.11188).
+    """
+    if "log_std" in named:
+        named["log_std"][:] = network.log_std_init
+    if not (network.hidden_size and network.sequence_length):
+        return
+    size, keeping = network.hidden_size, math.log(network.sequence_length)
+    for cell in ("actor.cell", "critic.cell"):
+        from_input, from_hidden = named[f"{cell}.input.weight"], named[f"{cell}.hidden.weight"]
+        gates, inputs = from_input.shape
+        from_input[:] = math.sqrt(max(1, gates / inputs)) * orthogonal(gates, inputs, rng)
+        from_hidden[:] = orthogonal(gates, size, rng)
+        bias = named[f"{cell}.input.bias"]
+        bias[:] = named[f"{cell}.hidden.bias"][:] = 0
+        bias[size : 2 * size] = np.linspace(0, keeping, size)
+        if network.cell == "lstm":  # Its input gate admits as much as it forgets.
+            bias[:size] = -bias[size : 2 * size]
 
 
 def orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
+from gymnasium import Space
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError, require
@@ -60,12 +61,19 @@ def choose_backend(network: Network, engine: str, device: str) -> Backend:
     return Backend("torch", available(device))
 
 
+def observation_layout(space: Space[Any], network: Network) -> ObservationLayout:
+    """How this network reads observations."""
+    images = not isinstance(network, MLP)
+    return ObservationLayout(space, images=images, critic_only=network.critic_only)
+
+
 def make_architecture(
     network: Network, observations: ObservationLayout, heads: tuple[Head, ...], seed: int = 0
 ) -> Architecture:
     """The network for these spaces. `seed` is for a user's lazy layers."""
     if isinstance(network, MLP):
-        return DenseArchitecture(observations.width, heads, network)
+        hidden_from_actor = observations.width - observations.actor_width
+        return DenseArchitecture(observations.width, heads, network, hidden_from_actor)
     _require_torch(network)
     from surefoot.engines.torch.assembly import ModuleArchitecture
 

@@ -1,13 +1,29 @@
-"""The settings of a network: an MLP, the built-in CNN, or a user's own PyTorch modules."""
+"""The settings of a network: an MLP, the built-in CNN, or a user's own PyTorch modules.
+
+Each can have a recurrent cell.
+"""
 
 import sys
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple
 
 from surefoot.core import validators
+from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, inherited, setting
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 
 ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu")
+
+
+class CellShape(NamedTuple):
+    """How many vectors of `hidden_size` a kind of cell has."""
+
+    gates: int  # in PyTorch's order. GRU: reset, update, new. LSTM: input, forget, cell, output.
+    states: int  # h, and an LSTM's c
+
+
+CELLS = {"gru": CellShape(gates=3, states=1), "lstm": CellShape(gates=4, states=2)}
+CELL_DEFAULTS = {"hidden_size": 64, "sequence_length": 32}
 
 
 def is_module(value: object) -> bool:
@@ -23,6 +39,20 @@ def _to_module(value: object) -> object:
 
 
 _MODULE = validators.optional(validators.Validator("an instance of torch.nn.Module", _to_module))
+
+
+def _to_keys(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [] if value.strip() in ("", "none") else map(str.strip, value.split(","))
+    if isinstance(value, dict) or not isinstance(value, Iterable):
+        raise TypeError
+    keys = tuple(dict.fromkeys(value))
+    if not all(isinstance(key, str) for key in keys):
+        raise TypeError
+    return keys
+
+
+_KEYS = validators.Validator("keys of a Dict observation, such as wind,mass, or none", _to_keys)
 
 
 class Network(Settings):
@@ -51,6 +81,54 @@ class Network(Settings):
         fixed=True,
         help="Initial log standard deviation of Box actions.",
     )
+    cell: str | None = setting(
+        default=None,
+        validator=validators.optional(validators.choice(*CELLS)),
+        fixed=True,
+        help="gru or lstm: give actor and critic a recurrent cell each, before their layers.",
+    )
+    hidden_size: int | None = setting(
+        default=None,
+        validator=validators.optional(validators.whole(1, validators.MAX_WIDTH)),
+        fixed=True,
+        help=f"Width of that cell. With none, {CELL_DEFAULTS['hidden_size']}.",
+    )
+    sequence_length: int | None = setting(
+        default=None,
+        validator=validators.optional(validators.whole(1, 10**6)),
+        fixed=True,
+        help="The most steps that a gradient goes back through that cell. With none, "
+        f"{CELL_DEFAULTS['sequence_length']}.",
+    )
+    critic_only: tuple[str, ...] = setting(
+        default=(),
+        validator=_KEYS,
+        fixed=True,
+        help="Keys of a Dict observation that reach only the critic. The policy acts without them.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, default in CELL_DEFAULTS.items():
+            if self.cell and getattr(self, name) is None:
+                object.__setattr__(self, name, default)
+            elif not self.cell and getattr(self, name) is not None:
+                raise SettingError(
+                    f"{name} has no effect without a recurrent cell. Remove it, or set cell to "
+                    "gru or lstm."
+                )
+        if self.critic_only and hasattr(self, "share_trunk") and "share_trunk" not in self._given:
+            object.__setattr__(self, "share_trunk", False)
+        if self.critic_only and self._shared:
+            raise SettingError(
+                "critic_only needs a separate critic, because a shared trunk would show those "
+                "entries to the actor. Remove shared_layers, or set share_trunk to false."
+            )
+
+    @property
+    def _state_size(self) -> int:
+        """How many numbers a cell carries from step to step. 0 if there is none."""
+        return CELLS[self.cell].states * (self.hidden_size or 0) if self.cell else 0
 
     @property
     def _has_trunk(self) -> bool:
@@ -74,6 +152,14 @@ class MLP(Network):
         fixed=True,
         help="Widths of an MLP's trunk, which feeds actor and critic.",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cell and self.shared_layers:
+            raise SettingError(
+                "An MLP's recurrent cells read the observation, so it cannot have shared_layers. "
+                "Remove them, or give them as a module: surefoot.Recurrent(trunk=...)."
+            )
 
     @property
     def _has_trunk(self) -> bool:
@@ -128,6 +214,20 @@ class Modules(Network):
     @property
     def _has_trunk(self) -> bool:
         return self.trunk is not None
+
+
+class Recurrent(Network):
+    """A network with memory: after `trunk` if one is given, or after the CNN if there is an image.
+
+    It stands for the `MLP`, `CNN` or `Modules` that has these settings.
+    """
+
+    _name = "recurrent"
+
+    cell: str = setting(
+        default="gru", validator=validators.choice(*CELLS), fixed=True, help="gru or lstm."
+    )
+    trunk: Any = inherited(Modules, "trunk", default=None)
 
 
 NETWORKS: dict[str, type[Network]] = {cls._name: cls for cls in (MLP, CNN, Modules)}

@@ -28,6 +28,21 @@ class Distribution(NamedTuple):
     log_std: Array  # (outputs,): zero outside Gaussian heads
 
 
+class CellStates(NamedTuple):
+    """The states of one recurrent cell, as it runs through a rollout."""
+
+    before: Array  # (N, state_size): before each step
+    final: Array  # (K, state_size): after each segment's last step
+
+
+class Memory(NamedTuple):
+    """What a recurrent network needs to learn from a rollout's sequences in any order."""
+
+    starts: Array  # (N,) bool: whether a sequence starts here. None spans two segments.
+    actor: CellStates
+    critic: CellStates
+
+
 class Batch(NamedTuple):
     """A rollout of N steps in K segments as the network sees it, and what it made of them."""
 
@@ -43,6 +58,7 @@ class Batch(NamedTuple):
     old_parameters: Array  # for a network with dropout, whose π_old depends on the draw
     advantages: Array = np.empty(0)  # (N,), from `compute_advantages`
     targets: Array = np.empty(0)  # (N,): the critic's
+    memory: Memory | None = None
 
 
 class Objective(NamedTuple):
@@ -97,7 +113,10 @@ class EpochReport(NamedTuple):
 
 
 class Minibatches(NamedTuple):
-    """Minibatch i is the rows `order[edges[i]:edges[i + 1]]`. They may span several epochs."""
+    """Minibatch i is the rows `order[edges[i]:edges[i + 1]]`. They may span several epochs.
+
+    For a recurrent network it holds whole sequences, each with its steps in order.
+    """
 
     order: Array
     edges: Array
@@ -165,6 +184,20 @@ class Engine(Protocol):
 
     def distribution(self, observations: Observations) -> Distribution:
         """π(·|s) for each row."""
+
+    def unroll_actor(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Distribution, Array]:
+        """`distribution` for a recurrent network, and its cell's state after each row.
+
+        Row 0 and the rows that `starts` marks begin from their row of `states`. Each of the others
+        goes on from the row before it.
+        """
+
+    def unroll_critic(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Array, Array]:
+        """The same for `values`."""
 
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
         """The actor's terms of the loss over the whole batch. The critic is not run."""

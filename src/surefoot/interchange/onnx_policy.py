@@ -9,7 +9,7 @@ import onnx
 from gymnasium.spaces import Box
 from onnx import compose, helper, numpy_helper
 
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.architecture import Dense, DenseArchitecture
 from surefoot.engines.backend import actor_in_onnx
 from surefoot.maths.distributions import HeadKind, HeadSpan, spans
 from surefoot.policy.normaliser import ObservationEncoder
@@ -57,6 +57,10 @@ class Graph:
             indices = range(indices.start, indices.stop, indices.step or 1)
         return self.apply("Gather", value, np.array(indices, np.int64), axis=1)
 
+    def blocks(self, value: str, width: int, count: int) -> list[str]:
+        """A matrix's first `count` blocks of `width` columns."""
+        return [self.columns(value, slice(k * width, (k + 1) * width)) for k in range(count)]
+
     def join(self, values: Sequence[str]) -> str:
         """Matrices side by side."""
         return self.apply("Concat", *values, axis=1)
@@ -64,15 +68,15 @@ class Graph:
     def clip(self, value: str, low: Any, high: Any) -> str:
         return self.apply("Min", self.apply("Max", value, low), high)
 
-    def include(self, model_bytes: bytes, inputs: Sequence[str]) -> str:
-        """Add another model of one output, and return that."""
+    def include(self, model_bytes: bytes, inputs: Sequence[str]) -> list[str]:
+        """Add another model, and return its outputs."""
         model = compose.add_prefix(onnx.load_from_string(model_bytes), "network/")
         for declared, value in zip(model.graph.input, inputs, strict=True):
             self._graph.node.append(helper.make_node("Identity", [value], [declared.name]))
         self._graph.node.extend(model.graph.node)
         self._graph.initializer.extend(model.graph.initializer)
         self._functions += model.functions
-        return str(model.graph.output[0].name)
+        return [output.name for output in model.graph.output]
 
     def model(self) -> onnx.ModelProto:
         """The finished model, checked."""
@@ -102,16 +106,22 @@ _OPERATORS = {"tanh": "Tanh", "relu": "Relu", "leaky_relu": "LeakyRelu", "elu": 
 
 
 def onnx_model(state: PolicyState) -> onnx.ModelProto:
-    """One input for each array of an observation, and one output for each of an action."""
+    """One input for each array of an observation, and one output for each of an action.
+
+    A recurrent policy also has the input `state` and the output `next_state`.
+    """
     graph, architecture, layout = Graph(), state.architecture, state.actions
     numbers, pixels = _observations(graph, state)
+    masks = graph.input("action_masks", bool, [layout.mask_size]) if layout.masked else None
+    inputs, size = [graph.join(part) for part in (numbers, pixels) if part], architecture.state_size
+    if size:
+        inputs.append(graph.input("state", np.float32, [size]))
     if isinstance(architecture, DenseArchitecture):
-        outputs = _dense_actor(graph, architecture, state, graph.join(numbers))
+        outputs, *next_state = _dense_actor(graph, architecture, state, *inputs)
     else:
         network = actor_in_onnx(architecture, state.parameters, state.buffers, OPSET)
-        outputs = graph.include(network, [graph.join(part) for part in (numbers, pixels) if part])
+        outputs, *next_state = graph.include(network, inputs)
 
-    masks = graph.input("action_masks", bool, [layout.mask_size]) if layout.masked else None
     heads = spans(layout.heads)
     modes = [graph.cast(_mode(graph, head, outputs, masks), np.float64) for head in heads]
     mapped = graph.apply("Add", graph.apply("Mul", graph.join(modes), layout.scale), layout.offset)
@@ -122,6 +132,8 @@ def onnx_model(state: PolicyState) -> onnx.ModelProto:
             own = graph.apply("Round", own)
         own = graph.reshape(graph.cast(own, leaf.space.dtype), *leaf.shape)
         graph.output(_name("action", leaf), own, leaf.space.dtype, leaf.shape)
+    if size:
+        graph.output("next_state", next_state[0], np.float32, [size])
     return graph.model()
 
 
@@ -134,8 +146,8 @@ def _name(role: str, leaf: Leaf) -> str:
 def _observations(graph: Graph, state: PolicyState) -> tuple[list[str], list[str]]:
     """The network's inputs, as matrices: numbers normalised or one-hot, and pixels as they are."""
     table = ObservationEncoder(state.observations, state.normaliser).table
-    numbers, pixels = [], []
-    for leaf, in_pixels, columns, _ in (p for p in state.observations.parts if p.leaf.size):
+    parts, numbers, pixels = state.observations.for_acting().parts, [], []
+    for leaf, in_pixels, columns, _ in (p for p in parts if p.leaf.size):
         given = graph.input(_name("observation", leaf), leaf.space.dtype, leaf.shape)
         flat = graph.reshape(given, leaf.size)
         if in_pixels:
@@ -147,21 +159,52 @@ def _observations(graph: Graph, state: PolicyState) -> tuple[list[str], list[str
             repeated = graph.columns(graph.cast(flat, np.int64), sources)
             encoded = graph.apply("Equal", repeated, values.astype(np.int64))
         else:
-            offset, scale, low, high, _ = table[:, columns]
+            offset, scale, low, high = table[:4, columns]
             shifted = graph.apply("Sub", graph.cast(flat, np.float64), offset)
             encoded = graph.clip(graph.apply("Mul", shifted, scale), low, high)
         numbers.append(graph.cast(encoded, np.float32))
     return numbers, pixels
 
 
-def _dense_actor(graph: Graph, architecture: DenseArchitecture, state: PolicyState, x: str) -> str:
-    named = architecture.split(state.parameters)
-    for layer in architecture.trunk + architecture.actor:
+def _dense_actor(
+    graph: Graph, architecture: DenseArchitecture, state: PolicyState, x: str, cell_state: str = ""
+) -> list[str]:
+    """The means and logits, and any cell's next state."""
+    named, layers = architecture.split(state.parameters), architecture.trunk + architecture.actor
+
+    def linear(layer: Dense, inputs: str) -> str:
         weight, bias = named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]
-        x = graph.apply("Gemm", x, weight, bias, transB=1)
+        return graph.apply("Gemm", inputs, weight, bias, transB=1)
+
+    next_state = []
+    if cell_state:
+        from_input, from_hidden, *layers = layers
+        h = slice(0, from_hidden.inputs)
+        a, b = linear(from_input, x), linear(from_hidden, graph.columns(cell_state, h))
+        step = _gru_step if architecture.network.cell == "gru" else _lstm_step
+        next_state = [step(graph, from_hidden.inputs, a, b, cell_state)]
+        x = graph.columns(next_state[0], h)
+    for layer in layers:
+        x = linear(layer, x)
         if layer.hidden:
             x = graph.apply(_OPERATORS[architecture.network.activation], x)
-    return x
+    return [x, *next_state]
+
+
+def _gru_step(graph: Graph, size: int, a: str, b: str, h: str) -> str:
+    """The next state, from what the input adds to the gates (`a`) and what h adds (`b`)."""
+    r, z = graph.blocks(graph.apply("Sigmoid", graph.apply("Add", a, b)), size, 2)
+    a_n, b_n = graph.blocks(a, size, 3)[2], graph.blocks(b, size, 3)[2]
+    n = graph.apply("Tanh", graph.apply("Add", a_n, graph.apply("Mul", r, b_n)))
+    return graph.apply("Add", n, graph.apply("Mul", z, graph.apply("Sub", h, n)))
+
+
+def _lstm_step(graph: Graph, size: int, a: str, b: str, state: str) -> str:
+    gates = graph.blocks(graph.apply("Add", a, b), size, 4)
+    i, f, g, o = map(graph.apply, ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), gates)
+    kept = graph.apply("Mul", f, graph.blocks(state, size, 2)[1])
+    c = graph.apply("Add", kept, graph.apply("Mul", i, g))
+    return graph.join([graph.apply("Mul", o, graph.apply("Tanh", c)), c])
 
 
 def _mode(graph: Graph, span: HeadSpan, outputs: str, masks: str | None) -> str:

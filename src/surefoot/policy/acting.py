@@ -7,14 +7,14 @@ from numpy import float64
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.core.jit import as_int, inlined, inner, kernel
 from surefoot.engines.compiled.activations import clamp
-from surefoot.engines.compiled.dense import dense_forward
+from surefoot.engines.compiled.cells import load_state, step_forward, store_state
 from surefoot.engines.compiled.heads import apply_mask, sample
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.matrix import fill_zeros
 
 # The rows of an affine map with limits, as used for both observations and actions. An observed
-# number that has CHOICES is one-hot instead.
-OFFSET, SCALE, LOW, HIGH, CHOICES = range(5)
+# number that has CHOICES is one-hot instead, and INPUT_AT says where it goes.
+OFFSET, SCALE, LOW, HIGH, CHOICES, INPUT_AT = range(6)
 
 ALL_VALID = -1
 
@@ -25,20 +25,18 @@ Choosing = tuple[Array, Array, Array, Array, Array, Array]
 @inner
 def encode_one(raw: Array, row: int, table: Array, features: Pointer) -> bool:
     """Normalise each number in float64 and then cast, or set its one flag. False if invalid."""
-    k = 0
     for j in range(raw.shape[1]):
+        k = as_int(table[INPUT_AT, j])
         choices, shifted = as_int(table[CHOICES, j]), raw[row, j] - table[OFFSET, j]
         if choices:
             if not (0 <= shifted < choices and shifted == as_int(shifted)):
                 return False
             fill_zeros(at(features, k), choices)
             features[k + as_int(shifted)] = 1
-            k += choices
         else:
             if not abs(raw[row, j]) <= MAX_MAGNITUDE:
                 return False
             features[k] = clamp(shifted * table[SCALE, j], table[LOW, j], table[HIGH, j])
-            k += 1
     return True
 
 
@@ -77,6 +75,7 @@ def act(
     parameters: Array,
     log_std_at: int,
     activations: Array,
+    states: Array,
     observation_table: Array,
     raw: Array,
     heads: Array,
@@ -90,8 +89,9 @@ def act(
 ) -> int:
     """Normalise, run the actor, sample and map to the action space, for the rows [first, last).
 
-    Returns the first invalid row, or `ALL_VALID`. The arguments are not grouped, because Numba
-    takes plain arrays fastest and this is called at every step.
+    A recurrent actor reads and replaces row `row % len(states)` of `states`. Returns the first
+    invalid row, or `ALL_VALID`. The arguments are not grouped, because Numba takes plain arrays
+    fastest and this is called at every step.
     """
     block, log_std = at(activations, 0), at(parameters, log_std_at)
     outputs = at(block, actor_layers[len(actor_layers) - 1].output_at)
@@ -99,7 +99,10 @@ def act(
     for row in range(first, last):
         if not encode_one(raw, row, observation_table, block):
             return row
-        dense_forward(actor_layers, as_int(0), len(actor_layers), parameters, block, as_int(1))
+        state = at(states, row % len(states) * states.shape[1])
+        load_state(actor_layers, block, as_int(0), state)
+        step_forward(actor_layers, parameters, block, as_int(1))
+        store_state(actor_layers, block, as_int(0), state)
         if not choose_one(outputs, log_std, choosing, row):
             return row
     return ALL_VALID

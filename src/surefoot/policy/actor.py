@@ -34,6 +34,7 @@ class Actor:
     def __init__(self, state: PolicyState, backend: Backend = AUTO_ON_CPU) -> None:
         self.observations, self.actions = state.observations, state.actions
         self.action_size, self.outputs = state.architecture.action_size, state.architecture.outputs
+        self.state_size = state.architecture.state_size
         self._state, self._backend = state, backend
         self._compiled = backend.is_compiled(state.architecture)
         self._encoder = ObservationEncoder(self.observations, state.normaliser)
@@ -54,22 +55,33 @@ class Actor:
         raw: Observations,
         rng: np.random.Generator | None,
         samples: Array | None = None,
-        n_envs: int = 1,
+        states: Array | None = None,
     ) -> BoundActor:
         """Get ready to act on rows of `raw`, and to put the sampled actions in those of `samples`.
 
         The noise for all rows is drawn now. Without `rng`, actions are the likeliest ones.
-        In a rollout, row t · `n_envs` + i is environment i at time t.
+        `states` has a row for each of n environments, which acting replaces, and row t · n + i of
+        `raw` is environment i at time t. Without it, each row starts an episode of its own.
         """
         if samples is None:
             samples = np.empty((len(raw.numbers), self.action_size), np.float32)
         env_actions, noise = np.empty(samples.shape), self._noise(len(samples), rng)
-        self.correlate(noise[env::n_envs] for env in range(n_envs))
+        if states is None:
+            states = np.zeros((len(samples), self.state_size), np.float32)
+        self.correlate(noise[env :: len(states)] for env in range(len(states)))
         choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
         if not self._compiled:
-            return BoundActor(partial(self._act_by_engine, raw, choosing), env_actions)
-        reading: Any = (*self.dense_network, self.observation_table, raw.numbers)
+            return BoundActor(partial(self._act_by_engine, raw, states, choosing), env_actions)
+        reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
         return BoundActor(_bind_act(*reading, *choosing), env_actions)
+
+    def carried_states(self, envs: Array, under_way: Array) -> Array:
+        """The states with which these environments begin a rollout: 0 at an episode's start."""
+        states = np.zeros((len(envs), self.state_size), np.float32)
+        if self.state_size and under_way.any():
+            assert self._state.carried_states is not None
+            states[under_way] = self._state.carried_states[envs[under_way]]
+        return states
 
     def correlate(self, series: Iterable[Array]) -> None:
         """Correlate the Gaussian columns of each environment's noise (T, outputs), in place."""
@@ -124,11 +136,19 @@ class Actor:
         block = aligned_zeros(layout.block_size)
         return layout.layers[: layout.critic_first], parameters, layout.log_std_at, block
 
-    def _act_by_engine(self, raw: Observations, choosing: Any, first: int, last: int) -> int:
+    def _act_by_engine(
+        self, raw: Observations, states: Array, choosing: Any, first: int, last: int
+    ) -> int:
         inputs, invalid = self._encoder.encode(raw.rows(slice(first, last)))
         if invalid != acting.ALL_VALID:
             return first + invalid
-        outputs, log_std = self.engine.distribution(inputs)
+        if self.state_size:
+            envs, starts = np.arange(first, last) % len(states), np.ones(last - first, bool)
+            (outputs, log_std), states[envs] = self.engine.unroll_actor(
+                inputs, starts, states[envs]
+            )
+        else:
+            outputs, log_std = self.engine.distribution(inputs)
         return acting.choose(first, outputs, log_std, choosing)
 
     def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:

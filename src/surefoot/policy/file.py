@@ -16,17 +16,19 @@ from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
 from surefoot.core.settings import storable_values
 from surefoot.engines.architecture import Architecture
-from surefoot.engines.backend import choose_backend, make_architecture
-from surefoot.engines.networks import MLP, NETWORKS, Modules, Network
+from surefoot.engines.backend import choose_backend, make_architecture, observation_layout
+from surefoot.engines.networks import NETWORKS, Modules, Network
 from surefoot.policy.container import StoredData, as_file_error, pack, unpack
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, EnvName, WrapperSpec
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, describe, rebuild
 
 _TRAINING = "training."
+
+# The network's settings that came with version 2. A network that uses none is stored as version 1.
+_SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
 
 
 class PolicyFile(NamedTuple):
@@ -52,12 +54,15 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     network = state.architecture.network
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
+    settings = storable_values(network)
+    version = 2 if any(settings[name] for name in _SINCE_VERSION_2) else 1
     header: dict[str, Any] = {
+        "format_version": version,
         "observation_space": describe(state.observations.space),
         "action_space": describe(state.actions.space),
         "rescale_actions": state.actions.rescale,
         "action_masks": state.actions.masked,
-        "network": {"type": network._name, **storable_values(network)},
+        "network": {"type": network._name} | _settings_of_version(version, settings),
         "normaliser": None,
         "value_scale": state.value_scale,
         "env": {"id": state.env.id, "kwargs": state.env.kwargs} if state.env else None,
@@ -88,9 +93,9 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
     """The same for a file that is already unpacked."""
     header = stored.header
     with as_file_error(path):
-        network = _network(path, header["network"], given)
+        network = _network(path, header["network"], header["format_version"], given)
         observation_space, action_space = read_spaces(stored)
-        observations = ObservationLayout(observation_space, images=not isinstance(network, MLP))
+        observations = observation_layout(observation_space, network)
         rescale, masked = bool(header["rescale_actions"]), bool(header["action_masks"])
         actions = ActionLayout(action_space, rescale=rescale, masked=masked)
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
@@ -156,10 +161,16 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     return Normaliser(moments, float(own["clip"]), float(own["epsilon"]), skipped).checked()
 
 
-def _network(path: Path, stored: dict[str, Any], given: Network | None) -> Network:
+def _settings_of_version(version: int, settings: dict[str, Any]) -> dict[str, Any]:
+    return {k: value for k, value in settings.items() if version > 1 or k not in _SINCE_VERSION_2}
+
+
+def _network(path: Path, stored: dict[str, Any], version: int, given: Network | None) -> Network:
     """Every setting is read from the file, so a change of the defaults cannot change a policy."""
     kind = NETWORKS[stored["type"]]
-    settings = {name: stored[name] for name in storable_values(kind())}
+    settings = {
+        name: stored[name] for name in _settings_of_version(version, storable_values(kind()))
+    }
     if kind is not Modules:
         return kind(**settings)
     if not isinstance(given, Modules):

@@ -67,12 +67,14 @@ class Normaliser(NamedTuple):
 class ObservationEncoder:
     """Turns raw observations into a network's inputs: normalised, and choices one-hot.
 
-    `table` has each observed number's offset, scale, low, high and choices, as kernels read them.
+    `table` has each observed number's offset, scale, low, high, choices and first input, as
+    kernels read them.
     """
 
     def __init__(self, layout: ObservationLayout, normaliser: Normaliser | None) -> None:
         self._width, ones = layout.width, np.ones(layout.size)
-        table = np.stack([layout.starts, ones, -math.inf * ones, math.inf * ones, layout.choices])
+        unchanged = [layout.starts, ones, -math.inf * ones, math.inf * ones]
+        table = np.stack([*unchanged, layout.choices, layout.input_at])
         if normaliser is not None:
             samples, mean, variance = normaliser.moments
             floor = np.where(variance > 0, 0.0, _CONSTANT_EPSILON)

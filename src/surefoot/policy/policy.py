@@ -1,13 +1,16 @@
 """The public face of a policy."""
 
 import copy
+import reprlib
 import warnings
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Space
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
@@ -58,24 +61,39 @@ class Policy:
         rng: np.random.Generator | None = None,
     ) -> Any:
         """The likeliest allowed action, or with `deterministic=False` one drawn from `rng`."""
+        self._refuse_if_recurrent("predict")
+        return self._act(*self._read(observation, action_masks), None, deterministic, rng)
+
+    def step(
+        self,
+        observation: Any,
+        state: Array | None = None,
+        *,
+        deterministic: bool = True,
+        action_masks: Any = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Any, Array]:
+        """`predict` with memory: the action, and the state to give with the next observation.
+
+        `state` is None at an episode's start. For a batch it has a row for each observation, and
+        a row of zeros starts an episode. Without a recurrent cell it has no columns.
+        """
         raw, single = self._read(observation, action_masks)
-        generator = None if deterministic else np.random.default_rng(rng)
-        act, env_actions = self._actor.bind(raw, generator)
-        if len(raw.numbers):
-            self._actor.check(raw, act(0, len(raw.numbers)))
-        if single:
-            return self._state.actions.reader(env_actions)(0)
-        return self._state.actions.batch_reader(env_actions)(slice(None))
+        rows, size = len(raw.numbers), self._actor.state_size
+        state = _new_state(state, (size,) if single else (rows, size))
+        return self._act(raw, single, state.reshape(rows, size), deterministic, rng), state
 
     def value(self, observation: Any) -> Any:
         """The critic's estimate of the discounted return, in the environment's reward units."""
+        self._refuse_if_recurrent("value")
         raw, single = self._state.observations.read(observation)
-        values = self._actor.engine.values(self._actor.inputs(raw)).astype(np.float64)
+        values = self._critic.engine.values(self._critic.inputs(raw)).astype(np.float64)
         values *= self._state.value_scale
         return float(values[0]) if single else values
 
     def log_prob(self, observation: Any, action: Any, *, action_masks: Any = None) -> Any:
         """log π(action | observation). For a Box: the density before clipping, in its units."""
+        self._refuse_if_recurrent("log_prob")
         raw, single = self._read(observation, action_masks)
         layout = self._state.actions
         samples = layout.samples_of(action)
@@ -114,10 +132,41 @@ class Policy:
 
     @cached_property
     def _actor(self) -> Actor:
-        return Actor(self._state, self._backend)
+        acting = replace(self._state, observations=self._state.observations.for_acting())
+        return Actor(acting, self._backend)
+
+    @cached_property
+    def _critic(self) -> Actor:
+        """The same, for whole observations."""
+        sees_more = self._state.architecture.network.critic_only
+        return Actor(self._state, self._backend) if sees_more else self._actor
+
+    def _refuse_if_recurrent(self, method: str) -> None:
+        if self._actor.state_size:
+            raise SettingError(
+                f"This policy is recurrent, and {method} would leave out its memory. To act, use "
+                "action, state = policy.step(observation, state), with state=None at the start of "
+                "each episode."
+            )
+
+    def _act(
+        self,
+        raw: Observations,
+        single: bool,
+        states: Array | None,
+        deterministic: bool,
+        rng: np.random.Generator | None,
+    ) -> Any:
+        generator = None if deterministic else np.random.default_rng(rng)
+        act, env_actions = self._actor.bind(raw, generator, states=states)
+        if len(raw.numbers):
+            self._actor.check(raw, act(0, len(raw.numbers)))
+        if single:
+            return self._state.actions.reader(env_actions)(0)
+        return self._state.actions.batch_reader(env_actions)(slice(None))
 
     def _read(self, observation: Any, mask: Any) -> tuple[Observations, bool]:
-        raw, single = self._state.observations.read(observation)
+        raw, single = self._actor.observations.read(observation)
         layout = self._state.actions
         if mask is None:
             if layout.masked:
@@ -132,6 +181,22 @@ class Policy:
         except MaskError as error:
             raise SettingError(f"The {error}.") from None
         return raw._replace(masks=np.array(flags, order="C", ndmin=2)), single
+
+
+def _new_state(given: Any, shape: tuple[int, ...]) -> Array:
+    """A copy of the `state` argument, for acting to replace."""
+    if given is None:
+        return np.zeros(shape, np.float32)
+    try:
+        state = np.array(given, np.float32, order="C")
+    except (TypeError, ValueError):
+        state = None
+    if state is None or state.shape != shape or not np.isfinite(state).all():
+        raise SettingError(
+            f"state must be finite numbers of shape {shape}, not {reprlib.repr(given)}. Give the "
+            "state that step returned last, or None at an episode's start."
+        )
+    return state
 
 
 def state_of(policy: Policy) -> PolicyState:

@@ -24,4 +24,6 @@ class PolicyState:
     value_scale: float  # the critic's unit, in the environment's rewards
     env: EnvName | None
     wrapping: WrapperSpec
-    noise_exponent: float = 0.0  # set only for collecting a rollout, and never stored
+    # These are set only for collecting a rollout, and never stored.
+    noise_exponent: float = 0.0
+    carried_states: Array | None = None  # a recurrent actor's, for each environment of the run

@@ -144,6 +144,10 @@ class EpisodeTracker:
     def abandon_episodes(self, envs: int | slice) -> None:
         self.returns[envs], self.lengths[envs] = 0.0, 0
 
+    def first_states(self, actor: Actor, envs: Array) -> Array:
+        """A recurrent actor's state in each of these environments, as a rollout begins."""
+        return actor.carried_states(envs, under_way=self.lengths[envs] > 0)
+
     def record(self, buffer: RolloutBuffer, layout: ObservationLayout) -> None:
         """Check a full buffer's numbers, and add its episodes' returns and lengths to it."""
         invalid = layout.invalid_rows(buffer.final_observations)

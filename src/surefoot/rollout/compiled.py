@@ -55,7 +55,7 @@ class CompiledCollector:
             rng.bit_generator.state = generator_state(self._streams[copy])
             self._copies.seed(int(copy), int(rng.integers(2**31)))
             self._streams[copy] = generator_words(rng.bit_generator.state)
-        return self._fill_buffer(actor, noise)
+        return self._fill_buffer(actor, noise, self._tracker.first_states(actor, self._indices))
 
     def run_episodes(
         self, actor: Actor, seeds: Sequence[int], max_steps: int | None
@@ -106,8 +106,9 @@ class CompiledCollector:
         for copy, seed in enumerate(seeds):
             self._copies.seed(copy, seed)
         running, totals, lengths = np.arange(size) < len(seeds), np.zeros(size), self._tracker.steps
+        states = self._tracker.first_states(actor, np.arange(size))
         while (quotas := running * np.minimum(cap - lengths, _EVALUATION_STEPS)).any():
-            buffer = self._fill_buffer(actor, self._begin(actor, quotas, episodes=1))
+            buffer = self._fill_buffer(actor, self._begin(actor, quotas, episodes=1), states)
             rewards = np.split(buffer.rewards, buffer.segment_ends[:-1])
             for copy, own in zip(buffer.segment_envs, rewards, strict=True):
                 totals[copy] = np.cumsum(np.append(totals[copy], own))[-1]  # in Python's order
@@ -121,10 +122,10 @@ class CompiledCollector:
         cursors["end_row"], cursors["episodes_left"] = ends, episodes or -1
         return np.zeros((ends[-1], actor.outputs), np.float32)
 
-    def _fill_buffer(self, actor: Actor, noise: Array) -> RolloutBuffer:
+    def _fill_buffer(self, actor: Actor, noise: Array, states: Array) -> RolloutBuffer:
         buffer, cursors = RolloutBuffer.allocate(actor, len(noise)), self._cursors
         buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
-        self._run_kernel(actor, buffer, noise)
+        self._run_kernel(actor, buffer, noise, states)
 
         rows = np.flatnonzero(buffer.segment_causes != kernel.NO_END)
         envs = self._indices[np.searchsorted(cursors["end_row"], rows, side="right")]
@@ -140,13 +141,13 @@ class CompiledCollector:
         self._tracker.record(buffer, actor.observations)
         return buffer
 
-    def _run_kernel(self, actor: Actor, buffer: RolloutBuffer, noise: Array) -> None:
+    def _run_kernel(self, actor: Actor, buffer: RolloutBuffer, noise: Array, states: Array) -> None:
         copies, cursors = self._copies, self._cursors
         # A simulator's step outweighs the network's, so single ones are shared out most evenly.
         share = math.ceil(len(copies) / self._threads.size)
         block_size = 1 if copies.simulators else min(share, BLOCK)
         work = _rollout_work(
-            actor, buffer, noise, copies.entry.address, copies.words, cursors, block_size
+            actor, buffer, noise, states, copies.entry.address, copies.words, cursors, block_size
         )
         before, was_in_episode = (
             None if copies.is_twin else copies.save(),
@@ -201,9 +202,8 @@ def load_kernels(actor: Actor) -> None:
     """Compile or load them now, with a rollout of no environments."""
     cursors, noise = np.zeros(0, kernel.CURSOR), np.zeros((0, actor.outputs), np.float32)
     kernel.draw_noise(np.zeros((0, 0), np.uint64), cursors, actor.heads, noise)
-    work = _rollout_work(
-        actor, RolloutBuffer.allocate(actor, 0), noise, 0, np.zeros((0, 0)), cursors, 1
-    )
+    buffer, states = RolloutBuffer.allocate(actor, 0), np.zeros((0, 0), np.float32)
+    work = _rollout_work(actor, buffer, noise, states, 0, np.zeros((0, 0)), cursors, 1)
     kernel.run_rollout(work, actor.dense_network[-1])
 
 
@@ -211,6 +211,7 @@ def _rollout_work(
     actor: Actor,
     buffer: RolloutBuffer,
     noise: Array,
+    states: Array,
     entry: int,
     records: Array,
     cursors: Array,
@@ -228,6 +229,7 @@ def _rollout_work(
         layers=layers,
         parameters=parameters,
         log_std_at=log_std_at,
+        states=states,
         observation_table=actor.observation_table,
         choosing=actor.choosing(buffer.masks, noise, buffer.actions, env_actions),
         observations=buffer.observations,

@@ -7,9 +7,10 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inlined, kernel
-from surefoot.engines.compiled.dense import dense_forward
+from surefoot.engines.compiled.cells import load_state, step_forward, store_state
 from surefoot.engines.compiled.heads import BERNOULLI, GAUSSIAN
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read
+from surefoot.engines.compiled.matrix import fill_zeros
 from surefoot.envs.compiled.intrinsics import MASK, RESET, STEP, call_entry, generator_at
 from surefoot.envs.compiled.record import OBSERVATION_AT
 from surefoot.policy.acting import Choosing, choose_one, encode_one
@@ -40,6 +41,7 @@ class RolloutWork(NamedTuple):
     layers: Array
     parameters: Array
     log_std_at: int
+    states: Array  # a recurrent actor's, for each environment
     observation_table: Array
     choosing: Choosing
     observations: Array  # These have a row for each step.
@@ -102,22 +104,24 @@ def _take_turn(work: RolloutWork, first: int, last: int, block: Pointer) -> bool
     layers, log_std = work.layers, at(work.parameters, work.log_std_at)
     width, output = layers[0].source_pitch, layers[len(layers) - 1]
     for _ in range(STEPS_PER_TURN):
-        rows = 0
+        rows = as_int(0)
         for env in range(first, last):
             if work.cursors[env].row < work.cursors[env].end_row:
                 if not _observe(work, env, at(block, rows * width)):
                     raise_to(work.stop, 0, 1)
+                load_state(layers, block, rows, _state_of(work, env))
                 rows += 1
         if rows == 0 or read(work.stop, 0):
             return True
-        dense_forward(layers, as_int(0), len(layers), work.parameters, block, rows)
-        outputs = at(block, output.output_at)
+        step_forward(layers, work.parameters, block, rows)
+        row = as_int(0)
         for env in range(first, last):
             if work.cursors[env].row < work.cursors[env].end_row:
-                if not _act(work, env, outputs, log_std):
+                store_state(layers, block, row, _state_of(work, env))
+                if not _act(work, env, at(block, output.output_at + row * output.pitch), log_std):
                     raise_to(work.stop, 0, 1)
                     return True
-                outputs = at(outputs, output.pitch)
+                row += 1
     return False
 
 
@@ -152,6 +156,7 @@ def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> boo
         work.causes[row] = TERMINATED if terminated else TRUNCATED
         _copy_observation(work, env, work.final_observations, row)
         call_entry(work.entry, RESET, record, 0)
+        fill_zeros(_state_of(work, env), work.states.shape[1])
         cursor.episodes_left -= 1
         if cursor.episodes_left == 0:
             cursor.end_row = cursor.row
@@ -160,6 +165,11 @@ def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> boo
         _copy_observation(work, env, work.final_observations, row)
     cursor.doing = NOTHING
     return True
+
+
+@inlined
+def _state_of(work: RolloutWork, env: int) -> Pointer:
+    return at(work.states, env * work.states.shape[1])
 
 
 @inlined

@@ -75,7 +75,8 @@ class EnvRunner:
         """
         index, rows, step = self._index, slice(start, start + steps), self.env.step
         raw, rewards = buffer.observation_rows(slice(start, rows.stop + 1)), buffer.rewards[rows]
-        act, env_actions = actor.bind(raw, self._rng, buffer.actions[rows])
+        states = self._tracker.first_states(actor, np.array([index]))
+        act, env_actions = actor.bind(raw, self._rng, buffer.actions[rows], states)
         write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
         read_mask = mask_reader(self.env, actor.actions)
         t = episode_start = episodes_ended = 0
@@ -98,6 +99,7 @@ class EnvRunner:
                     episode_start, episodes_ended = t, episodes_ended + 1
                     generator = generator_state(self.env)
                     observation, info = self._reset(t)
+                    states.fill(0)
                 write(t, observation)
                 if read_mask:
                     raw.masks[t] = read_mask(info)

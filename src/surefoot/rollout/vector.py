@@ -206,7 +206,8 @@ class VectorCollector(Generic[B]):
         times = 2 * math.ceil(wanted / n) + 2  # At most every other step is a reset.
         buffer = RolloutBuffer.allocate(actor, times * n)
         raw = buffer.observation_rows(slice(None))
-        act, env_actions = actor.bind(raw, self._rng, buffer.actions, n)
+        states = self._tracker.first_states(actor, np.arange(n))
+        act, env_actions = actor.bind(raw, self._rng, buffer.actions, states)
         write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
 
         def observe(t: int) -> None:
@@ -230,10 +231,10 @@ class VectorCollector(Generic[B]):
             step = env.step(actions_in(rows), buffer.actions[rows])
             buffer.rewards[rows] = step.rewards
             for i in step.resets:
-                acted[t, i] = False
+                acted[t, i], states[i] = False, 0
             for i, (cause, final) in step.episode_ends.items():
                 buffer.end_segment(i, t * n + i, cause, final)
-                episodes_ended[i], last_end[i] = episodes_ended[i] + 1, t
+                episodes_ended[i], last_end[i], states[i] = episodes_ended[i] + 1, t, 0
             t, count = t + 1, count + n - len(step.resets)
             if step.stop or (step.episode_ends and episodes and min(episodes_ended) >= episodes):
                 break

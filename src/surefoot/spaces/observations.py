@@ -1,14 +1,15 @@
 """Observations as flat rows."""
 
+import copy
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box, Dict, Space
 
 from surefoot.core.arrays import Array, invalid_indices
-from surefoot.core.errors import DataError, SettingError
+from surefoot.core.errors import DataError, SettingError, suggestion
 from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, Leaf, SpaceLayout
 
 Rows = int | slice
@@ -58,32 +59,72 @@ def height_and_width(shape: tuple[int, ...]) -> tuple[int, ...]:
 class ObservationLayout(SpaceLayout):
     """A row has `size` numbers, from which a network gets `width` inputs: choices are one-hot.
 
-    With `images`, those are kept apart, as `pixel_size` bytes.
+    With `images`, those are kept apart, as `pixel_size` bytes. The inputs from a Dict's
+    `critic_only` entries come after the `actor_width` others.
     """
 
-    def __init__(self, space: Space[Any], *, images: bool = False) -> None:
-        self._images = images
+    def __init__(
+        self, space: Space[Any], *, images: bool = False, critic_only: tuple[str, ...] = ()
+    ) -> None:
+        self._images, self._critic_only = images, critic_only
+        self._ignores_critic_only = False
         super().__init__(space, "observation")
+        _check_critic_only(self.space, critic_only)
+        as_numbers = [leaf for leaf in self.leaves if not self._in_pixels(leaf)]
+        self.width = sum(leaf.width for leaf in as_numbers)
+        self.actor_width = sum(leaf.width for leaf in as_numbers if self.reaches_actor(leaf))
         self.parts: list[ObservationPart] = []
-        self.size = self.width = self.pixel_size = 0
+        self.size = self.pixel_size = 0
+        next_input = {True: 0, False: self.actor_width}  # by whether it reaches the actor
         for leaf in self.leaves:
             if self._in_pixels(leaf):
                 columns = slice(self.pixel_size, self.pixel_size + leaf.size)
                 self.parts.append(ObservationPart(leaf, True, columns, columns))
                 self.pixel_size = columns.stop
             else:
-                columns = slice(self.size, self.size + leaf.size)
-                inputs = slice(self.width, self.width + leaf.width)
+                columns, acted_on = (
+                    slice(self.size, self.size + leaf.size),
+                    self.reaches_actor(leaf),
+                )
+                inputs = slice(next_input[acted_on], next_input[acted_on] + leaf.width)
                 self.parts.append(ObservationPart(leaf, False, columns, inputs))
-                self.size, self.width = columns.stop, inputs.stop
+                self.size, next_input[acted_on] = columns.stop, inputs.stop
 
-        # For each number: its categories, the first of them, and whether it is of a Box.
+        # For each number: its categories, the first of them, whether it is of a Box, and its
+        # first input.
         self.choices, self.starts = np.zeros(self.size, np.int64), np.zeros(self.size)
-        self.continuous = np.zeros(self.size, bool)
-        for leaf, in_pixels, columns, _ in self.parts:
+        self.continuous, self.input_at = np.zeros(self.size, bool), np.zeros(self.size, np.int64)
+        for leaf, in_pixels, columns, inputs in self.parts:
             if not in_pixels:
                 self.choices[columns], self.starts[columns] = leaf.choices, leaf.starts
                 self.continuous[columns] = isinstance(leaf.space, Box)
+                widths = np.maximum(leaf.choices, 1)
+                self.input_at[columns] = inputs.start + np.cumsum(widths) - widths
+
+    def reaches_actor(self, leaf: Leaf) -> bool:
+        """Whether this leaf is outside the `critic_only` entries."""
+        return not (leaf.path and leaf.path[0] in self._critic_only)
+
+    def without_critic_only(self, space: Space[Any]) -> Space[Any]:
+        """A space without those entries."""
+        if not (self._critic_only and isinstance(space, Dict)):
+            return space
+        return Dict([(key, part) for key, part in space.items() if key not in self._critic_only])
+
+    def for_acting(self) -> "ObservationLayout":
+        """The same rows, from observations whose `critic_only` entries are absent or ignored."""
+        if not self._critic_only:
+            return self
+        acting = copy.copy(self)
+        acting._ignores_critic_only, acting.space = True, self.without_critic_only(self.space)
+        acting.parts = [part for part in self.parts if self.reaches_actor(part.leaf)]
+        acting.leaves = [part.leaf for part in acting.parts]
+        return acting
+
+    def accepts(self, space: Space[Any]) -> bool:
+        return super().accepts(
+            self.without_critic_only(space) if self._ignores_critic_only else space
+        )
 
     def _in_pixels(self, leaf: Leaf) -> bool:
         return self._images and is_image(leaf.space)
@@ -101,8 +142,10 @@ class ObservationLayout(SpaceLayout):
 
     def empty(self, rows: int, mask_size: int = 0) -> Observations:
         """Room for raw observations."""
-        pixels = np.zeros((rows, self.pixel_size), np.uint8)
-        return Observations(np.zeros((rows, self.size)), pixels, np.ones((rows, mask_size), bool))
+        numbers, pixels = np.zeros((rows, self.size)), np.zeros((rows, self.pixel_size), np.uint8)
+        if self._ignores_critic_only:  # Nothing is written to their columns, which must be valid.
+            numbers[:] = self.starts
+        return Observations(numbers, pixels, np.ones((rows, mask_size), bool))
 
     def writer(self, target: Observations) -> Writer:
         """A function that copies one observation into a row, or a batch into a slice of rows.
@@ -178,6 +221,23 @@ class ObservationLayout(SpaceLayout):
                     shown = ", ".join(f"{x:g}" for x in own[:20])
                     return f"observation{leaf.label} is {shown}, which is not in {leaf.space}"
         return None
+
+
+def _check_critic_only(space: Space[Any], keys: tuple[str, ...]) -> None:
+    if not keys:
+        return
+    if not isinstance(space, Dict):
+        raise SettingError(
+            "critic_only names entries of a Dict observation, but the observation space is a "
+            f"{type(space).__name__}. Make it a Dict, with what the actor may not see under its "
+            "own keys."
+        )
+    for key in keys:
+        if key not in space.spaces:
+            hint = suggestion(key, map(str, space.spaces))
+            raise SettingError(f"critic_only names {key!r}, which the observation lacks. {hint}")
+    if set(keys) == set(space.spaces):
+        raise SettingError("critic_only names every entry. Leave at least one for the actor.")
 
 
 def _leaf_writer(part: ObservationPart, target: Observations) -> Writer:

@@ -19,6 +19,7 @@ from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.rollout.buffer import RolloutBuffer, SegmentEnd
 from surefoot.spaces import Observations
+from surefoot.training.carried_states import CarriedStates
 
 
 class RewardScaler:
@@ -60,6 +61,8 @@ class Learner:
         self._horizon, self._reward_scaler = Horizon(), None
         if config.run.norm_reward:
             self._reward_scaler = RewardScaler(config.run.n_envs)
+        size = policy.architecture.state_size
+        self._carried = CarriedStates(config.run.n_envs, size) if size else None
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -71,9 +74,23 @@ class Learner:
         """The setting, or with "auto" what suits the episodes so far."""
         return self._horizon.gamma if self.algorithm.gamma == "auto" else self.algorithm.gamma
 
+    def rollout_policy(self) -> PolicyState:
+        """The policy, with what it needs to go on with the training episodes."""
+        return replace(
+            self.policy_state,
+            noise_exponent=self.algorithm.noise_exponent,
+            carried_states=self._carried.actor if self._carried else None,
+        )
+
+    def skip(self, buffer: RolloutBuffer) -> None:
+        """Carry a recurrent network's states through a rollout that is not learnt from."""
+        if self._carried:
+            self._make_batch(buffer, buffer.rewards)
+
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
         self._observe_horizon(buffer)
+        self.skip(buffer)
         _, reward_scale = self._scale_rewards(buffer)
         self._publish_policy(buffer, reward_scale)
 
@@ -112,6 +129,9 @@ class Learner:
             samples, mean, variance = self._reward_scaler.moments
             header["returns"] = [samples, float(mean), float(variance)]
             tensors["running_returns"] = self._reward_scaler.returns.copy()
+        if self._carried:
+            tensors["states.actor"] = self._carried.actor
+            tensors["states.critic"] = self._carried.critic
         return PolicyFile(self.policy_state, StoredData(header, tensors))
 
     def restore(self, training: StoredData) -> None:
@@ -132,6 +152,9 @@ class Learner:
             samples, mean, variance = header["returns"]
             scaler.moments = RunningMoments(samples, np.array(mean), np.array(variance))
             scaler.returns[:] = tensors.get("running_returns", 0)
+        if self._carried and "states.actor" in tensors:
+            self._carried.actor = tensors["states.actor"]
+            self._carried.critic = tensors["states.critic"]
 
     def _make_engine(self, policy: PolicyState) -> Engine:
         weights = policy.architecture, policy.parameters, policy.buffers
@@ -164,6 +187,11 @@ class Learner:
         raw = Observations(buffer.observations, buffer.pixels, buffer.masks)
         raw_final = Observations(buffer.final_observations, buffer.final_pixels, no_masks)
         observations, final = encoder.encode(raw)[0], encoder.encode(raw_final)[0]
+        engine, memory = self._engine, None
+        if self._carried:
+            distribution, values, memory = self._carried.unroll(engine, buffer, observations)
+        else:
+            distribution, values = engine.distribution(observations), engine.values(observations)
         return Batch(
             observations=observations,
             actions=buffer.actions,
@@ -172,9 +200,10 @@ class Learner:
             gamma=self.gamma,
             segment_ends=buffer.segment_ends,
             final_observations=final,
-            old_values=self._engine.values(observations),
-            old=self._engine.distribution(observations),
-            old_parameters=self._engine.parameters(),
+            old_values=values,
+            old=distribution,
+            old_parameters=engine.parameters(),
+            memory=memory,
         )
 
     def _publish_policy(self, buffer: RolloutBuffer, value_scale: float) -> None:

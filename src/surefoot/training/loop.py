@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -59,7 +58,9 @@ class TrainingLoop:
             spent = self.progress.steps
             steps = next_rollout_steps(config, spent)
             buffer = self._collect(steps, config.algorithm.n_episodes)
-            if not self._stopped:
+            if self._stopped:
+                self._learner.skip(buffer)
+            else:
                 self._update(buffer, spent / config.run.steps)
                 self._evaluate_if_due()
                 event = hooks.RoundEvent(*self._event_fields(), self.progress)
@@ -73,9 +74,7 @@ class TrainingLoop:
 
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
-        exponent = self._config.algorithm.noise_exponent
-        exploring = replace(self._learner.policy_state, noise_exponent=exponent)
-        buffer = self._collector.collect(exploring, shares, episodes)
+        buffer = self._collector.collect(self._learner.rollout_policy(), shares, episodes)
         self.progress, seconds = self.progress.after(buffer), perf_counter() - began
         mean_return = self.progress.mean_return
         event = hooks.RolloutEvent(*self._event_fields(), buffer, mean_return, seconds)

@@ -9,12 +9,19 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.compiled.cells import unroll
 from surefoot.engines.compiled.dense import forward
 from surefoot.engines.compiled.epoch import DONE, EPOCH_OVER, OFFERED, SCALE, EpochWork, run_epoch
 from surefoot.engines.compiled.fisher import cache_activations, fisher_product
 from surefoot.engines.compiled.layout import BLOCK, aligned_zeros, allocate, layout_of
 from surefoot.engines.compiled.loss import LossData, loss_and_gradient
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
+from surefoot.engines.compiled.through_time import (
+    SequenceData,
+    Trace,
+    allocate_trace,
+    sequence_loss,
+)
 from surefoot.engines.protocol import (
     Batch,
     Distribution,
@@ -59,6 +66,7 @@ class CompiledEngine:
         # own, it can be fitted while the actor is at work.
         self._critic_net = net._replace(activations=aligned_zeros(len(net.activations)))
         self._free_blocks: list[Array] = []  # one for each forward pass that runs at the same time
+        self._traces: list[Trace] = []  # of the actor's cell and the critic's
         self._all_layers = (0, len(net.layers))
         self._actor_layers = (0, net.critic_first)
         self._critic_layers = (net.critic_first, len(net.layers))
@@ -88,6 +96,18 @@ class CompiledEngine:
         outputs = self._forward(observations, net.actor_first, net.critic_first)
         return Distribution(outputs, self._log_std.copy())
 
+    def unroll_actor(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Distribution, Array]:
+        outputs, next_states = self._unroll(observations, starts, states, self._actor_layers)
+        return Distribution(outputs, self._log_std.copy()), next_states
+
+    def unroll_critic(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Array, Array]:
+        outputs, next_states = self._unroll(observations, starts, states, self._critic_layers)
+        return outputs[:, 0], next_states
+
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
         return self._losses(batch, objective, self._actor_layers, backward=False)
 
@@ -98,6 +118,7 @@ class CompiledEngine:
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         assert not self.architecture.trunk
+        assert not self.architecture.state_size
         numbers, _, masks = self._checked_observations(observations)
         net, count = self._net, len(numbers)
         block_size = net.layers[net.critic_first]["output_at"]  # the critic's part is not needed
@@ -139,6 +160,7 @@ class CompiledEngine:
         return self._epoch(batch, minibatches, objective, config, self._all_layers)
 
     def _forward(self, observations: Observations, first: int, last: int) -> Array:
+        assert not self.architecture.state_size
         numbers, _, masks = self._checked_observations(observations)
         outputs = np.empty((len(numbers), self._net.layers[last - 1]["outputs"]), np.float32)
 
@@ -157,6 +179,34 @@ class CompiledEngine:
             run(slice(None))
         return outputs
 
+    def _unroll(
+        self, observations: Observations, starts: Array, states: Array, layers: tuple[int, int]
+    ) -> tuple[Array, Array]:
+        numbers, _, masks = self._checked_observations(observations)
+        count, size = len(numbers), self.architecture.state_size
+        rows = np.arange(count)
+        times = rows - np.maximum.accumulate(rows * _contiguous(starts, np.bool_, count))
+        outputs = np.empty((count, self._net.layers[layers[1] - 1]["outputs"]), np.float32)
+        carried, order = _float32(states, count, size).copy(), np.argsort(times, kind="stable")
+        block = aligned_zeros(self._layout.block_size)
+        unroll(self._net, block, numbers, masks, layers, order, times, carried, outputs)
+        return outputs, carried
+
+    def _sequence_data(self, batch: Batch) -> tuple[SequenceData, SequenceData] | None:
+        """The actor's and the critic's, if the network is recurrent."""
+        if not self.architecture.state_size:
+            return None
+        assert batch.memory is not None
+        count, (starts, actor, critic) = len(batch.actions), batch.memory
+        starts, shape = _contiguous(starts, np.bool_, count), (count, self.architecture.state_size)
+        longest = int(np.diff(np.flatnonzero(starts), prepend=0, append=count).max())
+        if not self._traces or len(self._traces[0].rows) < longest:
+            self._traces = [allocate_trace(self._net.layers, longest) for _ in range(2)]
+        return (
+            SequenceData(starts, _float32(actor.before, *shape), self._traces[0]),
+            SequenceData(starts, _float32(critic.before, *shape), self._traces[1]),
+        )
+
     def _worth_halving(self, rows: int) -> bool:
         return rows * len(self._layout.positions) >= LEAST_WORK_TO_HALVE
 
@@ -173,8 +223,15 @@ class CompiledEngine:
         self, batch: Batch, objective: Objective, layers: tuple[int, int], *, backward: bool
     ) -> Losses:
         means, rows = np.empty(len(Losses._fields)), np.arange(len(batch.actions))
-        data = self._loss_data(batch)
-        loss_and_gradient(self._net, data, rows, objective, layers, backward, means)
+        net, data, sequences = self._net, self._loss_data(batch), self._sequence_data(batch)
+        if sequences is None:
+            loss_and_gradient(net, data, rows, objective, layers, backward, means)
+            return Losses(*means.tolist())
+        sequence_loss(net, data, sequences[0], rows, objective, self._actor_layers, backward, means)
+        if layers == self._all_layers:
+            own, critic = np.empty_like(means), self._critic_layers
+            sequence_loss(net, data, sequences[1], rows, objective, critic, backward, own)
+            means += own
         return Losses(*means.tolist())
 
     def _epoch(
@@ -189,10 +246,8 @@ class CompiledEngine:
         means, norms = np.empty((count, len(Losses._fields))), np.empty(count)
         net = self._critic_net if layers == self._critic_layers else self._net
         turns, shared = np.zeros(DONE + 1, np.int64), np.full(SCALE + 1, math.nan)
-        optimizer = self.optimizer.memory
-        work = EpochWork(
-            optimizer, data, minibatches, objective, config, layers, means, norms, turns, shared
-        )
+        given = data, self._sequence_data(batch), minibatches, objective, config, layers
+        work = EpochWork(self.optimizer.memory, *given, means, norms, turns, shared)
         run = partial(run_epoch, net, self._critic_net, work)
         both_apart = net is self._net and net.actor_first == 0
         try:

@@ -17,6 +17,7 @@ from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, re
 from surefoot.engines.compiled.layout import NetworkMemory
 from surefoot.engines.compiled.loss import KL, VALUE_LOSS, LossData, loss_and_gradient
 from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layers
+from surefoot.engines.compiled.through_time import SequenceData, sequence_loss
 from surefoot.engines.protocol import Minibatches, Objective, OptimizerConfig
 
 # Places in `EpochWork.turns` and in `EpochWork.shared`, a cache line apart. The critic's loss terms
@@ -31,6 +32,7 @@ class EpochWork(NamedTuple):
 
     optimizer: OptimizerMemory
     data: LossData
+    sequences: tuple[SequenceData, SequenceData] | None  # the actor's and the critic's
     minibatches: Minibatches
     objective: Objective
     config: OptimizerConfig
@@ -51,6 +53,23 @@ def sum_of_squares(values: Pointer, count: int) -> float:
 
 
 @inner
+def find_gradient(
+    net: NetworkMemory,
+    work: EpochWork,
+    sequences: tuple[SequenceData, SequenceData] | None,
+    rows: Array,
+    layers: tuple[int, int],
+    means: Array,
+) -> None:
+    """Numba compiles only the branch that the type of `sequences` selects."""
+    if sequences is None:
+        loss_and_gradient(net, work.data, rows, work.objective, layers, bool_(True), means)
+    else:
+        own = sequences[0] if layers[0] < net.critic_first else sequences[1]
+        sequence_loss(net, work.data, own, rows, work.objective, layers, bool_(True), means)
+
+
+@inner
 def take_turn(
     net: NetworkMemory, work: EpochWork, layers: tuple[int, int], i: int, means: Array
 ) -> float:
@@ -66,7 +85,7 @@ def take_turn(
     if i + 1 == len(edges):
         return 0.0
     rows = order[edges[i] : edges[i + 1]]
-    loss_and_gradient(net, work.data, rows, work.objective, layers, bool_(True), means)
+    find_gradient(net, work, work.sequences, rows, layers, means)
     return sum_of_squares(at(net.gradient, start), end - start)
 
 

@@ -23,6 +23,12 @@ BLOCK = 64
 # What the backward pass does with the gradient of a layer's input.
 DISCARD, WRITE, ADD = 0, 1, 2
 
+NO_CELL, GRU, LSTM = 0, 1, 2
+
+# A part with a recurrent cell starts with the layers from its input and from h to the gates. The
+# third layer reads h.
+INPUT_LAYER, HIDDEN_LAYER, HEAD_LAYER = 0, 1, 2
+
 _LAYER_FIELDS = (
     "inputs",
     "outputs",
@@ -38,6 +44,9 @@ _LAYER_FIELDS = (
     "source_pitch",
     "transposed_at",  # in the transposed weights: (outputs, source_pitch)
     "input_gradient",
+    "cell",  # the kind of cell that it belongs to
+    "state_size",  # of that cell. The hidden layer's source holds the states before the step,
+    "next_state_at",  # and this place, with the same pitch, those after it.
 )
 LAYER = np.dtype([(name, np.intp) for name in _LAYER_FIELDS], align=True)
 _HEAD_FIELDS = ("kind", "first", "last", "action_at", "mask_at")
@@ -92,12 +101,15 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
     named = architecture.split(positions)
     rows: list[dict[str, int]] = []
 
-    def add(chain: list[Dense], source: dict[str, int], input_gradient: int) -> dict[str, int]:
+    def add(
+        chain: list[Dense], source: dict[str, int], input_gradient: int, cell: int = NO_CELL
+    ) -> dict[str, int]:
         for layer in chain:
             columns, pitch = row_sizes(layer.outputs)
             activation = architecture.network.activation if layer.hidden else None
             backward = input_gradient != DISCARD  # and so the inputs are padded
-            narrow = backward and not layer.hidden and layer.outputs <= REGISTERS.lanes // 2
+            is_last = not (layer.hidden or cell)
+            narrow = backward and is_last and layer.outputs <= REGISTERS.lanes // 2
             source_pitch = source["pitch"]
             wt_size = layer.outputs * source_pitch
             source = {
@@ -115,6 +127,9 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
                 "source_pitch": source_pitch,
                 "transposed_at": transposed.take(wt_size if backward and not narrow else 0),
                 "input_gradient": input_gradient,
+                "cell": cell,
+                "state_size": architecture.state_size if cell else 0,
+                "next_state_at": 0,
             }
             outputs, inputs = np.ogrid[: layer.outputs, : layer.inputs]
             places = outputs * source_pitch + inputs if narrow else inputs * pitch + outputs
@@ -124,16 +139,31 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             input_gradient = WRITE
         return source
 
+    def slot(read: int, width: int) -> dict[str, int]:
+        """A place in the block for rows of `width` numbers, whose first `read` a layer reads."""
+        columns, pitch = row_sizes(read)[0], row_sizes(width)[1]
+        return {"output_at": block.take(BLOCK * pitch), "columns": columns, "pitch": pitch}
+
+    def add_part(chain: list[Dense], source: dict[str, int], input_gradient: int) -> None:
+        if architecture.state_size:
+            cell = LSTM if architecture.network.cell == "lstm" else GRU
+            size, state_size = chain[HIDDEN_LAYER].inputs, architecture.state_size
+            add([chain[INPUT_LAYER]], source, input_gradient, cell)
+            hidden = add([chain[HIDDEN_LAYER]], slot(size, state_size), WRITE, cell)
+            hidden["next_state_at"] = slot(size, state_size)["output_at"]
+            chain, source, input_gradient = chain[HEAD_LAYER:], slot(size, size), WRITE
+        add(chain, source, input_gradient)
+
     width, shared = architecture.inputs, len(architecture.trunk)
     observations = {"output_at": block.take(BLOCK * width), "columns": width, "pitch": width}
     features = add(architecture.trunk, observations, DISCARD)
     # The backward pass reaches the critic first, so the actor adds to what the critic wrote.
-    add(architecture.actor, features, ADD if shared else DISCARD)
+    add_part(architecture.actor, features, ADD if shared else DISCARD)
     critic_first, log_std_at = len(rows), parameters.take(architecture.outputs)
     if "log_std" in named:
         named["log_std"][:] = log_std_at + np.array(architecture.gaussian_outputs)
     critic_at = parameters.size
-    add(architecture.critic, features, WRITE if shared else DISCARD)
+    add_part(architecture.critic, features, WRITE if shared else DISCARD)
 
     return Layout(
         layers=np.array([tuple(row[name] for name in _LAYER_FIELDS) for row in rows], LAYER),

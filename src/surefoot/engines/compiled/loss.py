@@ -104,6 +104,26 @@ def critic_loss(
         deltas[i * layer.pitch] = 0.0 if clipped else 2 * share * objective.vf_coef * error
 
 
+@inner
+def begin_loss(
+    net: NetworkMemory,
+    data: LossData,
+    rows: Array,
+    objective: Objective,
+    with_actor: bool,
+    means: Array,
+) -> tuple[float, float]:
+    """Clear the sums, and return what standardises the advantages."""
+    for term in range(len(means)):
+        means[term] = 0.0
+    if with_actor:
+        heads.prepare_variances(net, data.old_log_std)
+        fill_zeros(at(net.gradient, net.log_std_at), len(data.old_log_std))
+        if objective.normalize_advantage:
+            return advantage_shift_and_scale(data.advantages, rows)
+    return 0.0, 1.0
+
+
 @concurrent_kernel
 def loss_and_gradient(
     net: NetworkMemory,
@@ -121,14 +141,7 @@ def loss_and_gradient(
     first, last = layers
     with_actor, with_critic = first < net.critic_first, last > net.critic_first
     block, share = at(net.activations, 0), 1 / len(rows)
-    standardise = (0.0, 1.0)
-    for term in range(len(means)):
-        means[term] = 0.0
-    if with_actor:
-        heads.prepare_variances(net, data.old_log_std)
-        fill_zeros(at(net.gradient, net.log_std_at), len(data.old_log_std))
-        if objective.normalize_advantage:
-            standardise = advantage_shift_and_scale(data.advantages, rows)
+    standardise = begin_loss(net, data, rows, objective, with_actor, means)
     if backward:
         dense.transpose_weights(net, first, last)
 

@@ -18,11 +18,12 @@ from surefoot.engines.architecture import (
     DenseArchitecture,
     Shapes,
     check_size,
+    initialise_noise_and_cells,
     orthogonal,
 )
 from surefoot.engines.networks import CNN, Modules, Network
 from surefoot.engines.torch import trial
-from surefoot.engines.torch.cnn import ImageTrunk
+from surefoot.engines.torch.cnn import ImageTrunk, is_convolved
 from surefoot.engines.torch.devices import seeded
 from surefoot.engines.torch.modules import (
     ActorCritic,
@@ -32,6 +33,7 @@ from surefoot.engines.torch.modules import (
     trainable,
     untrained,
 )
+from surefoot.engines.torch.recurrent import Cell, RecurrentPart
 from surefoot.maths.distributions import Head
 from surefoot.spaces.observations import ObservationLayout
 
@@ -43,6 +45,7 @@ class ModuleArchitecture(Architecture):
         self, layout: ObservationLayout, heads: tuple[Head, ...], network: Network, seed: int
     ) -> None:
         self.layout, self.heads, self.network = layout, heads, network
+        self.actor_layout = ObservationLayout(layout.without_critic_only(layout.space), images=True)
         with seeded(seed), torch.no_grad():
             self.template = self._cnn(network) if isinstance(network, CNN) else self._users(network)
         acting = nn.Sequential(self.template.trunk, self.template.actor)
@@ -68,36 +71,57 @@ class ModuleArchitecture(Architecture):
                 weight = named[f"{name}.weight"]
                 matrix = orthogonal(len(weight), weight[0].size, rng)
                 weight[:], named[f"{name}.bias"][:] = gain * matrix.reshape(weight.shape), 0
-        if "log_std" in named:
-            named["log_std"][:] = self.network.log_std_init
+        initialise_noise_and_cells(self.network, named, rng)
         return flat, {name: t.numpy().copy() for name, t in untrained(self.template).items()}
 
     def _cnn(self, network: CNN) -> ActorCritic:
         width = network.cnn_features
-        trunk = _within_limit(lambda: ImageTrunk(self.layout, width))
-        return self._joined(trunk, _actor_end(self, width), _critic_end(self, width))
+        critics = _within_limit(lambda: ImageTrunk(self.layout, width))
+        actors = critics if network._shared else copy.deepcopy(critics)
+        if network.critic_only:
+            actors = _within_limit(lambda: _actors_own_trunk(self.actor_layout, width))
+        ends = _actor_end(self, width), _critic_end(self, width)
+        return self._joined((actors, critics), (width, width), *ends)
 
     def _users(self, network: Network) -> ActorCritic:
         assert isinstance(network, Modules)
         trunk, actor, critic = _copies(network)
-        features, random_trunk = trial.sample_batch(self.layout), False
+        critics = trunk
+        if network.critic_only:  # The trunks get different inputs, so each sizes its lazy layers.
+            critics = copy.deepcopy(trunk)
+        actor_width, self.random_actor = self._try(self.actor_layout, trunk, "actor", actor)
+        if not (network._shared or network.critic_only):
+            critics = copy.deepcopy(trunk)
+        critic_width, self.random_critic = self._try(self.layout, critics, "critic", critic)
+        actor = _actor_end(self, actor_width) if actor is None else actor
+        critic = _critic_end(self, critic_width) if critic is None else critic
+        return self._joined((trunk, critics), (actor_width, critic_width), actor, critic)
+
+    def _try(
+        self, layout: ObservationLayout, trunk: nn.Module | None, role: str, end: nn.Module | None
+    ) -> tuple[int, bool]:
+        """Run a user's modules. Returns the features' width, and whether either is random."""
+        features, random = trial.sample_batch(layout), False
         if trunk is not None:
-            features, random_trunk = trial.run("trunk", trunk, features)
-        random_actor = actor is not None and trial.run_end("actor", actor, features, self.outputs)
-        random_critic = critic is not None and trial.run_end("critic", critic, features, 1)
-        self.random_actor = random_trunk or random_actor
-        self.random_critic = random_trunk or random_critic
-
+            features, random = trial.run("trunk", trunk, features)
         width = flattened(features).shape[1]
-        actor = _actor_end(self, width) if actor is None else actor
-        return self._joined(trunk, actor, _critic_end(self, width) if critic is None else critic)
+        if self.network.hidden_size:
+            features = torch.randn(trial.ROWS, self.network.hidden_size)
+        if end is not None:
+            random |= trial.run_end(role, end, features, self.outputs if role == "actor" else 1)
+        return width, random
 
-    def _joined(self, trunk: nn.Module | None, actor: nn.Module, critic: nn.Module) -> ActorCritic:
-        if trunk is not None and not self.network._shared:
-            actor, critic = nn.Sequential(trunk, actor), nn.Sequential(copy.deepcopy(trunk), critic)
-            trunk = None
-        first = nn.Identity() if trunk is None else trunk
-        return ActorCritic(first, actor, critic, len(self.gaussian_outputs)).eval()
+    def _joined(
+        self, trunks: tuple[Any, Any], widths: tuple[int, int], actor: nn.Module, critic: nn.Module
+    ) -> ActorCritic:
+        """`trunks` and `widths` are the actor's and the critic's."""
+        network, shared = self.network, nn.Identity()
+        if network._shared:
+            shared, trunks = trunks[0], (None, None)
+        actor = _part(network, trunks[0], widths[0], actor)
+        critic = _part(network, trunks[1], widths[1], critic)
+        noisy = len(self.gaussian_outputs)
+        return ActorCritic(shared, actor, critic, noisy, network.critic_only).eval()
 
 
 def module_of(architecture: Architecture) -> ActorCritic:
@@ -105,21 +129,42 @@ def module_of(architecture: Architecture) -> ActorCritic:
     if isinstance(architecture, ModuleArchitecture):
         return copy.deepcopy(architecture.template)
     assert isinstance(architecture, DenseArchitecture)
-    widths = [architecture.inputs, *architecture.network.shared_layers]
+    network, critic_only = architecture.network, architecture.critic_only_inputs
+    widths = [architecture.inputs, *network.shared_layers]
+    actor_width, critic_width = widths[-1] - critic_only, widths[-1]
     with seeded(0):
-        trunk = DenseLayers(widths, architecture.network.activation, None)
-        ends = _actor_end(architecture, widths[-1]), _critic_end(architecture, widths[-1])
-    return ActorCritic(trunk, *ends, len(architecture.gaussian_outputs)).eval()
+        trunk = DenseLayers(widths, network.activation, None)
+        actor = _part(network, None, actor_width, _actor_end(architecture, actor_width))
+        critic = _part(network, None, critic_width, _critic_end(architecture, critic_width))
+    return ActorCritic(trunk, actor, critic, len(architecture.gaussian_outputs), critic_only).eval()
 
 
-def _actor_end(architecture: Architecture, inputs: int) -> nn.Module:
-    widths = [inputs, *architecture.network.actor_layers, architecture.outputs]
-    return _within_limit(lambda: DenseLayers(widths, architecture.network.activation, ACTOR_GAIN))
+def _part(network: Network, trunk: nn.Module | None, features: int, end: nn.Module) -> nn.Module:
+    """The actor or the critic: any trunk of its own, any cell, and its end."""
+    kind, size = network.cell, network.hidden_size
+    if kind and size:
+        cell: Any = _within_limit(lambda: Cell(kind, features, size))
+        return RecurrentPart(nn.Identity() if trunk is None else trunk, cell, end)
+    return end if trunk is None else nn.Sequential(trunk, end)
 
 
-def _critic_end(architecture: Architecture, inputs: int) -> nn.Module:
-    widths = [inputs, *architecture.network.critic_layers, 1]
-    return _within_limit(lambda: DenseLayers(widths, architecture.network.activation, CRITIC_GAIN))
+def _actors_own_trunk(layout: ObservationLayout, width: int) -> nn.Module:
+    """The CNN, or one dense layer if every image is the critic's."""
+    if any(map(is_convolved, layout.parts)):
+        return ImageTrunk(layout, width)
+    return DenseLayers([layout.width, width], "relu", None)
+
+
+def _actor_end(architecture: Architecture, features: int) -> nn.Module:
+    network = architecture.network
+    widths = [network.hidden_size or features, *network.actor_layers, architecture.outputs]
+    return _within_limit(lambda: DenseLayers(widths, network.activation, ACTOR_GAIN))
+
+
+def _critic_end(architecture: Architecture, features: int) -> nn.Module:
+    network = architecture.network
+    widths = [network.hidden_size or features, *network.critic_layers, 1]
+    return _within_limit(lambda: DenseLayers(widths, network.activation, CRITIC_GAIN))
 
 
 def _within_limit(build: Callable[[], nn.Module]) -> nn.Module:

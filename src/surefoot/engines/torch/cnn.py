@@ -17,6 +17,11 @@ _SMALL = ((16, 3, 1, 1), (32, 3, 2, 1))
 LEAST_SIDE_FOR_LARGE = 36
 
 
+def is_convolved(part: observations.ObservationPart) -> bool:
+    """Whether the CNN takes this part of an observation as an image."""
+    return part.in_pixels or len(part.leaf.shape) >= 3
+
+
 class Convolutions(nn.Module):
     """From one image to `width` features. Stacked frames count as channels."""
 
@@ -49,7 +54,7 @@ class ImageTrunk(nn.Module):
 
     def __init__(self, layout: observations.ObservationLayout, features: int) -> None:
         super().__init__()
-        self.is_image = [part.in_pixels or len(part.leaf.shape) >= 3 for part in layout.parts]
+        self.is_image = list(map(is_convolved, layout.parts))
         marked = list(zip(layout.parts, self.is_image, strict=True))
         if not any(self.is_image):
             raise SettingError(

@@ -100,16 +100,19 @@ class TorchEngine:
             some = observations.rows(slice(None, None, math.ceil(count / STATISTICS_ROWS)))
             for layer in layers:
                 layer.train()
-            features = self._model.features(self._model.inputs(some))
-            self.module.actor(features)
-            self.module.critic(features)
+            model, inputs = self._model, self._model.inputs(some)
+            zeros = model.tensor(np.zeros((len(some.numbers), self.architecture.state_size)))
+            inputs = inputs._replace(actor_states=zeros, critic_states=zeros)
+            features = model.features(inputs)
+            model.run_actor(features, inputs)
+            model.run_critic(features, inputs)
             self.module.eval()
 
     @torch.no_grad()
     def values(self, observations: Observations) -> Array:
         model, inputs = self._model, self._model.inputs(observations)
-        parts = [model.values(model.features(inputs.rows(rows))) for rows, _ in _blocks(inputs)]
-        return to_numpy(torch.cat(parts))
+        blocks = (inputs.rows(rows) for rows, _ in _blocks(inputs))
+        return to_numpy(torch.cat([model.values(model.features(some), some) for some in blocks]))
 
     @torch.no_grad()
     def distribution(self, observations: Observations) -> Distribution:
@@ -117,6 +120,23 @@ class TorchEngine:
         parts = [_policy(self._model, inputs.rows(rows)) for rows, _ in _blocks(inputs)]
         outputs = torch.cat([part.outputs for part in parts])
         return Distribution(to_numpy(outputs), to_numpy(parts[0].log_std))
+
+    @torch.no_grad()
+    def unroll_actor(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Distribution, Array]:
+        model = self._model
+        outputs, next_states = _unroll(model, model.run_actor, observations, starts, states)
+        policy = model.distribution_of(outputs, model.inputs(observations).masks)
+        return Distribution(to_numpy(policy.outputs), to_numpy(policy.log_std)), next_states
+
+    @torch.no_grad()
+    def unroll_critic(
+        self, observations: Observations, starts: Array, states: Array
+    ) -> tuple[Array, Array]:
+        model = self._model
+        outputs, next_states = _unroll(model, model.run_critic, observations, starts, states)
+        return to_numpy(outputs.reshape(-1)), next_states
 
     @torch.no_grad()
     def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
@@ -229,8 +249,8 @@ class TorchEngine:
                     old = _policy(before, inputs)
             with self._drawing(seed):
                 features = model.features(inputs)
-                new = model.distribution(features, inputs.masks) if with_actor else None
-                values = model.values(features)
+                new = model.distribution(features, inputs) if with_actor else None
+                values = model.values(features, inputs)
                 extra = sum((layer.auxiliary_loss() for layer in auxiliary), zero)
             if new:
                 advantages = standardised(data.advantages[rows], objective)
@@ -252,7 +272,7 @@ class TorchEngine:
     def _tensors(self, batch: Batch) -> _Tensors:
         tensor = self._model.tensor
         return _Tensors(
-            self._model.inputs(batch.observations),
+            self._model.inputs(batch.observations, batch.memory),
             tensor(batch.actions),
             tensor(batch.advantages),
             tensor(batch.targets),
@@ -270,7 +290,31 @@ class TorchEngine:
 
 
 def _policy(model: FlatModule, inputs: Inputs) -> distributions.TorchDistribution:
-    return model.distribution(model.features(inputs), inputs.masks)
+    return model.distribution(model.features(inputs), inputs)
+
+
+def _unroll(
+    model: FlatModule,
+    run: Callable[[Any, Inputs], tuple[Tensor, Tensor]],
+    observations: Observations,
+    starts: Array,
+    states: Array,
+) -> tuple[Tensor, Array]:
+    """The outputs of the actor or the critic, and its states. A sequence may span blocks."""
+    carried = model.tensor(states).clone()
+    inputs = model.inputs(observations)._replace(
+        starts=torch.as_tensor(starts, device=model.device),
+        actor_states=carried,
+        critic_states=carried,
+    )
+    parts = []
+    for rows, _ in _blocks(inputs):
+        if rows.start and not starts[rows.start]:
+            carried[rows.start] = carried[rows.start - 1]
+        some = inputs.rows(rows)
+        outputs, carried[rows] = run(model.features(some), some)
+        parts.append(outputs)
+    return torch.cat(parts), to_numpy(carried)
 
 
 def _kl_gradient(model: FlatModule, inputs: Inputs, share: float) -> Tensor:

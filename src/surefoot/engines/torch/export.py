@@ -8,33 +8,45 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import SettingError
+from surefoot.engines.networks import CNN
 from surefoot.engines.torch.assembly import ModuleArchitecture
-from surefoot.engines.torch.flat_module import FlatModule, Inputs
+from surefoot.engines.torch.flat_module import FlatModule
+from surefoot.engines.torch.modules import structured
+from surefoot.spaces.observations import ObservationLayout
 
 _ROWS = 3  # With one row, the exporter would fix the batch size.
 
 
 class _Actor(nn.Module):
-    """From whichever of the numbers and the pixels have columns, to the means and logits."""
+    """From whichever of the numbers and the pixels have columns, to the means and logits.
 
-    def __init__(self, model: FlatModule, used: list[str]) -> None:
+    A recurrent one also takes its state, and gives the next.
+    """
+
+    def __init__(self, model: FlatModule, layout: ObservationLayout, used: list[str]) -> None:
         super().__init__()
-        self.model, self.used = model, used
+        self.layout, self.used = layout, used
+        self.scaled = not isinstance(model.architecture.network, CNN)
         self.trunk, self.actor = model.module.trunk, model.module.actor
 
     def forward(self, *given: Tensor) -> Any:
         named = dict(zip(self.used, given, strict=True))
-        inputs = Inputs(*(named.get(name, given[0]) for name in Inputs._fields))
-        return self.actor(self.model.features(inputs)).flatten(1)
+        numbers, pixels = named.get("numbers", given[0]), named.get("pixels", given[0])
+        features = self.trunk(structured(self.layout, numbers, pixels, scaled=self.scaled))
+        if "states" not in named:
+            return self.actor(features).flatten(1)
+        outputs, next_states = self.actor(features, named["states"])
+        return outputs.flatten(1), next_states
 
 
 def actor_bytes(model: FlatModule, opset: int) -> bytes:
     """A serialised model that takes a batch of any size."""
     assert isinstance(model.architecture, ModuleArchitecture)
-    layout = model.architecture.layout
+    layout = model.architecture.actor_layout
     examples = {
         "numbers": torch.zeros(_ROWS, layout.width),
         "pixels": torch.zeros(_ROWS, layout.pixel_size, dtype=torch.uint8),
+        "states": torch.zeros(_ROWS, model.architecture.state_size),
     }
     examples = {name: rows for name, rows in examples.items() if rows.numel()}
     for parameter in model.module.parameters():
@@ -45,7 +57,7 @@ def actor_bytes(model: FlatModule, opset: int) -> bytes:
         log.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
-                _Actor(model, list(examples)).eval(),
+                _Actor(model, layout, list(examples)).eval(),
                 tuple(examples.values()),
                 dynamic_shapes=(tuple({0: batch} for _ in examples),),
                 opset_version=opset,

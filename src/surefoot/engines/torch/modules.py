@@ -12,19 +12,36 @@ from surefoot.spaces.tree import nest
 
 
 class ActorCritic(nn.Module):
-    """A whole network. Without a shared trunk, `trunk` passes the observation on."""
+    """A whole network. Without a shared trunk, `trunk` passes the observation on.
+
+    `critic_only` has the keys of a dict, or the number of a matrix's last columns, that the actor
+    does not get.
+    """
 
     def __init__(
-        self, trunk: nn.Module, actor: nn.Module, critic: nn.Module, gaussian_outputs: int
+        self,
+        trunk: nn.Module,
+        actor: nn.Module,
+        critic: nn.Module,
+        gaussian_outputs: int,
+        critic_only: tuple[str, ...] | int = (),
     ) -> None:
         super().__init__()
-        self.trunk, self.actor, self.critic = trunk, actor, critic
+        self.trunk, self.actor, self.critic, self.critic_only = trunk, actor, critic, critic_only
         self.log_std = nn.Parameter(torch.zeros(gaussian_outputs)) if gaussian_outputs else None
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
         """The means and logits, and the values."""
         features = self.trunk(observation)
-        return self.actor(features), self.critic(features).reshape(-1)
+        return self.actor(self.for_actor(features)), self.critic(features).reshape(-1)
+
+    def for_actor(self, features: Any) -> Any:
+        """The features without those that are only the critic's."""
+        if not self.critic_only:
+            return features
+        if isinstance(self.critic_only, int):
+            return features[:, : -self.critic_only]
+        return {key: part for key, part in features.items() if key not in self.critic_only}
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
