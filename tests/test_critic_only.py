@@ -120,6 +120,7 @@ def test_what_cannot_work_is_refused_by_name(space, settings, message):
         train(partial(Sampled, space, ACTION), network=sf.MLP(**settings))
 
 
+@pytest.mark.filterwarnings("ignore:The episodes of")  # Its spaces have generators of their own.
 def test_the_flag_and_a_resume(tmp_path, monkeypatch):
     spec = gym.envs.registration.EnvSpec("Hidden-v0", partial(Sampled, SPACE, ACTION))
     monkeypatch.setitem(gym.registry, spec.id, spec)

@@ -113,7 +113,7 @@ def test_a_time_limit_bootstraps_from_the_state_that_has_seen_the_whole_episode(
 
     counts, first = torch.arange(6.0)[:, None], torch.arange(6) == 0
     values = start.torch_module().critic(counts, torch.zeros(6, 12), first)[0].detach().ravel()
-    expected = (1 + 0.9 * values[1:] - values[:-1]).tolist()
+    expected = (1 / start._state.value_scale + 0.9 * values[1:] - values[:-1]).tolist()
     advantages = np.concatenate([batch.advantages for batch in batches])
     np.testing.assert_allclose(advantages, (expected * 3)[:12], atol=1e-5)
 
