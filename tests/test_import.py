@@ -1,6 +1,7 @@
 """Reading the files of Stable-Baselines3."""
 
 import base64
+import copy
 import inspect
 import io
 import json
@@ -29,7 +30,7 @@ import surefoot as sf
 from surefoot.cli import main
 from surefoot.interchange import pickles
 from surefoot.interchange.sb3_model import PLAIN_SETTINGS, SCHEDULES, read_model, with_normalisation
-from surefoot.sb3 import PPO, TRPO
+from surefoot.sb3 import PPO, TRPO, MaskablePPO
 
 SMALL = {"n_steps": 32, "batch_size": 32, "learning_rate": 1e-2, "seed": 0}
 MIXED = Dict(b=Box(3, 90, (2, 2)), a=Discrete(3), c=Box(20, 30, (1,), np.float64))
@@ -155,6 +156,7 @@ def test_numpy_scalars_are_read_as_settings(theirs, ours):
 def test_the_reader_knows_every_setting_of_the_adapter():
     known = {*PLAIN_SETTINGS, *SCHEDULES, "rollout_buffer_class", "rollout_buffer_kwargs"}
     assert {*PPO._setting_names(), *TRPO._setting_names()} <= known
+    assert set(MaskablePPO._setting_names()) <= known
 
 
 class OwnBuffer(RolloutBuffer):
@@ -206,7 +208,7 @@ def test_rl_zoos_linear_schedule_is_recovered(files):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: sb3.PPO("MlpPolicy", "Pendulum-v1", use_sde=True), "use_sde"),
+        (lambda: with_sde(sb3.PPO, squash_output=True), "use_sde with squash_output"),
         (lambda: sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=1), "SACPolicy"),
         (lambda: sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "Recurrent"),
         (
@@ -219,6 +221,79 @@ def test_what_cannot_be_imported_is_named(make, message):
     make().save("model")
     with pytest.raises(sf.FileError, match=f"cannot be imported.*{message}"):
         PPO.load("model")
+
+
+def with_sde(cls, seen=None, **options):
+    """A model with gSDE, whose log_std is on both sides of 0."""
+    seen = seen or Box(-2, 2, (3,))
+    env = make_vec_env(lambda: Sampled(seen, Box(-0.5, 2, (2,))), 4)
+    policy = "MultiInputPolicy" if isinstance(seen, Dict) else "MlpPolicy"
+    model = cls(policy, env, use_sde=True, policy_kwargs={"net_arch": [6, 5]} | options, **SMALL)
+    model.policy.log_std.data.uniform_(-3, 1)
+    return model
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("cls", "seen", "options"),
+    [
+        (sb3.PPO, None, {}),
+        (sb3.PPO, MIXED, {"full_std": False, "activation_fn": nn.ReLU}),
+        (sb3.PPO, Discrete(4), {"use_expln": True, "net_arch": []}),
+        (sb3.PPO, None, {"activation_fn": nn.LeakyReLU}),
+        (sb3_contrib.TRPO, None, {"activation_fn": nn.ELU}),
+    ],
+)
+def test_gsde_keeps_its_mean_and_the_size_of_its_noise(cls, seen, options):
+    theirs, ours = with_sde(cls, seen, **options).learn(32), PPO if cls is sb3.PPO else TRPO
+    theirs.save("model")
+    batch = make_vec_env(lambda: Sampled(theirs.observation_space, Discrete(2)), 30).reset()
+    expected = theirs.predict(batch, deterministic=True)[0]
+    actions = ours.load("model").predict(batch, deterministic=True)[0]
+    np.testing.assert_allclose(actions, expected, atol=1e-5)
+
+    last = theirs.policy.obs_to_tensor(theirs._last_obs)[0]
+    variance = theirs.policy.get_distribution(last).distribution.variance.mean(dim=0)
+    plain = ours.load("model", theirs.env, use_sde=False)
+    torch.testing.assert_close(plain.policy.log_std.exp(), variance.sqrt())
+    plain.learn(32).predict(batch)
+    assert (plain.predict(batch, deterministic=True)[0] != actions).any()
+
+
+def test_gsde_is_named_wherever_its_noise_would_count(files, capsys):
+    theirs = with_sde(sb3.PPO)
+    theirs.save("model")
+    assert main(["import", "model"]) == 0
+    assert "noise is not kept" in " ".join(capsys.readouterr().err.split())
+    expected = theirs.predict(np.ones(3), deterministic=True)[0]
+    np.testing.assert_allclose(sf.load("model.safetensors").predict([1, 1, 1]), expected, atol=1e-5)
+
+    (loaded := PPO.load("model")).save("again")
+    for model in (loaded, PPO.load("again"), copy.deepcopy(loaded)):
+        model.set_env(theirs.env)
+        with pytest.raises(sf.SettingError, match=r"use_sde is not supported.*use_sde=False"):
+            model.learn(32)
+        with pytest.warns(UserWarning, match="gSDE.*predict draws"):
+            model.predict(np.ones(3))
+        with pytest.warns(UserWarning, match="gSDE.*model.policy"):
+            model.get_parameters()
+    assert PPO.load("again", theirs.env, use_sde=False).learn(32).num_timesteps == 128
+    with pytest.raises(sf.SettingError, match="use_sde is not supported"):
+        PPO.load(files[0], use_sde=True)
+
+
+def test_the_layers_of_an_old_files_sde_net_arch_are_left_out():
+    theirs = with_sde(sb3.PPO).learn(32)
+    expected = theirs.predict(np.ones(3), deterministic=True)[0]
+    theirs.policy_kwargs["sde_net_arch"] = [4]
+    theirs.policy.sde_features_extractor = nn.Sequential(nn.Linear(3, 4))
+    theirs.policy.log_std = nn.Parameter(torch.full((4, 2), -1.0))
+    theirs.save("model")
+    loaded = PPO.load("model", use_sde=False)
+    np.testing.assert_allclose(
+        loaded.predict([1, 1, 1], deterministic=True)[0], expected, atol=1e-5
+    )
+    assert loaded.policy.log_std.exp().tolist() == pytest.approx([2 / np.e] * 2, rel=1e-5)
 
 
 class Trap:

@@ -58,5 +58,13 @@ def import_model(
         raise SettingError("--env-kwargs needs --env.")
     write_policy_file(target, PolicyFile(state))
     print(printable(f"Wrote {target}: the actor and the critic, without optimiser or settings."))
+    if imported.settings.get("use_sde"):
+        warnings.warn(
+            "The model was trained with gSDE (use_sde), whose state-dependent noise is not kept. "
+            "Deterministic actions are the same. Sampled ones get ordinary Gaussian noise.",
+            stacklevel=1,
+        )
+    if state.actions.masked:
+        print("The policy is marked as masked, so its environment must give action masks.")
     if env is None:
         print("SB3 does not record the environment, so name it with --env here or in eval.")

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import MultiBinary
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
-from surefoot.engines.architecture import DenseArchitecture, Shapes
+from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.networks import MLP
 from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
 from surefoot.interchange.archives import MAX_BYTES, Archive, TorchFile
@@ -25,6 +26,7 @@ from surefoot.interchange.sb3_data import (
     schedule_in,
     space_in,
 )
+from surefoot.interchange.sb3_sde import gaussian_log_std, last_features
 from surefoot.policy.env_spec import NO_WRAPPERS
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
@@ -44,6 +46,8 @@ PLAIN_SETTINGS = (
 )
 
 _POLICIES = ("ActorCriticPolicy", "MultiInputActorCriticPolicy")
+_MASKABLE = "sb3_contrib.common.maskable."
+_MASKABLE_POLICIES = tuple(f"{_MASKABLE}policies.Maskable{name}" for name in _POLICIES)
 _PARTS = {"actor": ("policy_net", "action_net"), "critic": ("value_net", "value_net")}
 
 
@@ -51,7 +55,7 @@ class ImportedModel(NamedTuple):
     """What an SB3 file gives."""
 
     policy_state: PolicyState
-    algo: str  # "ppo", "trpo", or "other" for A2C and the like
+    algo: str  # "ppo", "maskable_ppo", "trpo", or "other" for A2C and the like
     settings: dict[str, Any]  # its plain values and schedules, by SB3's names
     adam: OptimizerState | None
     lost: dict[str, str]  # what training on cannot have back: SB3's name for it, and a sentence
@@ -80,7 +84,9 @@ def read_model(path: Path) -> ImportedModel:
         weights = mapping(file.value)
         state, names = _policy(data, activation, weights, file)
         algo = "trpo" if "cg_max_steps" in data else "ppo" if "clip_range" in data else "other"
-        optimiser = _optimiser(archive, data, list(weights), names, state.architecture.shapes)
+        if state.actions.masked:
+            algo = "maskable_ppo"
+        optimiser = _optimiser(archive, data, list(weights), names, state)
         settings, lost = _settings(data, optimiser.rate)
         if optimiser.change:
             lost["optimizer"] = optimiser.change
@@ -111,8 +117,8 @@ def _reading(path: Path, what: str) -> Iterator[bytes]:
             yield bytes(content)
     except _Unsupported as error:
         raise FileError(
-            f"{path} cannot be imported: it has {error}. Only MLP policies of PPO, TRPO and A2C "
-            "can be. Keep using Stable-Baselines3 for this one, or train it anew."
+            f"{path} cannot be imported: it has {error}. Only MLP policies of PPO, MaskablePPO, "
+            "TRPO and A2C can be. Keep using Stable-Baselines3 for this one, or train it anew."
         ) from None
     except Exception as error:  # Whatever a reader trips over, the cause is the file.
         plain = isinstance(error, ValueError) or "zip" in type(error).__module__
@@ -125,10 +131,11 @@ def _reading(path: Path, what: str) -> Iterator[bytes]:
 def _activation(data: dict[str, Any]) -> str:
     """The hidden layers' activation, once it is clear that the policy is a plain MLP."""
     policy, options = decoded(data["policy_class"]), mapping(decoded(data["policy_kwargs"]))
-    if not (policy.name.startswith("stable_baselines3.") and policy.kind in _POLICIES):
+    is_plain = policy.name.startswith("stable_baselines3.") and policy.kind in _POLICIES
+    if not (is_plain or policy.name in _MASKABLE_POLICIES):
         raise _Unsupported(f"the policy class {_label(policy)}")
-    if plain_value(data.get("use_sde")):
-        raise _Unsupported("state-dependent exploration (use_sde)")
+    if _uses_sde(data) and plain_value(options.get("squash_output")):
+        raise _Unsupported("use_sde with squash_output, which puts its actions through a tanh")
     extractor = options.get("features_extractor_class")
     if extractor and not re.fullmatch(r"stable_b.*\.(Flatten|Combined)Extractor", extractor.name):
         raise _Unsupported(f"the features extractor {_label(extractor)}")
@@ -136,6 +143,15 @@ def _activation(data: dict[str, Any]) -> str:
     if not (activation.name.startswith("torch.nn.") and activation.kind in ACTIVATIONS):
         raise _Unsupported(f"the activation {_label(activation)}, not {' or '.join(ACTIVATIONS)}")
     return ACTIVATIONS[activation.kind]
+
+
+def _uses_sde(data: dict[str, Any]) -> bool:
+    return bool(plain_value(data.get("use_sde")))
+
+
+def _has_two_logits_per_bit(actions: ActionLayout) -> bool:
+    """MaskablePPO gives each bit a logit for 0 and one for 1. Ours is the second less the first."""
+    return actions.masked and isinstance(actions.space, MultiBinary)
 
 
 def _label(node: Node) -> str:
@@ -149,7 +165,8 @@ def _policy(
 ) -> tuple[PolicyState, dict[str, str]]:
     """The policy, and SB3's name for each of our parameters."""
     observations = ObservationLayout(space_in(decoded(data["observation_space"])))
-    actions = ActionLayout(space_in(decoded(data["action_space"])), rescale=False)
+    masked = decoded(data["policy_class"]).name in _MASKABLE_POLICIES
+    actions = ActionLayout(space_in(decoded(data["action_space"])), rescale=False, masked=masked)
     if any(is_image(leaf.space) and len(leaf.shape) == 3 for leaf in observations.leaves):
         raise _Unsupported("images among its observations")
 
@@ -161,12 +178,27 @@ def _policy(
         widths[f"{part}_layers"] = [len(file.tensor(weights[f"{one}.bias"])) for one in layers]
         for index, layer in enumerate([*layers, last]):
             names |= {f"{part}.{index}.{end}": f"{layer}.{end}" for end in ("weight", "bias")}
-    if extra := weights.keys() - set(names.values()):
+    # The layers of an old file's sde_net_arch shape only the noise.
+    noise_layers = {name for name in weights if str(name).startswith("sde_features_extractor.")}
+    if extra := weights.keys() - set(names.values()) - noise_layers:
         raise _Unsupported(f"the extra parameter {min(map(str, extra))[:80]}")
 
     network = MLP(activation=activation, log_std_init=0.0, **widths)  # type: ignore[arg-type]
     architecture = DenseArchitecture(observations.width, actions.heads, network)
-    flat = _flat(architecture.shapes, {ours: file.tensor(weights[names[ours]]) for ours in names})
+    tensors = {ours: file.tensor(weights[theirs]) for ours, theirs in names.items()}
+    if _has_two_logits_per_bit(actions):
+        for ours in (ours for ours in names if names[ours].startswith("action_net.")):
+            tensors[ours] = tensors[ours][1::2] - tensors[ours][0::2]
+    if _uses_sde(data):
+        options, features = mapping(decoded(data["policy_kwargs"])), None
+        if options.get("sde_net_arch") is None:
+            hidden_layers = [f"actor.{index}" for index in range(len(network.actor_layers))]
+            pairs = [(tensors[f"{one}.weight"], tensors[f"{one}.bias"]) for one in hidden_layers]
+            features = last_features(data, observations, pairs, activation)
+        expln = bool(plain_value(options.get("use_expln")))
+        log_std = tensors["log_std"]
+        tensors["log_std"] = gaussian_log_std(log_std, features, architecture.outputs, expln)
+    flat = _flat(architecture.shapes, tensors)
     state = PolicyState(observations, actions, architecture, flat, {}, None, 1.0, None, NO_WRAPPERS)
     return state, names
 
@@ -178,20 +210,29 @@ def _flat(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Array]) -
 
 
 def _optimiser(
-    archive: Archive, data: dict[str, Any], order: list[str], names: dict[str, str], shapes: Shapes
+    archive: Archive,
+    data: dict[str, Any],
+    order: list[str],
+    names: dict[str, str],
+    policy: PolicyState,
 ) -> _Optimiser:
     if "policy.optimizer.pth" not in archive.names:
         return _Optimiser(None, 0.0, "Its optimiser was not saved, so Adam starts afresh.")
     file = TorchFile(archive.read("policy.optimizer.pth"))
     group, states = file.value["param_groups"][0], mapping(file.value["state"])
     rate = number(group["lr"])
+    if _uses_sde(data):  # Its moments are of the gradients under another noise.
+        return _Optimiser(None, rate, None)
     if not _is_plain_adam(data, group):
         return _Optimiser(None, rate, "Its optimiser is not a plain Adam, so that starts afresh.")
     # A parameter that never had a step, such as TRPO's actor, has no entry.
     stepped = {order[index]: state for index, state in states.items()}
+    shapes = policy.architecture.shapes
 
     def moment(key: str) -> Array:
         found = {o: file.tensor(stepped[t][key]) for o, t in names.items() if t in stepped}
+        if _has_two_logits_per_bit(policy.actions):  # Ours has the gradient of the second.
+            found |= {o: found[o][1::2] for o in found if names[o].startswith("action_net.")}
         zeros = {o: np.zeros(shape, np.float32) for o, shape in shapes.items()}
         return _flat(shapes, zeros | found)
 
@@ -244,7 +285,7 @@ def _settings(data: dict[str, Any], rate: float) -> tuple[dict[str, Any], dict[s
             lost[name] = f"Its {name} is a function, and is replaced by {settings[name]}."
 
     buffer = decoded(data.get("rollout_buffer_class"))
-    if buffer and not buffer.name.startswith("stable_baselines3."):
+    if buffer and not buffer.name.startswith(("stable_baselines3.", _MASKABLE)):
         lost["rollout_buffer_class"] = "Its own rollout buffer is replaced by the usual one."
     if data.get("rollout_buffer_kwargs"):
         lost["rollout_buffer_kwargs"] = "Its rollout_buffer_kwargs are left out."

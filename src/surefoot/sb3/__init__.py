@@ -1,5 +1,6 @@
 """Stable-Baselines3's interface on Surefoot's trainer. It neither contains nor needs SB3."""
 
 from surefoot.sb3.algorithms import PPO, TRPO
+from surefoot.sb3.ppo_mask import MaskablePPO
 
-__all__ = ["PPO", "TRPO"]
+__all__ = ["PPO", "TRPO", "MaskablePPO"]

@@ -47,14 +47,16 @@ from surefoot.sb3.schedules import (
     as_function,
     schedule_as_data,
 )
+from surefoot.sb3.sde import refuse_sde, warn_of_sde
 from surefoot.sb3.trainer import Trainer
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.progress import Progress
 
-_UNSUPPORTED = ("use_sde", "rollout_buffer_class", "rollout_buffer_kwargs")
+_UNSUPPORTED = ("rollout_buffer_class", "rollout_buffer_kwargs")
 _NEVER_CALLED = ("train", "collect_rollouts", "_setup_model", "_setup_learn")
 _NOT_SETTINGS = ("self", "policy", "env", "device", "policy_kwargs", "_init_setup_model")
 _COUNTERS = ("num_timesteps", "_n_updates", "_current_progress_remaining", "n_envs")
+_CLASS_NAMES = {"ppo": "PPO", "trpo": "TRPO", "maskable_ppo": "MaskablePPO"}
 _FIRST_CLIP_RANGE = 0.2  # stands in for a function until the first update calls it
 
 
@@ -63,9 +65,11 @@ class OnPolicyAlgorithm:
 
     _algo: ClassVar[str]
     _logged: ClassVar[Mapping[str, str]]  # our metrics, by the names of SB3's table
+    _maskable: ClassVar[bool] = False
 
     learning_rate: ScheduleLike
     n_steps: int
+    use_sde: bool  # true only for a loaded model that SB3 trained with gSDE
     stats_window_size: int
     tensorboard_log: str | None
     verbose: int
@@ -80,6 +84,8 @@ class OnPolicyAlgorithm:
         self, policy: Any, env: Any, policy_kwargs: Any, device: Any, *, build_network: bool
     ) -> None:
         """The end of a constructor. `load` builds no network, and supplies the saved one."""
+        if self.use_sde and build_network:
+            raise refuse_sde()
         for name in _UNSUPPORTED:
             if getattr(self, name):
                 raise SettingError(f"{name} is not supported. Remove it, or keep to SB3 for this.")
@@ -106,7 +112,8 @@ class OnPolicyAlgorithm:
         self._seed_and_attach(env)
         spaces = spaces_of(self.env)
         config = self._config(self._build_network(*spaces), self.n_steps * self.n_envs)
-        state = make_initial_policy(config, EnvInfo(*spaces, masked=False, vector_size=None), None)
+        env_info = EnvInfo(*spaces, masked=self._maskable, vector_size=None)
+        state = make_initial_policy(config, env_info, None)
         if isinstance(config.network, MLP) and not self.policy_kwargs.get("ortho_init", True):
             state = networks.with_uniform_weights(state, self._rng)
         self._start_trainer(PolicyFile(state))
@@ -125,6 +132,21 @@ class OnPolicyAlgorithm:
         progress_bar: bool = False,
     ) -> Self:
         """Train for whole rollouts until `total_timesteps` more steps are taken. It may be inf."""
+        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
+        return self._learn(*usual, progress_bar)
+
+    def _learn(
+        self,
+        total_timesteps: float,
+        callback: Any,
+        log_interval: int | None,
+        tb_log_name: str | None,
+        reset_num_timesteps: bool,
+        progress_bar: bool,
+        **other_arguments: Any,
+    ) -> Self:
+        if self.use_sde:
+            raise refuse_sde()
         collector, wanted = self._present_collector(), math.inf
         if total_timesteps != math.inf:
             wanted = math.ceil(real(0).read("total_timesteps", total_timesteps))
@@ -135,7 +157,7 @@ class OnPolicyAlgorithm:
             collector.abandon_episodes()
         self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
         self._total_timesteps = wanted + self.num_timesteps
-        name = tb_log_name or self._algo.upper()
+        name = tb_log_name or _CLASS_NAMES[self._algo]
         if self._own_logger:
             folder, new = self.tensorboard_log, reset_num_timesteps
             self.logger = open_logger(self.verbose, folder, name, new=new, cwd=self._cwd)
@@ -149,6 +171,7 @@ class OnPolicyAlgorithm:
                 "tb_log_name": name,
                 "reset_num_timesteps": reset_num_timesteps,
                 "progress_bar": progress_bar,
+                **other_arguments,
             }
             hooks = partial(self._before_update, log_interval), self._log_update
             call = LearnCall(
@@ -166,6 +189,8 @@ class OnPolicyAlgorithm:
         deterministic: bool = False,
     ) -> tuple[Any, Any]:
         """The action or actions, and `state` as it came."""
+        if self.use_sde and not deterministic:
+            warn_of_sde("predict draws ordinary Gaussian noise instead.")
         policy = self._trainer.policy()
         action = policy.predict(self._convert(observation), deterministic, rng=self._rng)
         return np.asarray(action) if isinstance(action, int) else action, state
@@ -173,7 +198,9 @@ class OnPolicyAlgorithm:
     @property
     def policy(self) -> Any:
         """The network as a PyTorch module. It follows training, and its weights may be edited."""
-        return self._trainer.torch_module()
+        if self.use_sde:
+            warn_of_sde("The log_std and distributions of model.policy are ordinary Gaussian ones.")
+        return self._trainer.torch_module(maskable=self._maskable)
 
     @policy.setter
     def policy(self, other: Any) -> None:
@@ -277,8 +304,10 @@ class OnPolicyAlgorithm:
         given = storage.load_overrides(cls._setting_names(), custom_objects or {}, kwargs)
         saved = storage.load(path, set(given))
         if saved.algo not in (None, cls._algo):
-            other = "another algorithm" if saved.algo == "other" else saved.algo.upper()
+            other = _CLASS_NAMES.get(str(saved.algo), "another algorithm")
             raise SettingError(f"{saved.path} is a model of {other}. Load it with that class.")
+        if given.get("use_sde") and not saved.settings.get("use_sde"):
+            raise refuse_sde()
         own = saved.arguments(cls._setting_names())
         default = "MultiInputPolicy" if isinstance(saved.spaces[0], Dict) else "MlpPolicy"
         build: Any = cls
@@ -336,7 +365,7 @@ class OnPolicyAlgorithm:
         return Config(run, self._settings(), network)
 
     def _build_network(self, observation_space: Space[Any], action_space: Space[Any]) -> Network:
-        kwargs, may_share = parse_policy_kwargs(self.policy_kwargs), self._algo == "ppo"
+        kwargs, may_share = parse_policy_kwargs(self.policy_kwargs), self._algo != "trpo"
         spaces = observation_space, action_space
         return networks.network_for(self._policy_name, kwargs, *spaces, may_share=may_share)
 

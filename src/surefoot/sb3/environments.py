@@ -14,11 +14,14 @@ from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import SegmentEnd
 from surefoot.rollout.vector import EpisodeEnd, VectorStep
 from surefoot.sb3.common.env_util import make_env
+from surefoot.sb3.common.maskable.utils import check_masking
 from surefoot.sb3.common.monitor import Monitor, is_monitored
 from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, normalising_layers
 from surefoot.sb3.env_use import CallCounter, StateWatch
 from surefoot.sb3.images import channels_first, converter
+from surefoot.sb3.masks import read_env_masks
 from surefoot.sb3.shapes import shaped_observation, shaped_rewards
+from surefoot.spaces.actions import ActionLayout
 
 # (actions, samples, observations, rewards, dones, infos) -> whether to go on
 StepListener = Callable[[Any, Array, Any, Array, Array, Any], bool]
@@ -64,6 +67,14 @@ class BatchedVecEnv:
         self._space = env.observation_space
         self._counter, self._state = CallCounter(env), StateWatch(env)
         self._is_counting, self._known_calls, self._is_first_step = False, 0, True
+        self._masked_actions: ActionLayout | None = None
+
+    def use_masks(self, actions: ActionLayout | None) -> None:
+        """Read the masks of these actions now and after each step, or with None read none."""
+        if actions is not None:
+            check_masking(self.env)
+        self._masked_actions = actions
+        self.masks = None if actions is None else read_env_masks(self.env, actions)
 
     def includes(self, env: Any) -> bool:
         return env is self.env
@@ -118,6 +129,8 @@ class BatchedVecEnv:
                 final = self._latest.rows(np.array([i]))
                 episode_ends.setdefault(i, (SegmentEnd.INTERRUPTED, final))
             self._observe(self.env.reset())
+        if self._masked_actions is not None:  # after the listener, which may change the masks
+            self.masks = read_env_masks(self.env, self._masked_actions)
         return VectorStep(rewards, episode_ends, (), not go_on)
 
     def _observe(self, batch: Any) -> None:

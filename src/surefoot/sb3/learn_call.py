@@ -70,6 +70,7 @@ class LearnCall(Hook):
         if self._callback is not None:
             self._callback.on_rollout_start()
         collector, actor = self._start_episodes()
+        collector.env.use_masks(actor.actions if self._arguments.get("use_masking") else None)
         self._rollout_steps, n_steps = 0, whole(1).read("n_steps", self._model.n_steps)
         if self._callback is not None:
             self._callback.update_locals({"env": collector.env.env})
@@ -140,6 +141,8 @@ class LearnCall(Hook):
                 "n_rollout_steps": model.n_steps,
                 "iteration": self._iteration,
             }
+            if "use_masking" in self._arguments and self._collector is not None:
+                names["action_masks"] = self._collector.env.masks
             callback.update_locals(names)
             self._stopped = not callback.on_step()
             self._rollout_steps += 1

@@ -13,10 +13,12 @@ from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
 from surefoot.engines.torch.modules import flattened, trainable, untrained
 from surefoot.interchange.sb3_model import ACTIVATIONS
-from surefoot.maths.distributions import HeadKind, spans
+from surefoot.maths.distributions import MASKED, HeadKind, spans
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.images import converter
+from surefoot.sb3.masks import read_given_masks
+from surefoot.spaces.masks import describe_invalid_mask
 from surefoot.spaces.tree import nest
 
 
@@ -53,6 +55,36 @@ class ActionDistribution:
 
     def entropy(self) -> Tensor:
         return flattened([part.entropy() for part in self._parts]).sum(dim=1)
+
+
+class MaskableActionDistribution(ActionDistribution):
+    """As in sb3-contrib, `distributions` has a categorical for each dimension, also for a bit."""
+
+    def __init__(self, state: PolicyState, outputs: Tensor) -> None:
+        self._layout, self._shape = state.actions, state.actions.space.shape or ()
+        self._logits: list[Tensor] = []
+        for kind, columns, _, _ in spans(state.actions.heads):
+            own = outputs[:, columns]
+            if kind == HeadKind.BERNOULLI:
+                self._logits += torch.stack([torch.zeros_like(own), own], dim=2).unbind(dim=1)
+            else:
+                self._logits.append(own)
+        self.apply_masking(None)
+
+    def apply_masking(self, masks: Any) -> None:
+        """Give what `masks` forbids a probability of 0, in place of any earlier masks."""
+        logits = self._logits
+        if masks is not None:
+            flags = read_given_masks(masks, self._layout, len(logits[0]))
+            widths = [part.shape[1] for part in logits]
+            allowed = torch.split(torch.tensor(flags, device=logits[0].device), widths, dim=1)
+            if not all(part.any(dim=1).all() for part in allowed):
+                faults = (describe_invalid_mask(self._layout, row) for row in flags)
+                raise SettingError(f"The {next(filter(None, faults))}.")
+            logits = [part.where(own, MASKED) for part, own in zip(logits, allowed, strict=True)]
+        self._parts = [distributions.Categorical(logits=x, validate_args=False) for x in logits]
+        self.distributions = self._parts
+        self.distribution = self._parts[0] if len(self._parts) == 1 else self._parts
 
 
 class Branches(nn.Module):
@@ -120,8 +152,7 @@ class TorchPolicy(nn.Module):
         return self._trunks[0](self._encoded(obs))
 
     def get_distribution(self, obs: Any) -> ActionDistribution:
-        outputs = self.action_net(self.mlp_extractor.forward_actor(self.extract_features(obs)))
-        return ActionDistribution(self._state, outputs, self.log_std)
+        return ActionDistribution(self._state, self._outputs(obs), self.log_std)
 
     def predict_values(self, obs: Any) -> Any:
         features = self._trunks[1](self._encoded(obs))
@@ -148,13 +179,16 @@ class TorchPolicy(nn.Module):
         deterministic: bool = False,
     ) -> tuple[Any, Any]:
         """As the model's `predict`."""
+        return self._choose_actions(observation, deterministic), state
+
+    def _choose_actions(self, observation: Any, deterministic: bool, **masks: Any) -> Any:
         obs, batched = self.obs_to_tensor(observation)
         with torch.no_grad():
-            drawn = flattened(self.eval().get_distribution(obs).get_actions(deterministic))
+            drawn = flattened(self.eval().get_distribution(obs, **masks).get_actions(deterministic))
         layout = self._state.actions
         held = (drawn.cpu().numpy() + layout.offset).clip(layout.low, layout.high)
         actions = layout.batch_reader(held)(slice(None))
-        return actions if batched else actions[0, ...], state
+        return actions if batched else actions[0, ...]
 
     def set_training_mode(self, mode: bool) -> None:
         self.train(mode)
@@ -212,6 +246,10 @@ class TorchPolicy(nn.Module):
         own = {id(tensor): i for i, tensor in enumerate(self._tensors[0].values())}
         return [own.get(id(p), -1) for p in parameters], [p.requires_grad for p in parameters]
 
+    def _outputs(self, obs: Any) -> Any:
+        """The actor's means or logits."""
+        return self.action_net(self.mlp_extractor.forward_actor(self.extract_features(obs)))
+
     def _encoded(self, obs: Any) -> Any:
         """Raw tensors as our modules take them."""
         parts = []
@@ -222,6 +260,42 @@ class TorchPolicy(nn.Module):
                 x = flattened([nn.functional.one_hot((c - s).long(), n) for c, s, n in columns])
             parts.append(x.float() / 255 if in_pixels else x.float())
         return nest(self.observation_space, iter(parts))
+
+
+class MaskableTorchPolicy(TorchPolicy):
+    """`MaskablePPO`'s module, whose methods take `action_masks`."""
+
+    def forward(
+        self, obs: Any, deterministic: bool = False, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Actions, values and log-probabilities."""
+        distribution = self.get_distribution(obs, action_masks)
+        actions = distribution.get_actions(deterministic)
+        return actions, self.predict_values(obs), distribution.log_prob(actions)
+
+    def get_distribution(self, obs: Any, action_masks: Any = None) -> MaskableActionDistribution:
+        distribution = MaskableActionDistribution(self._state, self._outputs(obs))
+        if action_masks is not None:
+            distribution.apply_masking(action_masks)
+        return distribution
+
+    def evaluate_actions(
+        self, obs: Any, actions: Tensor, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Values, log-probabilities and entropies."""
+        distribution = self.get_distribution(obs, action_masks)
+        return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """As the model's `predict`."""
+        return self._choose_actions(observation, deterministic, action_masks=action_masks), state
 
 
 def _split(layers: Any, activation: Any) -> tuple[nn.Module, nn.Module]:

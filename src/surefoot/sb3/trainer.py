@@ -1,5 +1,6 @@
 """A model's weights, which the learner updates, a policy acts with and `model.policy` shows."""
 
+from dataclasses import replace
 from typing import Any
 
 from surefoot.algorithms import Algorithm
@@ -10,6 +11,7 @@ from surefoot.engines.networks import MLP
 from surefoot.policy.actor import Actor
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
+from surefoot.spaces.actions import ActionLayout
 from surefoot.training.learner import Learner
 
 
@@ -36,14 +38,25 @@ class Trainer:
         dense = isinstance(state.architecture.network, MLP)
         return Actor(state, AUTO_ON_CPU if dense else self.backend)
 
-    def torch_module(self) -> Any:
+    def torch_module(self, *, maskable: bool) -> Any:
         """The network as SB3's PyTorch module, which is built when it is first asked for."""
         if self._module is None:
             require("torch", extra="torch", purpose="model.policy")
-            from surefoot.sb3.torch_policy import TorchPolicy
+            from surefoot.sb3.torch_policy import MaskableTorchPolicy, TorchPolicy
 
-            self._module = TorchPolicy(self.learner.policy_state, self.backend)
+            kind = MaskableTorchPolicy if maskable else TorchPolicy
+            self._module = kind(self.learner.policy_state, self.backend)
         return self._module
+
+    def mark_masked(self, masked: bool) -> None:
+        """Record in the policy whether it is trained with action masks."""
+        state = state_of(self.policy())
+        if state.actions.masked != masked:
+            actions = ActionLayout(
+                state.actions.space, rescale=state.actions.rescale, masked=masked
+            )
+            self.learner.set_weights(replace(state, actions=actions))
+            self.publish_weights()
 
     def to_file(self) -> PolicyFile:
         """The policy and the optimiser."""

@@ -215,7 +215,7 @@ class EvalCallback(BaseCallback):
                 successes.append(names["info"]["is_success"])
 
         how = self.eval_env, self.n_eval_episodes, self.deterministic, self.render, note
-        returns, lengths = evaluate_policy(self.model, *how, return_episode_rewards=True)
+        returns, lengths = self._evaluate_policy(self.model, *how, return_episode_rewards=True)
         mean = float(np.mean(returns))
         if self.verbose:
             say(f"Evaluation at {self.num_timesteps} steps: {mean:.2f} +/- {np.std(returns):.2f}")
@@ -227,6 +227,10 @@ class EvalCallback(BaseCallback):
         self.logger.dump(self.num_timesteps)
         self._keep(returns, lengths, successes)
         return mean
+
+    def _evaluate_policy(self, *arguments: Any, **keywords: Any) -> Any:
+        """Play the episodes. A subclass may choose the actions in another way."""
+        return evaluate_policy(*arguments, **keywords)
 
     def _keep(self, returns: list[float], lengths: list[int], successes: list[bool]) -> None:
         self.evaluations_timesteps.append(self.num_timesteps)

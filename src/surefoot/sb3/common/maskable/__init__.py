@@ -1,0 +1,1 @@
+"""The helpers of `sb3_contrib.common.maskable`."""

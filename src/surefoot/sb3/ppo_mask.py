@@ -1,0 +1,139 @@
+"""PPO with action masks, with the signature and defaults of sb3-contrib's `MaskablePPO`."""
+
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from surefoot.core.errors import EnvError
+from surefoot.policy.file import PolicyFile
+from surefoot.policy.policy import state_of
+from surefoot.sb3.algorithms import PPO
+from surefoot.sb3.common.maskable import policies
+from surefoot.sb3.common.maskable.utils import check_masking
+from surefoot.sb3.masks import read_given_masks
+from surefoot.sb3.schedules import ScheduleLike
+
+__all__ = ["CnnPolicy", "MaskablePPO", "MlpPolicy", "MultiInputPolicy"]
+
+MlpPolicy = policies.MaskableActorCriticPolicy
+CnnPolicy = policies.MaskableActorCriticCnnPolicy
+MultiInputPolicy = policies.MaskableMultiInputActorCriticPolicy
+
+_POLICIES = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
+
+
+class MaskablePPO(PPO):
+    """PPO in which an action that `env.action_masks()` forbids has probability 0."""
+
+    _algo = "maskable_ppo"
+    _maskable = True
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        learning_rate: ScheduleLike = 3e-4,
+        n_steps: int = 2048,
+        batch_size: int | None = 64,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        clip_range_vf: ScheduleLike | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        rollout_buffer_class: Any = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: Any = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            _as_name(policy),
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            batch_size=batch_size,  # type: ignore[arg-type]
+            n_epochs=n_epochs,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
+
+    def learn(  # type: ignore[override]
+        self,
+        total_timesteps: float,
+        callback: Any = None,
+        log_interval: int | None = 1,
+        tb_log_name: str = "MaskablePPO",
+        reset_num_timesteps: bool = True,
+        use_masking: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As PPO's. The policy is marked as masked, or not, by the latest `use_masking`."""
+        env = self._present_collector().env.env
+        if use_masking:
+            check_masking(env)
+        self._trainer.mark_masked(bool(use_masking))
+        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
+        return self._learn(*usual, progress_bar, use_masking=use_masking)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """The action or actions among those that `action_masks` allows, and `state` as it came."""
+        policy, observation = self._trainer.policy(), self._convert(observation)
+        if action_masks is not None:
+            layouts = state_of(policy)
+            arrays, single = layouts.observations.split(observation)
+            flags = read_given_masks(action_masks, layouts.actions, len(arrays[0]))
+            action_masks = flags[0] if single else flags
+        action = policy.predict(
+            observation, deterministic, action_masks=action_masks, rng=self._rng
+        )
+        return np.asarray(action) if isinstance(action, int) else action, state
+
+    def _start_trainer(self, file: PolicyFile) -> None:
+        if isinstance(space := file.policy_state.actions.space, Box):
+            raise EnvError(
+                "MaskablePPO needs Discrete, MultiDiscrete or MultiBinary actions, not "
+                f"{space}. Use PPO."
+            )
+        super()._start_trainer(file)
+
+
+def _as_name(policy: Any) -> Any:
+    """Our policy class or sb3-contrib's as its name, and anything else as it is."""
+    is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.maskable.policies"
+    for name, ours in _POLICIES.items():
+        if policy is ours or (is_theirs and getattr(policy, "__name__", None) == ours.__name__):
+            return name
+    return policy
