@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: walker test floors peers benchmark returns paper
+.PHONY: walker test floors peers benchmark returns suite paper
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
 walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
@@ -33,7 +33,7 @@ peers:
 	$(PYTHON) -m venv "$(PEERS)"
 	"$(PEERS)/bin/python" -m pip install --quiet --no-compile "rltools[mkl]==2.2.1" rejax==0.1.3 gymnax==0.0.9
 
-benchmark: .venv/has-test
+benchmark: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/pendulum.py --peers "$(PEERS)"
 	$(BIN)/python benchmarks/compiled_env.py
@@ -42,6 +42,7 @@ benchmark: .venv/has-test
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/torch_engine.py
 	$(BIN)/python benchmarks/switch.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/cluster.py
@@ -50,6 +51,10 @@ returns: .venv/has-test
 	for file in benchmarks/returns/*.toml; do \
 		$(BIN)/surefoot compare --config $$file --out runs/returns/$$(basename $$file .toml) $(FLAGS) || exit; \
 	done
+
+# Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
+suite: .venv/has-suite
+	$(BIN)/python benchmarks/suite/run.py $(FLAGS)
 
 # The PPO paper's comparison takes hours. If it is stopped, repeat the command to go on.
 paper: .venv/has-surefoot

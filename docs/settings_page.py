@@ -4,7 +4,7 @@ from pathlib import Path
 
 from surefoot.algorithms import ALGORITHMS, Algorithm
 from surefoot.cli.flags import as_text
-from surefoot.config.presets import PRESETS
+from surefoot.config.presets import PRESETS, Preset, Rule
 from surefoot.config.run import RunSettings, resolve
 from surefoot.core.settings import Declaration, declarations
 from surefoot.engines.networks import CNN, MLP, Network
@@ -18,8 +18,9 @@ INTRODUCTION = """\
 
 Each setting has one name in Python and in a config file. Its flag is that name with dashes:
 `gae_lambda` is `--gae-lambda`, and a switch such as `norm_obs` is turned off by `--no-norm-obs`.
-[Training](training.md#settings) explains how values are spelt and which one wins. The preset
-`mujoco` has [exceptions for three tasks](defaults.md#exceptions).
+[Training](training.md#settings) explains how values are spelt and which one wins. The first tables
+have the values that apply where a preset has none. The default preset, `adaptive`, has many: see the
+table after each algorithm, and [the reasons](defaults.md).
 """
 
 
@@ -35,8 +36,16 @@ def section(title: str, declared: dict[str, Declaration]) -> str:
     return f"## {title}\n\n" + table(["Setting", "Default", "Meaning", "Takes"], rows)
 
 
+def rules_of(preset: Preset, algorithm: type[Algorithm]) -> dict[str, Rule]:
+    given = preset.settings_for(algorithm._name)
+    return {name: value for name, value in given.items() if isinstance(value, Rule)}
+
+
 def presets(algorithm: type[Algorithm]) -> str:
-    resolved = [resolve({"preset": name}, algorithm(), MLP()).values() for name in PRESETS]
+    resolved = [
+        resolve({"preset": name}, algorithm(), MLP()).values() | rules_of(preset, algorithm)
+        for name, preset in PRESETS.items()
+    ]
     rows = [
         [f"`{name}`", *(as_text(one[name]) for one in resolved)]
         for cls in (RunSettings, MLP, algorithm)

@@ -42,5 +42,5 @@ class Inventory(sf.CompiledEnv):
 
 
 if __name__ == "__main__":
-    run = sf.train(Inventory, sf.PPO(gamma=0.97), steps=60_000)
+    run = sf.train(Inventory, steps=60_000)
     print(f"Mean profit over {DAYS} days: {sf.evaluate(run.best, Inventory, episodes=50).mean:.0f}")

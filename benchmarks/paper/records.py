@@ -41,14 +41,14 @@ def summary(job: Job, folder: Path) -> Run:
 def read_runs(folder: Path) -> list[Run]:
     return [
         Run(env, variant, int(seed), int(steps), float(seconds), float(kl), list(map(float, curve)))
-        for env, variant, seed, steps, seconds, kl, *curve in _read(folder / RUNS)
+        for env, variant, seed, steps, seconds, kl, *curve in read_rows(folder / RUNS)
     ]
 
 
 def write_runs(folder: Path, runs: list[Run]) -> None:
     shares = [f"return_at_{point / POINTS:.0%}" for point in range(1, POINTS + 1)]
     rows = [[*run[:-1], *run.curve] for run in sorted(runs)]
-    _write(folder / RUNS, [[*Run._fields[:-1], *shares], *rows])
+    write_rows(folder / RUNS, [[*Run._fields[:-1], *shares], *rows])
 
 
 def random_return(name: str) -> float:
@@ -67,17 +67,18 @@ def random_return(name: str) -> float:
 
 def baselines(folder: Path, envs: list[str]) -> dict[str, float]:
     """Each task's random return, measured unless the folder has it."""
-    known = {env: float(value) for env, value in _read(folder / RANDOM)}
+    known = {env: float(value) for env, value in read_rows(folder / RANDOM)}
     if missing := [env for env in envs if env not in known]:
         known |= {env: round(random_return(env), 2) for env in missing}
-        _write(folder / RANDOM, [["env", "mean_return"], *known.items()])
+        write_rows(folder / RANDOM, [["env", "mean_return"], *known.items()])
     return {env: known[env] for env in envs}
 
 
-def _read(path: Path) -> list[list[str]]:
+def read_rows(path: Path) -> list[list[str]]:
+    """A CSV file without its header, or nothing if it is absent."""
     return list(csv.reader(path.read_text("utf-8").splitlines()))[1:] if path.exists() else []
 
 
-def _write(path: Path, rows: list) -> None:
+def write_rows(path: Path, rows: list) -> None:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
     write_atomically(path, text.getvalue().encode())

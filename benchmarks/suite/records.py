@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
-from paper.records import _read, _write
+from paper.records import read_rows, write_rows
 from suite.evaluation import controller_return, random_return
 from suite.problems import PROBLEMS
 
@@ -40,20 +40,20 @@ def score(problem_name: str, mean_return: float) -> float:
 
 def references(names: list[str], path: Path = REFERENCES) -> dict[str, Reference]:
     """The references of these problems, measured and stored unless the file has them."""
-    known = {name: Reference(float(low), float(high)) for name, low, high in _read(path)}
+    known = {name: Reference(float(low), float(high)) for name, low, high in read_rows(path)}
     for name in names:
         if name not in known:
             returns = random_return(PROBLEMS[name]), controller_return(PROBLEMS[name])
             known[name] = Reference(*map(rounded, returns))
             rows = [[problem, *reference] for problem, reference in sorted(known.items())]
-            _write(path, [["problem", *Reference._fields], *rows])
+            write_rows(path, [["problem", *Reference._fields], *rows])
     return {name: known[name] for name in names}
 
 
 def read_runs(path: Path = RUNS) -> list[Run]:
     return [
         Run(variant, problem, int(budget), int(seed), float(mean_return), float(seconds))
-        for variant, problem, budget, seed, mean_return, seconds in _read(path)
+        for variant, problem, budget, seed, mean_return, seconds in read_rows(path)
     ]
 
 
@@ -61,7 +61,7 @@ def add_runs(runs: list[Run], path: Path = RUNS) -> None:
     """Add runs to the file as it is now, which another command may have changed."""
     with FileLock(path.with_suffix(".lock")):
         latest = {run[:4]: run for run in [*read_runs(path), *runs]}
-        _write(path, [Run._fields, *sorted(latest.values())])
+        write_rows(path, [Run._fields, *sorted(latest.values())])
 
 
 def rounded(mean_return: float) -> float:
