@@ -210,7 +210,12 @@ def test_rl_zoos_linear_schedule_is_recovered(files):
     [
         (lambda: with_sde(sb3.PPO, squash_output=True), "use_sde with squash_output"),
         (lambda: sb3.SAC("MlpPolicy", "Pendulum-v1", buffer_size=1), "SACPolicy"),
-        (lambda: sb3_contrib.RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "Recurrent"),
+        (
+            lambda: sb3_contrib.RecurrentPPO(
+                "MlpLstmPolicy", "CartPole-v1", policy_kwargs={"n_lstm_layers": 2}
+            ),
+            "n_lstm_layers=2",
+        ),
         (
             lambda: sb3.PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"activation_fn": nn.GELU}),
             "activation GELU",

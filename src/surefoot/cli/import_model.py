@@ -24,7 +24,7 @@ def import_model(
     env_kwargs: Json = None,
     overwrite: Switch = False,
 ) -> None:
-    """Convert a Stable-Baselines3 model with an MLP policy into a policy file.
+    """Convert a Stable-Baselines3 model with an MLP or LSTM policy into a policy file.
 
     Nothing in the model's files is executed, and neither SB3 nor PyTorch is needed.
 
@@ -66,5 +66,7 @@ def import_model(
         )
     if state.actions.masked:
         print("The policy is marked as masked, so its environment must give action masks.")
+    if state.architecture.state_size:
+        print("The policy is recurrent, so in Python it acts with step, not with predict.")
     if env is None:
         print("SB3 does not record the environment, so name it with --env here or in eval.")

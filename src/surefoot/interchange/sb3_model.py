@@ -1,4 +1,4 @@
-"""Reading a Stable-Baselines3 model with an MLP policy. Nothing in the file is executed."""
+"""Reading a Stable-Baselines3 model with an MLP or LSTM policy. Nothing in it is executed."""
 
 import json
 import re
@@ -26,6 +26,12 @@ from surefoot.interchange.sb3_data import (
     schedule_in,
     space_in,
 )
+from surefoot.interchange.sb3_lstm import (
+    LSTM_DEFAULTS,
+    LSTM_PARAMETERS,
+    sequence_length,
+    unsupported_option,
+)
 from surefoot.interchange.sb3_sde import gaussian_log_std, last_features
 from surefoot.policy.env_spec import NO_WRAPPERS
 from surefoot.policy.state import PolicyState
@@ -48,6 +54,8 @@ PLAIN_SETTINGS = (
 _POLICIES = ("ActorCriticPolicy", "MultiInputActorCriticPolicy")
 _MASKABLE = "sb3_contrib.common.maskable."
 _MASKABLE_POLICIES = tuple(f"{_MASKABLE}policies.Maskable{name}" for name in _POLICIES)
+_RECURRENT = "sb3_contrib.common.recurrent."
+_RECURRENT_POLICIES = tuple(f"{_RECURRENT}policies.Recurrent{name}" for name in _POLICIES)
 _PARTS = {"actor": ("policy_net", "action_net"), "critic": ("value_net", "value_net")}
 
 
@@ -55,7 +63,7 @@ class ImportedModel(NamedTuple):
     """What an SB3 file gives."""
 
     policy_state: PolicyState
-    algo: str  # "ppo", "maskable_ppo", "trpo", or "other" for A2C and the like
+    algo: str  # "ppo", "maskable_ppo", "recurrent_ppo", "trpo", or "other" for A2C and the like
     settings: dict[str, Any]  # its plain values and schedules, by SB3's names
     adam: OptimizerState | None
     lost: dict[str, str]  # what training on cannot have back: SB3's name for it, and a sentence
@@ -86,6 +94,8 @@ def read_model(path: Path) -> ImportedModel:
         algo = "trpo" if "cg_max_steps" in data else "ppo" if "clip_range" in data else "other"
         if state.actions.masked:
             algo = "maskable_ppo"
+        if state.architecture.state_size:
+            algo = "recurrent_ppo"
         optimiser = _optimiser(archive, data, list(weights), names, state)
         settings, lost = _settings(data, optimiser.rate)
         if optimiser.change:
@@ -118,7 +128,8 @@ def _reading(path: Path, what: str) -> Iterator[bytes]:
     except _Unsupported as error:
         raise FileError(
             f"{path} cannot be imported: it has {error}. Only MLP policies of PPO, MaskablePPO, "
-            "TRPO and A2C can be. Keep using Stable-Baselines3 for this one, or train it anew."
+            "TRPO and A2C can be, and RecurrentPPO's with one LSTM layer each for actor and "
+            "critic. Keep using Stable-Baselines3 for this one, or train it anew."
         ) from None
     except Exception as error:  # Whatever a reader trips over, the cause is the file.
         plain = isinstance(error, ValueError) or "zip" in type(error).__module__
@@ -129,11 +140,15 @@ def _reading(path: Path, what: str) -> Iterator[bytes]:
 
 
 def _activation(data: dict[str, Any]) -> str:
-    """The hidden layers' activation, once it is clear that the policy is a plain MLP."""
+    """The hidden layers' activation, once it is clear that the policy is supported."""
     policy, options = decoded(data["policy_class"]), mapping(decoded(data["policy_kwargs"]))
     is_plain = policy.name.startswith("stable_baselines3.") and policy.kind in _POLICIES
-    if not (is_plain or policy.name in _MASKABLE_POLICIES):
+    if not (is_plain or policy.name in _MASKABLE_POLICIES + _RECURRENT_POLICIES):
         raise _Unsupported(f"the policy class {_label(policy)}")
+    lstm_options = {name: plain_value(options[name]) for name in LSTM_DEFAULTS if name in options}
+    if name := unsupported_option(lstm_options):
+        value = lstm_options[name]
+        raise _Unsupported(f"{name}={value}" if isinstance(value, int) else name)
     if _uses_sde(data) and plain_value(options.get("squash_output")):
         raise _Unsupported("use_sde with squash_output, which puts its actions through a tanh")
     extractor = options.get("features_extractor_class")
@@ -171,36 +186,49 @@ def _policy(
         raise _Unsupported("images among its observations")
 
     names, widths = {"log_std": "log_std"} if "log_std" in weights else {}, {}
+    recurrent = decoded(data["policy_class"]).name in _RECURRENT_POLICIES
     for part, (hidden, last) in _PARTS.items():
         layers: list[str] = []
         while f"{(layer := f'mlp_extractor.{hidden}.{2 * len(layers)}')}.bias" in weights:
             layers.append(layer)
         widths[f"{part}_layers"] = [len(file.tensor(weights[f"{one}.bias"])) for one in layers]
+        if recurrent:
+            names |= {f"{part}.{o}": f"lstm_{part}.{t}" for o, t in LSTM_PARAMETERS.items()}
+        dense = f"{part}.head" if recurrent else part
         for index, layer in enumerate([*layers, last]):
-            names |= {f"{part}.{index}.{end}": f"{layer}.{end}" for end in ("weight", "bias")}
+            names |= {f"{dense}.{index}.{end}": f"{layer}.{end}" for end in ("weight", "bias")}
     # The layers of an old file's sde_net_arch shape only the noise.
     noise_layers = {name for name in weights if str(name).startswith("sde_features_extractor.")}
     if extra := weights.keys() - set(names.values()) - noise_layers:
         raise _Unsupported(f"the extra parameter {min(map(str, extra))[:80]}")
 
-    network = MLP(activation=activation, log_std_init=0.0, **widths)  # type: ignore[arg-type]
-    architecture = DenseArchitecture(observations.width, actions.heads, network)
     tensors = {ours: file.tensor(weights[theirs]) for ours, theirs in names.items()}
+    sizes: dict[str, Any] = widths | (_cell_settings(data, tensors) if recurrent else {})
+    network = MLP(activation=activation, log_std_init=0.0, **sizes)
+    architecture = DenseArchitecture(observations.width, actions.heads, network)
     if _has_two_logits_per_bit(actions):
         for ours in (ours for ours in names if names[ours].startswith("action_net.")):
             tensors[ours] = tensors[ours][1::2] - tensors[ours][0::2]
     if _uses_sde(data):
         options, features = mapping(decoded(data["policy_kwargs"])), None
         if options.get("sde_net_arch") is None:
-            hidden_layers = [f"actor.{index}" for index in range(len(network.actor_layers))]
-            pairs = [(tensors[f"{one}.weight"], tensors[f"{one}.bias"]) for one in hidden_layers]
-            features = last_features(data, observations, pairs, activation)
+            features = last_features(data, observations, tensors, architecture)
         expln = bool(plain_value(options.get("use_expln")))
         log_std = tensors["log_std"]
         tensors["log_std"] = gaussian_log_std(log_std, features, architecture.outputs, expln)
     flat = _flat(architecture.shapes, tensors)
     state = PolicyState(observations, actions, architecture, flat, {}, None, 1.0, None, NO_WRAPPERS)
     return state, names
+
+
+def _cell_settings(data: dict[str, Any], tensors: Mapping[str, Array]) -> dict[str, Any]:
+    """The settings of a RecurrentPPO's LSTMs. A file may lack those of training."""
+    n_steps, batch_size = (plain_value(data.get(name, 128)) for name in ("n_steps", "batch_size"))
+    return {
+        "cell": "lstm",
+        "hidden_size": tensors["actor.cell.hidden.weight"].shape[1],
+        "sequence_length": sequence_length(n_steps, batch_size),
+    }
 
 
 def _flat(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Array]) -> Array:

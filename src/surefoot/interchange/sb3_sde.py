@@ -4,14 +4,16 @@ Under gSDE, action j has the usual mean, and the variance Σ_i h_i(s)² σ_ij² 
 actor's last hidden layer. A policy file has one standard deviation for each action.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.engines.architecture import DenseArchitecture
 from surefoot.interchange.pickles import array, mapping
 from surefoot.interchange.sb3_data import decoded
+from surefoot.interchange.sb3_lstm import first_output
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.normaliser import ObservationEncoder
@@ -48,12 +50,12 @@ def gaussian_log_std(log_std: Array, features: Array | None, n_actions: int, exp
 def last_features(
     data: dict[str, Any],
     layout: ObservationLayout,
-    layers: list[tuple[Array, Array]],
-    activation: str,
+    tensors: Mapping[str, Array],
+    architecture: DenseArchitecture,
 ) -> Array | None:
     """h(s) at the last observations of training, if the file has usable ones.
 
-    `layers` has the weight and the bias of each of the actor's hidden layers.
+    `tensors` has the parameters by our names. An LSTM starts from 0, since its state is not saved.
     """
     try:
         last = decoded(data.get("_last_obs"))
@@ -65,7 +67,10 @@ def last_features(
     except (ValueError, AttributeError):
         return None
     features = inputs.numbers.astype(np.float64)
-    for weight, bias in layers:
-        features = _ACTIVATIONS[activation](features @ weight.T + bias)
+    if architecture.network.cell:
+        features = first_output(tensors, features)
+    for layer in (layer for layer in architecture.actor if layer.hidden):
+        weight, bias = tensors[f"{layer.name}.weight"], tensors[f"{layer.name}.bias"]
+        features = _ACTIVATIONS[architecture.network.activation](features @ weight.T + bias)
     usable = invalid_row == ALL_VALID and len(features) and np.isfinite(features).all()
     return features if usable else None

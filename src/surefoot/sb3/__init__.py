@@ -2,5 +2,6 @@
 
 from surefoot.sb3.algorithms import PPO, TRPO
 from surefoot.sb3.ppo_mask import MaskablePPO
+from surefoot.sb3.ppo_recurrent import RecurrentPPO
 
-__all__ = ["PPO", "TRPO", "MaskablePPO"]
+__all__ = ["PPO", "TRPO", "MaskablePPO", "RecurrentPPO"]

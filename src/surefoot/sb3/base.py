@@ -35,6 +35,7 @@ from surefoot.sb3.learn_call import UNLIMITED_STEPS, LearnCall
 from surefoot.sb3.logger import AbsentError, Logger, open_logger, record_progress
 from surefoot.sb3.policy_kwargs import (
     INITIALISATION,
+    PolicyKwargs,
     differing_keys,
     parse_policy_kwargs,
     restored,
@@ -56,7 +57,12 @@ _UNSUPPORTED = ("rollout_buffer_class", "rollout_buffer_kwargs")
 _NEVER_CALLED = ("train", "collect_rollouts", "_setup_model", "_setup_learn")
 _NOT_SETTINGS = ("self", "policy", "env", "device", "policy_kwargs", "_init_setup_model")
 _COUNTERS = ("num_timesteps", "_n_updates", "_current_progress_remaining", "n_envs")
-_CLASS_NAMES = {"ppo": "PPO", "trpo": "TRPO", "maskable_ppo": "MaskablePPO"}
+_CLASS_NAMES = {
+    "ppo": "PPO",
+    "trpo": "TRPO",
+    "maskable_ppo": "MaskablePPO",
+    "recurrent_ppo": "RecurrentPPO",
+}
 _FIRST_CLIP_RANGE = 0.2  # stands in for a function until the first update calls it
 
 
@@ -66,6 +72,7 @@ class OnPolicyAlgorithm:
     _algo: ClassVar[str]
     _logged: ClassVar[Mapping[str, str]]  # our metrics, by the names of SB3's table
     _maskable: ClassVar[bool] = False
+    _cell: ClassVar[str | None] = None
 
     learning_rate: ScheduleLike
     n_steps: int
@@ -91,7 +98,7 @@ class OnPolicyAlgorithm:
                 raise SettingError(f"{name} is not supported. Remove it, or keep to SB3 for this.")
         self.policy_kwargs = dict(policy_kwargs or {})
         self._asked_device = DEVICE.read("device", device)
-        self._policy_name = networks.policy_name(policy)
+        self._policy_name = self._name_of_policy(policy)
         self.num_timesteps = self._n_updates = self._num_timesteps_at_start = 0
         self._total_timesteps: float = 0
         self._current_progress_remaining = 1.0
@@ -116,7 +123,16 @@ class OnPolicyAlgorithm:
         state = make_initial_policy(config, env_info, None)
         if isinstance(config.network, MLP) and not self.policy_kwargs.get("ortho_init", True):
             state = networks.with_uniform_weights(state, self._rng)
+        if self._cell:
+            state = networks.with_uniform_cells(state, self._rng)
         self._start_trainer(PolicyFile(state))
+
+    @classmethod
+    def _name_of_policy(cls, policy: Any) -> str:
+        return networks.policy_name(policy)
+
+    def _parse_policy_kwargs(self) -> PolicyKwargs:
+        return parse_policy_kwargs(self.policy_kwargs, recurrent=bool(self._cell))
 
     def _settings(self) -> Algorithm:
         """Our settings for the next update, with each schedule at its latest value."""
@@ -274,7 +290,7 @@ class OnPolicyAlgorithm:
             raise SettingError("save's include is not supported. Store those values yourself.")
         values = {name: getattr(self, name) for name in (*self._setting_names(), *_COUNTERS)}
         values["tensorboard_log"] = self.tensorboard_log and str(self.tensorboard_log)
-        values["policy_kwargs"] = stored_policy_kwargs(self.policy_kwargs)
+        values["policy_kwargs"] = stored_policy_kwargs(self._parse_policy_kwargs())
         kept = {name: value for name, value in values.items() if name not in (exclude or ())}
         for name, schedule in self._schedules().items():
             if name in kept:
@@ -303,13 +319,18 @@ class OnPolicyAlgorithm:
             raise SettingError("print_system_info is not supported. Remove it.")
         given = storage.load_overrides(cls._setting_names(), custom_objects or {}, kwargs)
         saved = storage.load(path, set(given))
+        if saved.algo is None and saved.ready:
+            networks.check_cell(
+                saved.path, saved.ready.policy_state.architecture.network, cls._cell
+            )
         if saved.algo not in (None, cls._algo):
             other = _CLASS_NAMES.get(str(saved.algo), "another algorithm")
             raise SettingError(f"{saved.path} is a model of {other}. Load it with that class.")
         if given.get("use_sde") and not saved.settings.get("use_sde"):
             raise refuse_sde()
         own = saved.arguments(cls._setting_names())
-        default = "MultiInputPolicy" if isinstance(saved.spaces[0], Dict) else "MlpPolicy"
+        inputs = "MultiInput" if isinstance(saved.spaces[0], Dict) else "Mlp"
+        default = f"{inputs}LstmPolicy" if cls._cell else f"{inputs}Policy"
         build: Any = cls
         policy = saved.settings.get("policy", default)
         model: Self = build(policy, None, device=device, _init_setup_model=False, **own | given)
@@ -333,12 +354,12 @@ class OnPolicyAlgorithm:
 
     def _check_policy_kwargs(self, saved: storage.SavedModel) -> None:
         """Refuse `policy_kwargs` that are not those of the saved network."""
-        parsed, differing = parse_policy_kwargs(self.policy_kwargs), []
+        parsed, differing = self._parse_policy_kwargs(), []
         stored = saved.settings.get("policy_kwargs", {})
         if saved.ready:
             differing = networks.keys_unlike(saved.ready.policy_state.architecture.network, parsed)
         with as_file_error(saved.path):
-            keys = differing_keys(self.policy_kwargs, stored)
+            keys = differing_keys(parsed, stored)
         differing += [key for key in keys if key in INITIALISATION or not saved.ready]
         if differing:
             raise SettingError(
@@ -365,7 +386,7 @@ class OnPolicyAlgorithm:
         return Config(run, self._settings(), network)
 
     def _build_network(self, observation_space: Space[Any], action_space: Space[Any]) -> Network:
-        kwargs, may_share = parse_policy_kwargs(self.policy_kwargs), self._algo != "trpo"
+        kwargs, may_share = self._parse_policy_kwargs(), self._algo != "trpo"
         spaces = observation_space, action_space
         return networks.network_for(self._policy_name, kwargs, *spaces, may_share=may_share)
 

@@ -103,6 +103,9 @@ class LearnCall(Hook):
             event.stop()
 
     def on_end(self, event: EndEvent) -> None:
+        is_recurrent = self._trainer.learner.policy_state.architecture.state_size
+        if is_recurrent and event.error is not None and self._collector is not None:
+            self._collector.abandon_episodes()  # The learner's states may be a rollout behind.
         if self._bar:
             self._bar.stop()
         if self._callback is not None and event.error is None:
@@ -120,7 +123,7 @@ class LearnCall(Hook):
             self._collector = collector
         if env.was_used_by_callback():
             collector.abandon_episodes()
-        actor = self._trainer.actor()
+        actor = self._trainer.actor(env.size)
         collector.start(actor)
         return collector, actor
 

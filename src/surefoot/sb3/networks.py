@@ -1,7 +1,9 @@
 """From a policy's name and `policy_kwargs` to one of our networks."""
 
+import copy
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,8 +48,10 @@ def network_for(
     may_share: bool,
 ) -> Network:
     """An `MLP` if the compiled engine can run this, and otherwise `Modules`."""
-    if isinstance(observation_space, Dict) != (policy == "MultiInputPolicy"):
-        raise SettingError("Use MultiInputPolicy for Dict observations, and for no others.")
+    for_dicts = "MultiInputLstmPolicy" if kwargs.lstm_hidden_size else "MultiInputPolicy"
+    if isinstance(observation_space, Dict) != (policy == for_dicts):
+        raise SettingError(f"Use {for_dicts} for Dict observations, and for no others.")
+    purpose, policy = f"This {policy}", policy.replace("Lstm", "")  # The extractors are the same.
     extractor, activation = kwargs.features_extractor_class, _compiled(kwargs.activation_fn)
     if _only_flattens(extractor):
         kwargs, extractor = kwargs._replace(features_extractor_class=None), None
@@ -56,9 +60,10 @@ def network_for(
     plain = not (nature or extractor or kwargs.features_extractor_kwargs)
     if plain and activation and not any(map(is_image, parts_of(observation_space).values())):
         sizes: dict[str, Any] = {"actor_layers": actor, "critic_layers": critic}
+        sizes |= kwargs.cell_settings
         return MLP(**sizes, activation=activation, log_std_init=kwargs.log_std_init)
 
-    require("torch", extra="torch", purpose=f"This {policy}")
+    require("torch", extra="torch", purpose=purpose)
     from surefoot.sb3.torch_layers import modules_for
 
     outputs = sum(head.size for head in ActionLayout(action_space, rescale=False).heads)
@@ -79,8 +84,19 @@ def keys_unlike(network: Network, kwargs: PolicyKwargs) -> list[str]:
         "activation_fn": _compiled(kwargs.activation_fn) == network.activation,
         "features_extractor_class": extractor is None or _only_flattens(extractor),
         "features_extractor_kwargs": not kwargs.features_extractor_kwargs,
+        "lstm_hidden_size": kwargs.lstm_hidden_size == network.hidden_size,
     }
     return [key for key in agrees if not agrees[key]]
+
+
+def check_cell(path: Path, network: Network, cell: str | None) -> None:
+    """Refuse a policy file whose recurrent cell, or lack of one, is not that of the class."""
+    if network.cell == cell:
+        return
+    if network.cell is None:
+        raise SettingError(f"{path} has a policy without memory. Load it with PPO or TRPO.")
+    fix = "RecurrentPPO" if network.cell == "lstm" else "surefoot.load"
+    raise SettingError(f"{path} has a recurrent policy (cell={network.cell}). Load it with {fix}.")
 
 
 def with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> PolicyState:
@@ -92,6 +108,23 @@ def with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> Policy
         for part in (named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]):
             part[:] = rng.uniform(-1, 1, part.shape) / math.sqrt(layer.inputs)
     return replace(state, parameters=flat)
+
+
+def with_uniform_cells(state: PolicyState, rng: np.random.Generator) -> PolicyState:
+    """LSTMs as PyTorch starts them: all weights and biases uniform within 1 / √hidden_size."""
+    flat, size = state.parameters.copy(), state.architecture.network.hidden_size
+    assert size is not None
+    for name, part in state.architecture.split(flat).items():
+        if name.startswith(("actor.cell.", "critic.cell.")):
+            part[:] = rng.uniform(-1, 1, part.shape) / math.sqrt(size)
+    return replace(state, parameters=flat)
+
+
+def with_sequence_length(state: PolicyState, length: int) -> PolicyState:
+    """A recurrent policy with another `sequence_length`, on which no parameter depends."""
+    architecture = copy.copy(state.architecture)
+    vars(architecture)["network"] = replace(architecture.network, sequence_length=length)
+    return replace(state, architecture=architecture)
 
 
 def _only_flattens(extractor: Any) -> bool:

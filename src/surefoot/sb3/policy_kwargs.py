@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.errors import SettingError, require, suggestion
+from surefoot.core.validators import MAX_WIDTH, whole
 from surefoot.engines.protocol import ADAM_EPSILON
+from surefoot.interchange.sb3_lstm import LSTM_DEFAULTS, unsupported_option
 
+_LSTM_HIDDEN_SIZE = 256
 _ONLY_DEFAULT = {"use_sde": False, "full_std": True, "use_expln": False, "squash_output": False}
 # The keys that only choose the first weights, with their defaults.
 INITIALISATION = {"ortho_init": True, "log_std_init": 0.0}
@@ -24,10 +27,21 @@ class PolicyKwargs(NamedTuple):
     features_extractor_kwargs: Any = None
     share_features_extractor: bool = True
     normalize_images: bool = True
+    lstm_hidden_size: int | None = None  # None unless the policy is recurrent
+
+    @property
+    def cell_settings(self) -> dict[str, Any]:
+        """The settings that give one of our networks its LSTMs, if it has any."""
+        size = self.lstm_hidden_size
+        return {"cell": "lstm", "hidden_size": size} if size else {}
 
 
-def parse_policy_kwargs(policy_kwargs: dict[str, Any]) -> PolicyKwargs:
+def parse_policy_kwargs(policy_kwargs: dict[str, Any], *, recurrent: bool) -> PolicyKwargs:
     """Check `policy_kwargs`. What is not supported is refused, unless it has its default value."""
+    if recurrent:
+        policy_kwargs = _with_lstm_checked(policy_kwargs)
+    elif keys := policy_kwargs.keys() & {"lstm_hidden_size", *LSTM_DEFAULTS}:
+        raise SettingError(f"policy_kwargs has {min(keys)}. Remove it, or use RecurrentPPO.")
     rest = {k: v for k, v in policy_kwargs.items() if k not in PolicyKwargs._fields}
     for name, value in rest.items():
         if name == "optimizer_class":
@@ -44,10 +58,22 @@ def parse_policy_kwargs(policy_kwargs: dict[str, Any]) -> PolicyKwargs:
     return PolicyKwargs(**{k: v for k, v in policy_kwargs.items() if k not in rest})
 
 
-def stored_policy_kwargs(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_lstm_checked(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With `lstm_hidden_size`, and without the LSTM's other keys, which must be the defaults."""
+    if name := unsupported_option(policy_kwargs):
+        raise SettingError(
+            f"{name}={policy_kwargs[name]!r} in policy_kwargs is not supported. Remove it: actor "
+            "and critic each have one plain LSTM layer."
+        )
+    size = policy_kwargs.get("lstm_hidden_size", _LSTM_HIDDEN_SIZE)
+    others = {key: value for key, value in policy_kwargs.items() if key not in LSTM_DEFAULTS}
+    return others | {"lstm_hidden_size": whole(1, MAX_WIDTH).read("lstm_hidden_size", size)}
+
+
+def stored_policy_kwargs(parsed: PolicyKwargs) -> dict[str, Any]:
     """Every supported key with its value, for `stored_form`."""
-    parsed = parse_policy_kwargs(policy_kwargs)
-    return {
+    lstm = {"lstm_hidden_size": parsed.lstm_hidden_size} if parsed.lstm_hidden_size else {}
+    return lstm | {
         "net_arch": parsed.net_arch,
         "activation_fn": parsed.activation_fn,
         "ortho_init": parsed.ortho_init,
@@ -74,9 +100,9 @@ def stored_form(value: Any) -> Any:
     return {":class": ["", type(value).__name__]}
 
 
-def differing_keys(policy_kwargs: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+def differing_keys(parsed: PolicyKwargs, stored: dict[str, Any]) -> list[str]:
     """The keys that a file stores with another value. A class may have moved to another module."""
-    given = stored_form(stored_policy_kwargs(policy_kwargs))
+    given = stored_form(stored_policy_kwargs(parsed))
     return [k for k in given if k in stored and _comparable(given[k]) != _comparable(stored[k])]
 
 

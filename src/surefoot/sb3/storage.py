@@ -89,6 +89,8 @@ def policy_kwargs_of(network: Network, stored: dict[str, Any]) -> dict[str, Any]
         k: stored[k] for k, v in INITIALISATION.items() if stored.get(k, v) != v
     }
     found["net_arch"] = {"pi": list(network.actor_layers), "vf": list(network.critic_layers)}
+    if network.hidden_size:
+        found["lstm_hidden_size"] = network.hidden_size
     if network.activation != "tanh" and (layers := sys.modules.get("torch.nn")):
         name = next(name for name in ACTIVATIONS if ACTIVATIONS[name] == network.activation)
         found["activation_fn"] = getattr(layers, name)

@@ -111,7 +111,8 @@ def modules_for(
         options.setdefault("normalized_image", True)
     extractor: Any = kind(space, **options)
     activation = kwargs.activation_fn or nn.Tanh
-    ends = [_dense([extractor.features_dim, *widths], activation) for widths in (actor, critic)]
+    features = kwargs.lstm_hidden_size or extractor.features_dim
+    ends = [_dense([features, *widths], activation) for widths in (actor, critic)]
     if kwargs.ortho_init:
         for part in (extractor, ends[0][0], ends[1][0]):
             _orthogonal(part, HIDDEN_GAIN)
@@ -123,6 +124,7 @@ def modules_for(
         critic=ends[1],
         share_trunk=kwargs.share_features_extractor,
         log_std_init=kwargs.log_std_init,
+        **kwargs.cell_settings,
     )
 
 

@@ -12,6 +12,7 @@ from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
 from surefoot.engines.torch.modules import flattened, trainable, untrained
+from surefoot.engines.torch.recurrent import RecurrentPart
 from surefoot.interchange.sb3_model import ACTIVATIONS
 from surefoot.maths.distributions import MASKED, HeadKind, spans
 from surefoot.policy.policy import Policy
@@ -119,7 +120,7 @@ class TorchPolicy(nn.Module):
         self.observation_space = state.observations.space
         self.action_space = state.actions.space
         self.log_std = whole.log_std
-        actor, critic = whole.actor, whole.critic
+        actor, critic = _without_cell(whole.actor), _without_cell(whole.critic)
         if isinstance(network, MLP):
             name = next(name for name, ours in ACTIVATIONS.items() if ours == network.activation)
             trunks: Any = (nn.Sequential(whole.trunk),) * 2
@@ -184,9 +185,13 @@ class TorchPolicy(nn.Module):
     def _choose_actions(self, observation: Any, deterministic: bool, **masks: Any) -> Any:
         obs, batched = self.obs_to_tensor(observation)
         with torch.no_grad():
-            drawn = flattened(self.eval().get_distribution(obs, **masks).get_actions(deterministic))
+            drawn = self.eval().get_distribution(obs, **masks).get_actions(deterministic)
+        return self._env_actions(drawn, batched)
+
+    def _env_actions(self, drawn: Tensor, batched: bool) -> Any:
+        """Sampled actions as the environment takes them."""
         layout = self._state.actions
-        held = (drawn.cpu().numpy() + layout.offset).clip(layout.low, layout.high)
+        held = (flattened(drawn).cpu().numpy() + layout.offset).clip(layout.low, layout.high)
         actions = layout.batch_reader(held)(slice(None))
         return actions if batched else actions[0, ...]
 
@@ -296,6 +301,14 @@ class MaskableTorchPolicy(TorchPolicy):
     ) -> tuple[Any, Any]:
         """As the model's `predict`."""
         return self._choose_actions(observation, deterministic, action_masks=action_masks), state
+
+
+def _without_cell(part: Any) -> Any:
+    """A recurrent actor or critic, laid out as one without a cell. Any other stays as it is."""
+    if not isinstance(part, RecurrentPart):
+        return part
+    has_trunk = not isinstance(part.trunk, nn.Identity)
+    return nn.Sequential(part.trunk, part.head) if has_trunk else part.head
 
 
 def _split(layers: Any, activation: Any) -> tuple[nn.Module, nn.Module]:

@@ -11,6 +11,7 @@ from surefoot.engines.networks import MLP
 from surefoot.policy.actor import Actor
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
+from surefoot.sb3.networks import with_sequence_length
 from surefoot.spaces.actions import ActionLayout
 from surefoot.training.learner import Learner
 
@@ -32,9 +33,14 @@ class Trainer:
         self._take_edits()
         return self._policy
 
-    def actor(self) -> Actor:
-        """Its actor for a rollout. An MLP acts in the compiled step, wherever it is trained."""
-        state = state_of(self.policy())
+    def actor(self, n_envs: int) -> Actor:
+        """Its actor for a rollout. An MLP acts in the compiled step, wherever it is trained.
+
+        Call it only between rollouts, since a recurrent network's states are fitted to `n_envs`.
+        """
+        self._take_edits()
+        self.learner.resize_states(n_envs)
+        state = self.learner.rollout_policy()
         dense = isinstance(state.architecture.network, MLP)
         return Actor(state, AUTO_ON_CPU if dense else self.backend)
 
@@ -42,9 +48,12 @@ class Trainer:
         """The network as SB3's PyTorch module, which is built when it is first asked for."""
         if self._module is None:
             require("torch", extra="torch", purpose="model.policy")
+            from surefoot.sb3.torch_lstm_policy import RecurrentTorchPolicy
             from surefoot.sb3.torch_policy import MaskableTorchPolicy, TorchPolicy
 
             kind = MaskableTorchPolicy if maskable else TorchPolicy
+            if self.learner.policy_state.architecture.state_size:
+                kind = RecurrentTorchPolicy
             self._module = kind(self.learner.policy_state, self.backend)
         return self._module
 
@@ -56,6 +65,13 @@ class Trainer:
                 state.actions.space, rescale=state.actions.rescale, masked=masked
             )
             self.learner.set_weights(replace(state, actions=actions))
+            self.publish_weights()
+
+    def set_sequence_length(self, length: int) -> None:
+        """Have a recurrent network's gradients go back at most so many steps."""
+        state = state_of(self.policy())
+        if state.architecture.network.sequence_length != length:
+            self.learner.set_weights(with_sequence_length(state, length))
             self.publish_weights()
 
     def to_file(self) -> PolicyFile:

@@ -82,6 +82,11 @@ class Learner:
             carried_states=self._carried.actor if self._carried else None,
         )
 
+    def resize_states(self, n_envs: int) -> None:
+        """Get ready for another number of environments, all of which start new episodes."""
+        if self._carried and len(self._carried.actor) != n_envs:
+            self._carried = CarriedStates(n_envs, self.policy_state.architecture.state_size)
+
     def skip(self, buffer: RolloutBuffer) -> None:
         """Carry a recurrent network's states through a rollout that is not learnt from."""
         if self._carried:

@@ -1,0 +1,1 @@
+"""The names of `sb3_contrib.common.recurrent`."""

@@ -1,0 +1,149 @@
+"""PPO with an LSTM, with the signature and defaults of sb3-contrib's `RecurrentPPO`."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from surefoot.core.errors import SettingError, suggestion
+from surefoot.interchange.sb3_lstm import sequence_length
+from surefoot.policy.file import PolicyFile
+from surefoot.policy.policy import state_of
+from surefoot.sb3.algorithms import PPO
+from surefoot.sb3.common.recurrent import policies
+from surefoot.sb3.lstm_states import as_pair, read_state
+from surefoot.sb3.networks import with_sequence_length
+from surefoot.sb3.schedules import ScheduleLike
+from surefoot.sb3.sde import warn_of_sde
+
+__all__ = ["CnnLstmPolicy", "MlpLstmPolicy", "MultiInputLstmPolicy", "RecurrentPPO"]
+
+MlpLstmPolicy = policies.RecurrentActorCriticPolicy
+CnnLstmPolicy = policies.RecurrentActorCriticCnnPolicy
+MultiInputLstmPolicy = policies.RecurrentMultiInputActorCriticPolicy
+
+_POLICIES = {
+    "MlpLstmPolicy": MlpLstmPolicy,
+    "CnnLstmPolicy": CnnLstmPolicy,
+    "MultiInputLstmPolicy": MultiInputLstmPolicy,
+}
+
+
+class RecurrentPPO(PPO):
+    """PPO whose actor and critic each have an LSTM between the features and their layers."""
+
+    _algo = "recurrent_ppo"
+    _cell = "lstm"
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        learning_rate: ScheduleLike = 3e-4,
+        n_steps: int = 128,
+        batch_size: int | None = 128,
+        n_epochs: int = 10,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        clip_range: ScheduleLike = 0.2,
+        clip_range_vf: ScheduleLike | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float = 0.5,
+        max_grad_norm: float = 0.5,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: Any = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            batch_size=batch_size,  # type: ignore[arg-type]
+            n_epochs=n_epochs,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            clip_range=clip_range,
+            clip_range_vf=clip_range_vf,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            target_kl=target_kl,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+        )
+
+    def learn(
+        self,
+        total_timesteps: float,
+        callback: Any = None,
+        log_interval: int | None = 1,
+        tb_log_name: str | None = "RecurrentPPO",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """As PPO's. An episode keeps its LSTM states from one rollout, or call, to the next."""
+        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
+        return self._learn(*usual, progress_bar)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+    ) -> tuple[Any, Any]:
+        """The action or actions, and the actor's (h, c) to give as `state` at the next step.
+
+        h and c have the shape (1, n_envs, lstm_hidden_size). They count as 0 if `state` is None,
+        and in each environment whose `episode_start` is true.
+        """
+        if self.use_sde and not deterministic:
+            warn_of_sde("predict draws ordinary Gaussian noise instead.")
+        policy, observation = self._trainer.policy(), self._convert(observation)
+        layouts = state_of(policy)
+        arrays, single = layouts.observations.split(observation)
+        size = layouts.architecture.state_size // 2
+        before = read_state(state, episode_start, len(arrays[0]), size)
+        action, after = policy.step(
+            observation, before[0] if single else before, deterministic=deterministic, rng=self._rng
+        )
+        return np.asarray(action) if isinstance(action, int) else action, as_pair(after, size)
+
+    @classmethod
+    def _name_of_policy(cls, policy: Any) -> str:
+        is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.recurrent.policies"
+        for name, ours in _POLICIES.items():
+            if policy in (name, ours) or (is_theirs and policy.__name__ == ours.__name__):
+                return name
+        if isinstance(policy, str):
+            hint = suggestion(policy, _POLICIES)
+            raise SettingError(f"The policy {policy!r} is not one of RecurrentPPO's. {hint}")
+        raise SettingError(
+            f"The policy class {getattr(policy, '__name__', policy)} is not supported. Use "
+            "MlpLstmPolicy, with a features_extractor_class if need be."
+        )
+
+    def _start_trainer(self, file: PolicyFile) -> None:
+        length = sequence_length(self.n_steps, self.batch_size)
+        state = with_sequence_length(file.policy_state, length)
+        super()._start_trainer(file._replace(policy_state=state))
+
+    def _before_update(self, log_interval: int | None, iteration: int) -> None:
+        super()._before_update(log_interval, iteration)
+        self._trainer.set_sequence_length(sequence_length(self.n_steps, self.batch_size))
