@@ -28,7 +28,8 @@ import gymnasium as gym
 from {library} import RecurrentPPO
 
 kwargs = dict(lstm_hidden_size={size})
-RecurrentPPO("MlpLstmPolicy", gym.make("CartPole-v1"), policy_kwargs=kwargs, seed={seed}).learn({steps})
+model = RecurrentPPO("MlpLstmPolicy", gym.make("CartPole-v1"), policy_kwargs=kwargs, seed={seed})
+model.learn({steps})
 """
 QUIET = {"workers": 1, "eval_every": 0, "verbose": False}
 
@@ -56,7 +57,9 @@ def speed(seeds: list[int], steps: int | None) -> None:
     timed("surefoot.sb3", 64, 0, 1)  # warms the compilation cache
     for size, count in ((64, steps or 5_120), (256, (steps or 5_120) // 2)):
         for seed in seeds:
-            ours, peer = (timed(name, size, seed, count) for name in ("surefoot.sb3", "sb3_contrib"))
+            ours, peer = (
+                timed(name, size, seed, count) for name in ("surefoot.sb3", "sb3_contrib")
+            )
             row(size, f"{count:,}", seed, f"{peer:.1f} s", f"{ours:.1f} s", f"{peer / ours:.1f}×")
 
 
@@ -118,7 +121,10 @@ class UpdateTimes(sf.Hook):
 
 def one_length(length: int) -> None:
     """Five updates, each one gradient step on 8 sequences."""
-    ppo, times = sf.PPO(n_steps=length, n_epochs=1, batch_size=None, optimizer="adam"), UpdateTimes()
+    ppo, times = (
+        sf.PPO(n_steps=length, n_epochs=1, batch_size=None, optimizer="adam"),
+        UpdateTimes(),
+    )
     network = sf.Recurrent(sequence_length=length)
     sf.train(Endless, ppo, network=network, steps=40 * length, norm_obs=False, hooks=times, **QUIET)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3

@@ -18,9 +18,11 @@ INTRODUCTION = """\
 
 Each setting has one name in Python and in a config file. Its flag is that name with dashes:
 `gae_lambda` is `--gae-lambda`, and a switch such as `norm_obs` is turned off by `--no-norm-obs`.
-[Training](training.md#settings) explains how values are spelt and which one wins. The first tables
-have the values that apply where a preset has none. The default preset, `adaptive`, has many: see the
-table after each algorithm, and [the reasons](defaults.md).
+[Training](training.md#settings) explains how values are spelt and which one wins.
+
+A default here applies where the preset has no value. The default preset, `adaptive`, has many: see
+the table after each algorithm, where n is the count of numbers in a Box action, and
+[the reasons](defaults.md).
 """
 
 

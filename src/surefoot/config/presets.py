@@ -51,20 +51,35 @@ class Preset:
         return self.by_task.get(re.sub(r".*\.|_v\d+$", "", module), {}).get(algorithm, {})
 
 
-_LOG_STD_BY_ACTIONS = Rule(
-    "log(1.2 / √actions), at most 0",
-    lambda size: min(0.0, round(math.log(1.2 / math.sqrt(size.actions or 1)), 3)),
+def _by_actions(text: str, value_for: Callable[[int], Any]) -> Rule:
+    """A rule of n, the numbers in a Box action. Other actions count as 1."""
+    return Rule(text, lambda size: value_for(max(size.actions, 1)))
+
+
+def _within(value: float, low: float, high: float) -> float:
+    return round(min(max(value, low), high), 3)
+
+
+_LOG_STD = _by_actions(
+    "log(2.1 / n), from -1.4 to 0", lambda n: _within(math.log(2.1 / n), -1.4, 0.0)
 )
-_MINIBATCH_BY_STEPS = Rule(
+_NOISE_EXPONENT = _by_actions("1 / n, at most 0.35", lambda n: _within(1 / n, 0.0, 0.35))
+_LAMBDA = _by_actions("1 - n / 60, from 0.8 to 0.9", lambda n: _within(1 - n / 60, 0.8, 0.9))
+_DESIRED_KL = _by_actions(
+    "0.007 n, from 0.04 to 0.12, falling to a quarter",
+    lambda n: Schedule(_within(0.007 * n, 0.04, 0.12), _within(0.007 * n / 4, 0.01, 0.03)),
+)
+_BATCH_SIZE = Rule(
     "256, or 128 under 250k steps", lambda size: 128 if size.steps < 250_000 else 256
 )
 _ADAPTIVE_COMMON = {
-    "log_std_init": _LOG_STD_BY_ACTIONS,
+    "log_std_init": _LOG_STD,
     "max_std_ratio": Schedule(1.2, 0.35),
     "min_std_ratio": Schedule(1.0, 0.3),
-    "noise_exponent": 0.35,
+    "noise_exponent": _NOISE_EXPONENT,
+    "gae_lambda": _LAMBDA,
     "optimizer": "soap",
-    "batch_size": _MINIBATCH_BY_STEPS,
+    "batch_size": _BATCH_SIZE,
     "weight_decay": 0.05,
     "recompute_advantage": True,
 }
@@ -77,10 +92,9 @@ _ADAPTIVE = Preset(
         "ppo": {
             **_ADAPTIVE_COMMON,
             "actor_layers": (128, 128),
-            "gae_lambda": 0.88,
             "learning_rate": 1e-3,
             "actor_epsilon": 1e-3,
-            "desired_kl": Schedule(0.04, 0.01),
+            "desired_kl": _DESIRED_KL,
             "critic_learning_rate": Schedule(2e-3, 2e-4),
             "clip_range": 0.35,
             "n_epochs": 8,
@@ -88,7 +102,6 @@ _ADAPTIVE = Preset(
         "trpo": {
             **_ADAPTIVE_COMMON,
             "actor_layers": (64, 64),
-            "gae_lambda": 0.9,
             "target_kl": Schedule(0.025, 0.0075),
             "learning_rate": Schedule(2e-3, 2e-4),
             "n_critic_updates": 8,

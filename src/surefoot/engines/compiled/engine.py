@@ -56,7 +56,7 @@ class CompiledEngine:
         optimizer: str = "adam",
         spare_core: bool = False,
     ) -> None:
-        self.architecture = architecture
+        self.architecture, self._state_size = architecture, architecture.state_size
         self._net = net = allocate(architecture, parameters)
         self._layout = layout_of(architecture)
         self._actor_positions = self._layout.positions[: architecture.actor_size]
@@ -118,7 +118,7 @@ class CompiledEngine:
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         assert not self.architecture.trunk
-        assert not self.architecture.state_size
+        assert not self._state_size
         numbers, _, masks = self._checked_observations(observations)
         net, count = self._net, len(numbers)
         block_size = net.layers[net.critic_first]["output_at"]  # the critic's part is not needed
@@ -160,7 +160,7 @@ class CompiledEngine:
         return self._epoch(batch, minibatches, objective, config, self._all_layers)
 
     def _forward(self, observations: Observations, first: int, last: int) -> Array:
-        assert not self.architecture.state_size
+        assert not self._state_size
         numbers, _, masks = self._checked_observations(observations)
         outputs = np.empty((len(numbers), self._net.layers[last - 1]["outputs"]), np.float32)
 
@@ -183,7 +183,7 @@ class CompiledEngine:
         self, observations: Observations, starts: Array, states: Array, layers: tuple[int, int]
     ) -> tuple[Array, Array]:
         numbers, _, masks = self._checked_observations(observations)
-        count, size = len(numbers), self.architecture.state_size
+        count, size = len(numbers), self._state_size
         rows = np.arange(count)
         times = rows - np.maximum.accumulate(rows * _contiguous(starts, np.bool_, count))
         outputs = np.empty((count, self._net.layers[layers[1] - 1]["outputs"]), np.float32)
@@ -194,11 +194,11 @@ class CompiledEngine:
 
     def _sequence_data(self, batch: Batch) -> tuple[SequenceData, SequenceData] | None:
         """The actor's and the critic's, if the network is recurrent."""
-        if not self.architecture.state_size:
+        if not self._state_size:
             return None
         assert batch.memory is not None
         count, (starts, actor, critic) = len(batch.actions), batch.memory
-        starts, shape = _contiguous(starts, np.bool_, count), (count, self.architecture.state_size)
+        starts, shape = _contiguous(starts, np.bool_, count), (count, self._state_size)
         longest = int(np.diff(np.flatnonzero(starts), prepend=0, append=count).max())
         if not self._traces or len(self._traces[0].rows) < longest:
             self._traces = [allocate_trace(self._net.layers, longest) for _ in range(2)]
