@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # where the other benchmarks
 from suite import records
 from suite.problems import HALVES, PROBLEMS
 from suite.report import print_scores
-from suite.variants import VARIANTS, Job, run_job
+from suite.variants import SB3_DEFAULTS, VARIANTS, Job, run_job
 
 from surefoot.core.machine import usable_cores
 
@@ -60,7 +60,7 @@ def run_jobs(jobs: list[Job], processes: int, path: Path) -> int:
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["adapter", "ppo"])
     parser.add_argument(
         "--problems",
         nargs="+",
@@ -89,8 +89,8 @@ def main(arguments: list[str]) -> None:
     for budget in options.budgets:
         print(f"\nAfter {budget:,} steps: the mean score, and the range of the seeds.\n")
         print_scores([run for run in runs if run.budget == budget], references, options.variants)
-    if "sb3" in options.variants:
-        print("\nSB3's scores are from one run, at the first update at or after each budget.")
+    if SB3_DEFAULTS.keys() & options.variants:
+        print("\nThe scores of SB3's defaults are from one run, at the first update at or after each budget.")
     if failures:
         sys.exit(f"{failures} jobs failed. Repeat the command to try them again.")
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,7 +14,9 @@ import surefoot as sf
 
 # What each of Surefoot's variants gives to `train`.
 SUREFOOT = {"ppo": {}, "general": {"preset": "general"}, "trpo": {"algorithm": sf.TRPO()}}
-VARIANTS = ["sb3", *SUREFOOT]
+# SB3's defaults, in SB3 itself and through the adapter, which has the same updates and is faster.
+SB3_DEFAULTS = {"sb3": ("stable_baselines3", "sb3_contrib"), "adapter": ("surefoot.sb3",) * 2}
+VARIANTS = [*SB3_DEFAULTS, *SUREFOOT]
 
 
 class Job(NamedTuple):
@@ -28,7 +31,7 @@ class Job(NamedTuple):
 def run_job(job: Job) -> list[Run]:
     """Train, and evaluate the final deterministic policy of each budget."""
     problem = PROBLEMS[job.problem]
-    train = _train_sb3 if job.variant == "sb3" else _train_surefoot
+    train = _train_sb3 if job.variant in SB3_DEFAULTS else _train_surefoot
     runs = []
     for budget, act, seconds in train(job, problem):
         figures = rounded(mean_return(problem, act)), round(seconds, 1)
@@ -50,13 +53,9 @@ def _train_sb3(job: Job, problem: Problem) -> Iterator[tuple[int, Any, float]]:
 
     Its learning rate is constant, so the policy there is that of a run with this budget.
     """
-    import torch
-    from sb3_contrib import MaskablePPO
-    from stable_baselines3 import PPO
-
-    torch.set_num_threads(1)
+    plain, maskable = SB3_DEFAULTS[job.variant]
     env = problem.factory()
-    algorithm = MaskablePPO if has_masks(env) else PPO
+    algorithm = import_module(maskable).MaskablePPO if has_masks(env) else import_module(plain).PPO
     is_dict = isinstance(env.observation_space, gym.spaces.Dict)
     model = algorithm("MultiInputPolicy" if is_dict else "MlpPolicy", env, seed=job.seed)
 

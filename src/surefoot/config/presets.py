@@ -63,6 +63,9 @@ def _within(value: float, low: float, high: float) -> float:
 _LOG_STD = _by_actions(
     "log(2.1 / n), from -1.4 to 0", lambda n: _within(math.log(2.1 / n), -1.4, 0.0)
 )
+_MIN_STD_RATIO = _by_actions(
+    "1, falling to 0.1 n or at most 0.3", lambda n: Schedule(1.0, _within(0.1 * n, 0.1, 0.3))
+)
 _NOISE_EXPONENT = _by_actions("1 / n, at most 0.35", lambda n: _within(1 / n, 0.0, 0.35))
 _LAMBDA = _by_actions("1 - n / 60, from 0.8 to 0.9", lambda n: _within(1 - n / 60, 0.8, 0.9))
 _DESIRED_KL = _by_actions(
@@ -75,7 +78,7 @@ _BATCH_SIZE = Rule(
 _ADAPTIVE_COMMON = {
     "log_std_init": _LOG_STD,
     "max_std_ratio": Schedule(1.2, 0.35),
-    "min_std_ratio": Schedule(1.0, 0.3),
+    "min_std_ratio": _MIN_STD_RATIO,
     "noise_exponent": _NOISE_EXPONENT,
     "gae_lambda": _LAMBDA,
     "optimizer": "soap",
