@@ -34,6 +34,13 @@ def test_a_stored_policy_answers_as_it_did(run):
     observations = expected["observations"]
     for name in ("best", "last"):
         policy, answers = sf.load(run / f"{name}.safetensors"), expected[name]
+        if "state" in answers:  # It is recurrent, and saw the observations in turn.
+            state = None
+            for observation, wanted in zip(observations, answers["actions"], strict=True):
+                action, state = policy.step(observation, state)
+                np.testing.assert_allclose(action, wanted, atol=1e-4)
+            np.testing.assert_allclose(state, answers["state"], atol=1e-4)
+            continue
         np.testing.assert_allclose(policy.predict(observations), answers["actions"], atol=1e-4)
         np.testing.assert_allclose(policy.value(observations), answers["values"], rtol=1e-4)
         log_probs = policy.log_prob(observations, answers["actions"])

@@ -26,6 +26,13 @@ MAX_DEPTH = 50
 _NEW_IN: dict[int, dict[str, Any]] = {
     2: {"max_std_ratio": "none", "weight_decay": 0.0},
     3: {"compile_env": False},
+    4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0, "critic_only": []}
+    | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
+}
+_NEW_IN_4_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    "ppo": {"actor_epsilon": 1e-5, "desired_kl": "none"},
+    "pg": {"actor_epsilon": 1e-5},
+    "trpo": {"recompute_advantage": False},
 }
 
 
@@ -97,9 +104,10 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
             f"{path} has format version {version!r}, and this Surefoot reads up to "
             f"{FORMAT_VERSION}. Upgrade Surefoot."
         )
-    # Version 4 came with the adaptive preset. The others leave all of its new settings off.
-    if version < 4 and named.get("preset", "default") == "default":
-        named["preset"] = "general"
+    if version < 4:
+        named = _NEW_IN_4_BY_ALGORITHM.get(str(named.get("algo", "ppo")), {}) | named
+        if named.get("preset", "default") == "default":
+            named["preset"] = "general"
     for newer, settings in _NEW_IN.items():
         if newer > version:
             named = settings | named
@@ -125,7 +133,7 @@ def _network(table: Mapping[str, Any]) -> Network:
     name = choice("auto", "mlp", "cnn", "recurrent").read("network", name)
     asked = belonging_to(MLP, table) | belonging_to(CNN, table)
     if name == "recurrent":
-        name, asked["cell"] = "auto", Recurrent(**belonging_to(Network, asked)).cell
+        name, asked["cell"] = "auto", Network(cell=asked.get("cell")).cell or Recurrent().cell
     kinds = [cls for cls in (Network, MLP, CNN) if name in ("auto", cls._name)]
     fitting = (cls for cls in kinds if asked.keys() <= declarations(cls).keys())
     return next(fitting, kinds[-1])(**asked)
