@@ -51,6 +51,7 @@ returns: .venv/has-test
 	for file in benchmarks/returns/*.toml; do \
 		$(BIN)/surefoot compare --config $$file --out runs/returns/$$(basename $$file .toml) $(FLAGS) || exit; \
 	done
+	$(BIN)/python benchmarks/hidden.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite
