@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Faulty, train, weights
+from envs import Cue, Faulty, train, weights
 from two_nodes import ADDRESS, Cluster
 
 import surefoot as sf
@@ -36,6 +36,10 @@ assert (
 )
 pair = ["remote/CartPole-v1/ppo/seed-1", "local"]
 np.testing.assert_array_equal(*(weights(sf.load(f"{run}/last.safetensors")) for run in pair))
+
+with_memory = {"network": sf.Recurrent(hidden_size=4), "steps": 500}
+pair = [train(Cue, sf.PPO(n_steps=15), **with_memory | where) for where in ({}, {"ray": ADDRESS})]
+np.testing.assert_array_equal(*(weights(run.policy) for run in pair))
 
 with pytest.raises(sf.EnvError, match=r"(?s)step 7.*the motor burnt out"):
     train(lambda: Faulty("raise"), ray=ADDRESS, worker_restarts=0)

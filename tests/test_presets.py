@@ -101,6 +101,17 @@ def test_swimmers_exception_is_told_and_yields_to_the_user(algorithm, capsys):
     assert gamma("Swimmer-v5", algorithm(), preset="paper") == 0.99
 
 
+@pytest.mark.parametrize(
+    ("actions", "std", "exponent", "gae_lambda", "kl"),
+    [(1, 1, 0.35, 0.9, 0.04), (6, 0.35, 0.167, 0.9, 0.042), (17, 0.247, 0.059, 0.8, 0.119)],
+)
+def test_the_recipe_follows_the_number_of_actions(actions, std, exponent, gae_lambda, kl):
+    found = settings_of(lambda: Constant(action_space=gym.spaces.Box(-1, 1, (actions,))))
+    assert math.exp(found["log_std_init"]) == pytest.approx(std, abs=1e-3)
+    assert (found["noise_exponent"], found["gae_lambda"]) == (exponent, gae_lambda)
+    assert found["desired_kl"].start == kl
+
+
 def test_the_fixed_presets_keep_their_values():
     for name, rate in (("general", 5e-4), ("mujoco", 7e-4), ("classic", 1e-3)):
         found = settings_of("Hopper-v5", preset=name, n_envs=1)

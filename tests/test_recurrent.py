@@ -232,6 +232,11 @@ def test_what_cannot_work_is_refused_by_name(make, message):
         make()
 
 
+def test_a_default_rollout_has_room_for_a_sequence():
+    found = [train(Constant, network=small(sequence_length=n), steps=1).settings for n in (4, 300)]
+    assert [settings["n_steps"] for settings in found] == [128, 300]
+
+
 def test_flags_toml_and_python_give_the_same_run(tmp_path):
     settings = {"steps": 600, "compile_env": False}
     expected = train("Pendulum-v1", network=sf.Recurrent(hidden_size=5), **settings).policy

@@ -90,8 +90,9 @@ def failing_once(marker, how):
     return lambda: Flaky(gym.make("Pendulum-v1"))
 
 
-def test_a_lost_worker_is_replaced_and_the_run_is_the_same(tmp_path):
-    settings = {"steps": 2000, "n_envs": 2, "algorithm": sf.PPO(n_steps=64)}
+@pytest.mark.parametrize("network", [None, sf.Recurrent(hidden_size=4)], ids=["mlp", "recurrent"])
+def test_a_lost_worker_is_replaced_and_the_run_is_the_same(network, tmp_path):
+    settings = {"steps": 2000, "n_envs": 2, "algorithm": sf.PPO(n_steps=64), "network": network}
     env = failing_once(tmp_path / "failed", lambda: os._exit(1))
     with pytest.warns(UserWarning, match="restart 1 of 1"):
         run = train(env, worker_restarts=1, **settings)

@@ -34,7 +34,7 @@ class Preset:
 
     `rollout_steps` is the number of steps in one update, over all environments. `by_task` has the
     exceptions for a task of Gymnasium's, by the name of its module and then by algorithm.
-    `with_cell` has what differs for a recurrent network.
+    `with_cell` and `rollout_steps_with_cell` have what differs for a recurrent network.
     """
 
     rollout_steps: dict[str, int]
@@ -42,6 +42,7 @@ class Preset:
     by_algorithm: dict[str, dict[str, Any]] = field(default_factory=dict)
     by_task: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     with_cell: dict[str, Any] = field(default_factory=dict)
+    rollout_steps_with_cell: dict[str, int] = field(default_factory=dict)
 
     def settings_for(self, algorithm: str, module: str = "") -> dict[str, Any]:
         own = self.by_algorithm.get(algorithm, {})
@@ -112,6 +113,7 @@ _ADAPTIVE = Preset(
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},
+    rollout_steps_with_cell={"ppo": 1024},
 )
 
 

@@ -220,7 +220,9 @@ def resolve(
     if mixed.get("gamma") == "auto" and env and env.time_limit:
         mixed["gamma"] = Horizon(truncated=env.time_limit).gamma
     if mixed.get("n_steps") is None:
-        mixed["n_steps"] = math.ceil(preset.rollout_steps[algorithm._name] / resolved_run.n_envs)
+        rollouts = preset.rollout_steps | (preset.rollout_steps_with_cell if network.cell else {})
+        share = math.ceil(rollouts[algorithm._name] / resolved_run.n_envs)
+        mixed["n_steps"] = max(share, network.sequence_length or 0)
     config = Config(
         resolved_run,
         type(algorithm)(**settings.belonging_to(type(algorithm), mixed)),

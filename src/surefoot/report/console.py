@@ -55,6 +55,9 @@ class ConsoleReport(hooks.Hook):
         self._say(f"{envs} × {rollout} per update, {workers}, {evaluation}")
         network = {"modules": "Your modules"}.get(settings["network"], settings["network"].upper())
         masks = ", with action masks" if state_of(event.policy).actions.masked else ""
+        if settings["cell"]:
+            cell = f"{settings['cell'].upper()} of {settings['hidden_size']}"
+            network = cell if settings["network"] == "mlp" else f"{network} and {cell}"
         self._say(f"{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
         if self._gamma_adapts:
