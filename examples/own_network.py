@@ -25,7 +25,7 @@ class Autoencoder(nn.Module):
 
 
 network = sf.Modules(trunk=Autoencoder(), actor_layers=[64], critic_layers=[64])
-sf.train("CartPole-v1", network=network, steps=20_000, out="runs/autoencoder", overwrite=True)
+sf.train("CartPole-v1", network=network, steps=12_000, out="runs/autoencoder", overwrite=True)
 
 # The file holds the weights but not the code, so loading needs the modules again.
 policy = sf.load("runs/autoencoder", network=sf.Modules(trunk=Autoencoder()))

@@ -82,6 +82,7 @@ def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_a_broken_comparison_resumes(tmp_path):
     words = ["compare", "CartPole-v1", "--steps", "60k", "--seeds", "1", "--episodes", "1"]
+    words += ["--preset", "classic"]
     folder = tmp_path / "runs/compare/CartPole-v1/ppo/seed-0"
     with subprocess.Popen([sys.executable, "-m", "surefoot", *words]) as process:
         while not list(folder.glob("events*")) and process.poll() is None:
@@ -89,7 +90,7 @@ def test_a_broken_comparison_resumes(tmp_path):
         process.send_signal(signal.SIGTERM)
     assert (process.returncode, (folder / "score.json").exists()) == (143, False)
     assert main(words) == 0
-    expected = train("CartPole-v1", steps=60_000).policy
+    expected = train("CartPole-v1", steps=60_000, preset="classic").policy
     np.testing.assert_array_equal(weights(sf.load(folder)), weights(expected))
     assert len(list(folder.glob("events*"))) == 2
 

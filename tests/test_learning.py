@@ -27,13 +27,13 @@ def test_cartpole(algorithm, settings):
 
 
 def test_pendulum():
-    run = train("Pendulum-v1", steps=200_000, seed=1)
+    run = train("Pendulum-v1", steps=70_000, seed=1)
     assert sf.evaluate(run.policy, episodes=50, seed=100).mean >= -250
 
 
 def test_masked_taxi():
     network = sf.MLP(actor_layers=[32], critic_layers=[32])
-    run = train(TAXI, sf.PPO(learning_rate=3e-3), network=network, steps=150_000, seed=1)
+    run = train(TAXI, sf.PPO(learning_rate=3e-3), network=network, steps=80_000, seed=1)
     assert sf.evaluate(run.policy, episodes=30, seed=100).mean > 0
 
 

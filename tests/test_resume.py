@@ -247,7 +247,7 @@ def all_gone(processes):
 )
 def test_real_kills_change_nothing_and_leave_no_worker(form, processes, tmp_path):
     flags = "Walker2d-v5 --steps 24k --n-steps 64 --eval-every 2k --eval-episodes 1 --workers 2 "
-    flags += form
+    flags += f"--actor-layers 48,48 --critic-layers 48,48 {form}"
     command, rng = f"train {flags} --out cut", random.Random(0)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
         with launch(command, tmp_path) as process:

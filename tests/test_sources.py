@@ -67,7 +67,7 @@ def test_gymnasiums_native_cartpole_is_learnt(algorithm):
     def env():
         return gym.make_vec("CartPole-v1", 16, vectorization_mode="vector_entry_point")
 
-    run = train(env, algorithm, steps=60_000, seed=1, eval_every=60_000)
+    run = train(env, algorithm, steps=30_000, seed=1, eval_every=30_000)
     assert (run.settings["n_envs"], run.settings["n_steps"]) == (16, 128)
     assert sf.evaluate(run.policy, "CartPole-v1").mean >= 475
 

@@ -91,7 +91,7 @@ def main(arguments: list[str]) -> None:
         print_scores([run for run in runs if run.budget == budget], references, options.variants)
     if SB3_DEFAULTS.keys() & options.variants:
         print(
-            "\nThe scores of SB3's defaults are from one run, at the first update at or after each budget."
+            "\nSB3's defaults have one run, scored at the first update at or after each budget."
         )
     if failures:
         sys.exit(f"{failures} jobs failed. Repeat the command to try them again.")
