@@ -10,6 +10,7 @@ from envs import Constant, Recorder, train, weights
 import surefoot as sf
 from surefoot.algorithms.ppo import MAX_RATE_FACTOR, MIN_RATE_FACTOR, steered_rate_factor
 from surefoot.config.file import read_config
+from surefoot.config.run import resolve
 
 
 class Hidden(gym.Env):
@@ -163,3 +164,8 @@ def test_a_policy_keeps_its_network_under_another_preset():
     first = train("Hopper-v5", preset="paper", steps=8, n_envs=1).policy
     again = settings_of("Hopper-v5", start_from=first, n_envs=1)
     assert (again["preset"], again["activation"]) == ("adaptive", "tanh")
+
+
+def test_a_trunk_keeps_the_small_epsilon():
+    networks = (sf.MLP(), sf.MLP(shared_layers=(8,)))
+    assert [resolve({}, sf.PPO(), net).algorithm.actor_epsilon for net in networks] == [1e-3, 1e-5]

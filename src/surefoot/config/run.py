@@ -211,6 +211,7 @@ def resolve(
         mixed |= preset.with_cell
     if network._has_trunk:  # What a preset says of separate networks does not apply.
         mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
+        mixed.pop("actor_epsilon", None)
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
         mixed["share_trunk"] = False
     if _sets_own_step_size(given):
