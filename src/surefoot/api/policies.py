@@ -1,5 +1,6 @@
 """The public functions on a trained policy: `load`, `evaluate`, `video` and `export`."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +14,7 @@ from surefoot.core.validators import KEYWORDS, optional, whole
 from surefoot.engines.backend import DEVICE, ENGINE, choose_backend
 from surefoot.envs.factory import EnvFactory, EnvLike, is_vector, make_factory
 from surefoot.envs.probe import check_spaces, spaces_of
-from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec
+from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
 from surefoot.policy.file import read_policy_file
 from surefoot.policy.policy import Policy, actor_of, state_of
 from surefoot.report.screens import choose_back_end, follow_body
@@ -85,16 +86,25 @@ def checked_policy(policy: object) -> Policy:
 
 
 def factory_for(
-    policy: Policy, env: EnvLike | None, env_kwargs: Any, wrappers: Any, frame_stack: Any = None
+    policy: Policy, env: EnvLike | None, env_kwargs: Any, wrappers: Any, frame_stack: Any = None, info_keys: tuple[str, ...] = ()
 ) -> EnvFactory:
     """The environment to play a policy in: what was given, over what the policy records."""
     checked_policy(policy)
     kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
-    env = recorded_id(policy.env_id, "policy") if env is None else env
-    if isinstance(env, str) and env == policy.env_id:
-        kwargs = policy.env_kwargs | kwargs
     recorded = NO_WRAPPERS if is_vector(env) else state_of(policy).wrapping
-    return make_factory(env, kwargs, wrapping_over(recorded, wrappers, frame_stack))
+    if env is None:
+        env = recorded_id(policy.env_id, "policy", recorded.wrappers if wrappers is None else ())
+    if isinstance(env, str) and same_env(env, policy.env_id):
+        kwargs = policy.env_kwargs | kwargs
+    return make_factory(env, kwargs, wrapping_over(recorded, wrappers, frame_stack), info_keys)
+
+
+def import_flags(env_id: str | None, wrappers: tuple[str, ...]) -> list[str]:
+    """The flags that a later command needs, because no file may make us import a module."""
+    flags = ["--env", env_id] if env_id and ":" in env_id else []
+    if WrapperSpec(wrappers).imports:
+        flags += ["--wrappers", ", ".join(wrappers)]
+    return flags
 
 
 def wrapping_over(recorded: WrapperSpec, wrappers: Any, frame_stack: Any) -> WrapperSpec:
@@ -102,8 +112,8 @@ def wrapping_over(recorded: WrapperSpec, wrappers: Any, frame_stack: Any) -> Wra
     if wrappers is None and recorded.imports:
         raise SettingError(
             f"The file names the wrappers {', '.join(recorded.wrappers)!r}, and making "
-            f"{recorded.imports[0]} would import a module. If you trust it, give them with "
-            "--wrappers (wrappers= in Python)."
+            f"{recorded.imports[0]} would import a module. If you trust it, add "
+            f"{shlex.join(import_flags(None, recorded.wrappers))} (wrappers= in Python)."
         )
     frames = recorded.frame_stack if frame_stack is None else frame_stack
     return WrapperSpec(
@@ -112,8 +122,11 @@ def wrapping_over(recorded: WrapperSpec, wrappers: Any, frame_stack: Any) -> Wra
     )
 
 
-def recorded_id(env_id: object, owner: str) -> str:
-    """The id that a file records, unless making it would import a module."""
+def recorded_id(env_id: object, owner: str, wrappers: tuple[str, ...]) -> str:
+    """The id that a file records, unless making it would import a module.
+
+    `wrappers` are those that it records and that were not given, so that one message has all flags.
+    """
     if not isinstance(env_id, str):
         raise SettingError(
             f"The {owner} does not name its environment, because it was not trained on an id with "
@@ -122,7 +135,7 @@ def recorded_id(env_id: object, owner: str) -> str:
     if ":" in env_id:
         raise SettingError(
             f"The {owner} names {env_id!r}, and making that would import a module. If you "
-            "trust it, give it with --env (env= in Python)."
+            f"trust it, add {shlex.join(import_flags(env_id, wrappers))} (env= in Python)."
         )
     return env_id
 

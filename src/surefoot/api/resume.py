@@ -15,6 +15,7 @@ from surefoot.core.files import PathLike, as_path, writing
 from surefoot.core.settings import declarations, without_none
 from surefoot.engines.networks import CNN, MLP
 from surefoot.envs.factory import EnvLike
+from surefoot.policy.env_spec import same_env
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
 from surefoot.report.output import say
@@ -70,11 +71,12 @@ def resume(
         _ask_again(start.origin, without_none(env_kwargs=env_kwargs, eval_env=eval_env))
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
-        wrapping_over(RunSettings(**given).wrapping, wrappers, None)
+        wrapping = RunSettings(**given).wrapping
         if env is None:
-            env = recorded_id(table.get("env"), "run")
+            env = recorded_id(table.get("env"), "run", () if wrappers else wrapping.wrappers)
         elif not isinstance(env, str) and env_kwargs is None:
             given["env_kwargs"] = {}
+        wrapping_over(wrapping, wrappers, None)
         state = start.learner.policy_state
         eval_env = start.origin.eval_env if eval_env is None else eval_env
         plan = make_plan(env, eval_env, given, algorithm, state.architecture.network, state)
@@ -120,7 +122,9 @@ def _ask_again(origin: RunOrigin, given: Mapping[str, Any]) -> None:
 
 def _is_another_task(best: PolicyState, now: PolicyState, old: RunOrigin, new: RunOrigin) -> bool:
     """Whether the best policy's score is known to come from other episodes than the next one."""
-    renamed = bool(best.env and now.env and best.env != now.env)
+    renamed = False
+    if best.env and now.env:
+        renamed = not same_env(best.env.id, now.env.id) or best.env.kwargs != now.env.kwargs
     return renamed or best.wrapping != now.wrapping or old.eval_env != new.eval_env
 
 

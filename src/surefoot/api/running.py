@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from surefoot.api.policies import import_flags
 from surefoot.config.plan import Plan
 from surefoot.core.machine import usable_cores
 from surefoot.engines.networks import Modules
@@ -80,14 +81,6 @@ def run_training(
         loop.run()
     kept = loop.best or best or loop.policy
     return Run(loop.policy, kept, loop.progress.steps, folder, config.values())
-
-
-def import_flags(env_id: str | None, wrappers: tuple[str, ...]) -> list[str]:
-    """The flags that a later command needs, because no file may make us import a module."""
-    flags = ["--env", env_id] if env_id and ":" in env_id else []
-    if WrapperSpec(wrappers).imports:
-        flags += ["--wrappers", ", ".join(wrappers)]
-    return flags
 
 
 def _restore_envs(workers: Workers, plan: Plan, start: TrainState) -> None:

@@ -46,7 +46,7 @@ def compare(
     Each run has one worker and no evaluation, unless you say otherwise.
 
     Args:
-        envs: Gymnasium ids.
+        envs: Gymnasium ids, or classes in files, as in arm.py:Arm.
         algo: The algorithms, such as ppo,trpo. [default: ppo]
         vary: A setting and its values, such as gamma=0.9,0.99. Repeat it for a larger grid.
         seeds: A count, a list such as 3,5,8, or a range such as 10-14. [default: 3]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import surefoot as sf
-from surefoot.api.running import import_flags
+from surefoot.api.policies import import_flags
 from surefoot.cli.flags import (
     NETWORK,
     RUN,
@@ -47,7 +47,8 @@ def train(
     A flag wins over the config file, which wins over the preset, which wins over the default.
 
     Args:
-        env: A Gymnasium id, such as Walker2d-v5. package:Name-v0 imports the package first.
+        env: A Gymnasium id such as Walker2d-v5, or a class or factory in a file, as in arm.py:Arm.
+            package:Name-v0 imports the package first.
         algo: The algorithm: ppo, trpo or pg. [default: ppo]
         network: mlp, cnn, or auto: a CNN if there is an image of at least 16 by 16 pixels.
             recurrent is auto with a GRU cell. [default: auto]
@@ -81,7 +82,7 @@ def train(
 
 
 def _new_folder(env: str, algo: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "-", env)[:100]
+    stem = re.sub(r"[^\w-]+", "-", env.rpartition(".py:")[2])[:100]
     folders = (Path("runs", f"{stem}-{algo}-{number}") for number in itertools.count(1))
     with writing(Path("runs")):
         return next(folder for folder in folders if not folder.exists())
@@ -95,7 +96,7 @@ def resume(
 
     Args:
         folder: The run folder.
-        env: The Gymnasium id, if the run does not name it or it imports a package.
+        env: The environment, if the run does not name it or it is in a file or a package.
         ray: Step environments on this Ray cluster.
         quiet: Print only warnings and errors.
     """

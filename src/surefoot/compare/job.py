@@ -9,15 +9,18 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from surefoot.compare.grid import Job
 from surefoot.config.file import parse_table
+from surefoot.config.run import RunSettings
 from surefoot.core.errors import SurefootError
 from surefoot.core.files import as_path, write_atomically
 from surefoot.core.machine import ONE_THREAD
+from surefoot.envs.factory import named_modules
+from surefoot.envs.user_code import find_code, folders_on_this_node
 from surefoot.training.run_folder import BEST, CONFIG, EVENTS, LAST, METRICS, find_policy_file
 
 SCORE = "score.json"
@@ -36,12 +39,12 @@ class JobFailed(Exception):
 
 
 @contextmanager
-def started(job: Job, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+def started(job: Job, folder: Path, cwd: str | None = None) -> Iterator[subprocess.Popen[bytes]]:
     """The job's process. It saves and ends when its input closes, also if this process dies."""
     command, variables = [sys.executable, "-P", "-c", _BOOTSTRAP], ONE_THREAD | dict(os.environ)
     with tempfile.TemporaryFile() as output:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-        with subprocess.Popen(command, env=variables, **pipes) as process:
+        with subprocess.Popen(command, env=variables, cwd=cwd, **pipes) as process:
             assert process.stdin is not None
             with suppress(OSError):
                 process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((job, folder)))
@@ -105,17 +108,19 @@ SECONDS_BETWEEN_COPIES = 30.0
 ATTEMPTS = 4
 
 _START = "start.safetensors"
+_IMPORTING = threading.Lock()  # Each job has a thread.
 
 Files = dict[str, bytes]
 
 
 def run_on_ray(ray: Any, job: Job, folder: Path, stop: threading.Event) -> None:
     """Carry out a job on any node. Its files travel as values, so a lost node loses little."""
+    sources = _users_sources(job)
     for _ in range(ATTEMPTS):
         files = _read(folder)
         if start := job.table.get("start_from"):
             files[_START] = find_policy_file(as_path("start_from", start)).read_bytes()
-        copies = ray.remote(max_retries=0, num_cpus=1)(_task).remote(job, files)
+        copies = ray.remote(max_retries=0, num_cpus=1)(_task).remote(job, files, str(Path.cwd()), sources)
         try:
             while not stop.is_set():
                 if ray.wait([copies], timeout=0.2)[0]:
@@ -131,13 +136,27 @@ def run_on_ray(ray: Any, job: Job, folder: Path, stop: threading.Event) -> None:
     raise JobFailed(f"Ray lost the run {ATTEMPTS} times. {lost}")
 
 
-def _task(job: Job, files: Files) -> Iterator[Files]:
-    with tempfile.TemporaryDirectory() as name:
+def _users_sources(job: Job) -> Files:
+    """The files that the job names, and the modules that those import from beside them."""
+    with _IMPORTING:
+        try:
+            modules = named_modules(job.env, RunSettings(**parse_table(job.table)[2]).wrapping)
+            code = find_code(modules)
+            for name in modules if code.folders else ():
+                code.module(name)
+        except Exception as error:
+            raise JobFailed(f"Error: {error}") from error
+        return code.with_imports()
+
+
+def _task(job: Job, files: Files, cwd: str, sources: Files) -> Iterator[Files]:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
+        own_cwd = folders_on_this_node([cwd], sources, stack)[0] if sources else None
         _write(folder, files)
         if _START in files:
             job = job._replace(table=job.table | {"start_from": str(folder / _START)})
-        with started(job, folder) as process:
+        with started(job, folder, own_cwd) as process:
             while not has_ended(process, within=SECONDS_BETWEEN_COPIES):
                 yield _read(folder)
             yield _read(folder)

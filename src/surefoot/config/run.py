@@ -91,8 +91,8 @@ class RunSettings(Settings):
         default=(),
         validator=WRAPPERS,
         help="Wrappers for each environment, innermost first: Gymnasium's by name, and others as "
-        "package.Wrapper.",
-        resume_help="The run's wrappers, if they import a package.",
+        "file.py:Wrapper or package.Wrapper.",
+        resume_help="The run's wrappers, if they are in a file or a package.",
     )
     frame_stack: int = setting(
         default=1, validator=FRAME_STACK, help="Observe this many of the latest observations."

@@ -1,4 +1,4 @@
-"""Where environments come from: an id, a factory, or a ready environment or vector of them."""
+"""Where environments come from: an id, a file, a factory, or a ready environment or vector of them."""
 
 import json
 import re
@@ -13,11 +13,15 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import FAILURES, env_failure, old_api_error, pass_on_signal, users_lines
+from surefoot.envs.compiled.base import CompiledEnv
+from surefoot.envs.user_code import UserCode, attribute_of, find_code
 from surefoot.envs.wrappers import Env, wrap
-from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec
+from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, parse
 
 VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., Env | VectorEnv] | Env | VectorEnv
+
+_NAMES_FUNCTION = re.compile(r":\w+$")
 
 
 def is_vector(env: object) -> bool:
@@ -52,6 +56,13 @@ class EnvFactory:
     env_id: str | None = None
     is_instance: bool = False  # A ready environment cannot be cloned, so it is handed out itself.
     compiled: bool = False  # whether a trial showed that it compiles
+    code: UserCode = UserCode()  # noqa: RUF009 (it is immutable)
+    info_keys: tuple[str, ...] = ()  # what is read from each step's info
+
+    @property
+    def is_users_function(self) -> bool:
+        """Whether a user's code makes each copy, and so might keep it or give it twice."""
+        return not self.is_instance and (self.env_id is None or _NAMES_FUNCTION.search(self.env_id) is not None)
 
     @property
     def name(self) -> EnvName | None:
@@ -74,7 +85,9 @@ class EnvFactory:
         if not self.is_instance:
             stack.callback(lambda: _close(env))  # the outermost wrapper, once there is one
         if not is_vector(env):
-            env = wrap(env, self.wrapping)
+            if isinstance(unwrapped(env), CompiledEnv):
+                unwrapped(env)._info_keys = self.info_keys
+            env = wrap(env, self.wrapping, self.code)
         elif self.wrapping != NO_WRAPPERS:
             raise SettingError(
                 "wrappers and frame_stack go around single environments. Apply them when you build "
@@ -84,19 +97,52 @@ class EnvFactory:
 
 
 def make_factory(
-    env: EnvLike, kwargs: dict[str, Any], wrapping: WrapperSpec = NO_WRAPPERS
+    env: EnvLike,
+    kwargs: dict[str, Any],
+    wrapping: WrapperSpec = NO_WRAPPERS,
+    info_keys: tuple[str, ...] = (),
 ) -> EnvFactory:
     """A user's `env` argument as a factory. No code further down asks what was passed."""
+    code = find_code(named_modules(env, wrapping))
+    factory = partial(EnvFactory, kwargs=kwargs, wrapping=wrapping, code=code, info_keys=info_keys)
     if isinstance(env, str):
-        return EnvFactory(partial(_make_by_id, env), kwargs, wrapping, label=env, env_id=env)
+        return factory(partial(_make_by_name, env, code), label=env, env_id=env)
     if callable(env) and not (isinstance(env, gym.Env) or is_vector(env)):
         label = str(getattr(env, "__name__", type(env).__name__))
-        return EnvFactory(partial(_call, env, label), kwargs, wrapping, label)
+        return factory(partial(_call, env, label), label=label)
     _check_type(env)
     if kwargs:
         raise SettingError("env_kwargs cannot change a ready Env. Give an id or a factory.")
     label = str(getattr(getattr(env, "spec", None), "id", type(unwrapped(env)).__name__))
-    return EnvFactory(lambda _: env, kwargs, wrapping, label, is_instance=True)
+    return factory(lambda _: env, label=label, is_instance=True)
+
+
+def named_modules(env: EnvLike, wrapping: WrapperSpec) -> list[str]:
+    """The files and modules that making this environment imports."""
+    if isinstance(env, str) and env.endswith(".py"):
+        raise SettingError(f"Name the class or the function in that file too, as in {env}:MyEnv.")
+    own = env.rpartition(":")[0] if isinstance(env, str) else ""
+    return [name for name in (own, *(parse(text).module for text in wrapping.wrappers)) if name]
+
+
+def _make_by_name(text: str, code: UserCode, kwargs: dict[str, Any]) -> object:
+    """What follows a colon is a class or a function, or an id that the module registers."""
+    owner, _, name = text.rpartition(":")
+    if not owner:
+        return _make_by_id(text, kwargs)
+    if owner in code.files:
+        module = code.module(owner)
+        if name.isidentifier():
+            return _call(attribute_of(module, name, owner), text, kwargs)
+        return _make_by_id(name, kwargs)
+    try:
+        module = code.module(owner)
+    except FAILURES as error:
+        raise _cannot_make(text, {}, error) from error
+    is_id = any(spec.name == name for spec in gym.registry.values())
+    if not is_id and callable(getattr(module, name, None)):
+        return _call(getattr(module, name), text, kwargs)
+    return _make_by_id(text, kwargs)
 
 
 def _call(function: Callable[..., Any], label: str, kwargs: dict[str, Any]) -> object:
@@ -171,7 +217,9 @@ def _cannot_make(env_id: str, kwargs: dict[str, Any], error: BaseException) -> E
 
 def _advice(env_id: str, kwargs: dict[str, Any], error: BaseException) -> str:
     if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
-        return "For an id that another package registers, write package:Name-v0."
+        return "For your own, write file.py:Class, or package:Name-v0 if a package registers it."
+    if isinstance(error, ModuleNotFoundError) and env_id.startswith(str(error.name)):
+        return "Install that package, or put it in the working folder."
     if spec := gym.registry.get(env_id):
         name = spec.namespace, spec.name
         family = (other for other in gym.registry.values() if (other.namespace, other.name) == name)

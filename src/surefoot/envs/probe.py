@@ -32,8 +32,8 @@ def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False)
     """Make an environment and look at it."""
     with ExitStack() as stack:
         env = factory.open(stack)
-        is_function = not (factory.is_instance or factory.env_id)
-        if needs_copies and is_function and unwrapped(factory.open(stack)) is unwrapped(env):
+        may_repeat = needs_copies and factory.is_users_function
+        if may_repeat and unwrapped(factory.open(stack, quiet=True)) is unwrapped(env):
             stack.pop_all()
             raise EnvError(
                 "The factory returns the same environment each time, so copies would step each "

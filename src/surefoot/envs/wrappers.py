@@ -1,6 +1,5 @@
 """Applying the wrappers that a setting names."""
 
-import importlib
 import warnings
 from typing import Any
 
@@ -8,6 +7,8 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError, SettingError, require, suggestion
 from surefoot.envs.checks import FAILURES, users_lines
+from surefoot.envs.frames import ConcatenateFrames
+from surefoot.envs.user_code import UserCode, attribute_of
 from surefoot.policy.env_spec import WrapperSpec, parse
 
 Env = gym.Env[Any, Any]
@@ -17,11 +18,11 @@ _BUILT_IN = {"NormalizeObservation": "norm_obs", "NormalizeReward": "norm_reward
 _STATISTICS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
 
 
-def wrap(env: Env, wrapping: WrapperSpec) -> Env:
+def wrap(env: Env, wrapping: WrapperSpec, code: UserCode) -> Env:
     """The environment inside its wrappers."""
     for text in wrapping.wrappers:
-        name, arguments, keywords = parse(text)
-        wrapper = _wrapper(name)
+        module, name, arguments, keywords = parse(text)
+        wrapper = _users_wrapper(code, module, name) if module else _built_in_wrapper(name)
         try:
             env = wrapper(env, *arguments, **keywords)
         except FAILURES as error:
@@ -36,16 +37,21 @@ def wrap(env: Env, wrapping: WrapperSpec) -> Env:
     return env
 
 
-def _wrapper(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    if module:
-        try:
-            return getattr(importlib.import_module(module), attribute)
-        except Exception as error:
-            raise SettingError(
-                f"Cannot import the wrapper {name} ({error}). Install its package, or add its "
-                "folder to PYTHONPATH."
-            ) from error
+def _users_wrapper(code: UserCode, module: str, name: str) -> Any:
+    if module in code.files:
+        return attribute_of(code.module(module), name, module)
+    try:
+        return getattr(code.module(module), name)
+    except Exception as error:
+        raise SettingError(
+            f"Cannot import the wrapper {module}.{name} ({error}). Install its package, or put it "
+            "in the working folder."
+        ) from error
+
+
+def _built_in_wrapper(name: str) -> Any:
+    if name == ConcatenateFrames.__name__:
+        return ConcatenateFrames
     if name in _BUILT_IN:
         raise SettingError(
             f"{name}'s statistics would not be saved with the policy. Remove it: {_BUILT_IN[name]} "
@@ -54,7 +60,7 @@ def _wrapper(name: str) -> Any:
     if name not in (known := [known for known in gym.wrappers.__all__ if known[0].isupper()]):
         raise SettingError(
             f"gymnasium.wrappers has no {name}. {suggestion(name, known)} Write your own as "
-            "package.Wrapper."
+            "file.py:Wrapper or package.Wrapper."
         )
     if name == "AtariPreprocessing":
         require("cv2", extra="atari", purpose=name)

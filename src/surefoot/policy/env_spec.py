@@ -2,6 +2,7 @@
 
 import ast
 import re
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import SettingError
@@ -10,9 +11,11 @@ from surefoot.core.validators import Validator, whole
 MAX_TEXT = 10_000
 MAX_DEPTH = 50
 
-# The "package:" of package:Wrapper. A string literal is matched too, so that it is left alone.
+# The "package:" of package:Wrapper, or the "arm.py:" of arm.py:Wrapper. A string literal is matched
+# too, so that it is left alone.
 _STRING = r"""(?P<quote>"{3}|'{3}|"|')(?:\\.|[^\\])*?(?:(?P=quote)|\\?\Z)"""
-_PACKAGE = re.compile(_STRING + r"|(?P<name>(?:^|,)\s*[^\W\d][\w.]*):(?=[A-Za-z_])", re.DOTALL)
+_OWNER = r"""(?P<comma>^|,)\s*+(?P<owner>(?![\[(])[^,'"]+?\.py|[^\W\d][\w.]*):(?=[^\W\d])"""
+_PACKAGE = re.compile(f"{_STRING}|{_OWNER}", re.DOTALL)
 
 
 class EnvName(NamedTuple):
@@ -20,6 +23,14 @@ class EnvName(NamedTuple):
 
     id: str
     kwargs: dict[str, Any]
+
+
+def same_env(first: str | None, second: str | None) -> bool:
+    """Whether two names mean one environment. A file's path depends on the working folder."""
+    names = [
+        PureWindowsPath(name).name if name and ".py:" in name else name for name in (first, second)
+    ]
+    return names[0] == names[1]
 
 
 class WrapperSpec(NamedTuple):
@@ -31,7 +42,7 @@ class WrapperSpec(NamedTuple):
     @property
     def imports(self) -> list[str]:
         """The wrappers that are not Gymnasium's, so that making them imports a module."""
-        return [text for text in self.wrappers if "." in parse(text).name]
+        return [text for text in self.wrappers if parse(text).module]
 
 
 NO_WRAPPERS = WrapperSpec()
@@ -40,6 +51,7 @@ NO_WRAPPERS = WrapperSpec()
 class WrapperCall(NamedTuple):
     """A wrapper's name, and its arguments after the environment."""
 
+    module: str  # a module's name, a .py file's path, or "" for a wrapper that is built in
     name: str
     arguments: list[Any]
     keywords: dict[str, Any]
@@ -49,7 +61,8 @@ def parse(text: str) -> WrapperCall:
     """Read one wrapper. Its arguments are literals, so nothing is evaluated."""
     (node,) = _expressions(text)
     call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
-    name = ast.unparse(call.func)
+    file, rest = _split_file(call.func)
+    name = ast.unparse(rest)
     if not re.fullmatch(r"[^\W\d][\w.]*", name) or any(k.arg is None for k in call.keywords):
         raise ValueError
     try:
@@ -57,13 +70,37 @@ def parse(text: str) -> WrapperCall:
         arguments = [ast.literal_eval(argument) for argument in call.args]
     except ValueError:
         raise SettingError("Arguments must be Python literals, such as 4, True or 'a'.") from None
-    return WrapperCall(re.sub(r"^gym(nasium)?\.wrappers\.(?=\w+$)", "", name), arguments, keywords)
+    module, _, name = re.sub(r"^gym(nasium)?\.wrappers\.(?=\w+$)", "", name).rpartition(".")
+    return WrapperCall(file or module, name, arguments, keywords)
+
+
+def _as_python(match: re.Match[str]) -> str:
+    """package:Name becomes package.Name, and arm.py:Name becomes 'arm.py'.Name."""
+    if not (owner := match["owner"]):
+        return match[0]
+    return f"{match['comma']}{repr(owner) if owner.endswith('.py') else owner}."
+
+
+def _split_file(node: ast.expr) -> tuple[str, ast.expr]:
+    """The file of a wrapper that `_as_python` has rewritten, or "", and the wrapper without it."""
+    match node:
+        case ast.Call(func, arguments, keywords):
+            file, rest = _split_file(func)
+            return file, ast.Call(rest, arguments, keywords)
+        case ast.Attribute(ast.Constant(str(file)), name) if file.endswith(".py"):
+            return file, ast.Name(name)
+    return "", node
+
+
+def _as_text(node: ast.expr) -> str:
+    file, rest = _split_file(node)
+    return f"{file}:{ast.unparse(rest)}" if file else ast.unparse(node)
 
 
 def _expressions(text: str) -> list[ast.expr]:
     if len(text) > MAX_TEXT:
         raise SettingError(f"The limit is {MAX_TEXT:,} characters.")
-    dotted = _PACKAGE.sub(lambda m: f"{m['name']}." if m["name"] else m[0], text.strip())
+    dotted = _PACKAGE.sub(_as_python, text.strip())
     try:
         node = ast.parse(dotted, mode="eval").body
     except (SyntaxError, RecursionError, MemoryError):
@@ -98,7 +135,7 @@ def _to_wrappers(value: Any) -> tuple[str, ...]:
     if isinstance(value, str) and value.strip().lower() in ("", "none"):
         return ()
     listed = value if isinstance(value, list | tuple) else [value]
-    texts = tuple(ast.unparse(node) for one in listed for node in _expressions(_named(one)))
+    texts = tuple(_as_text(node) for one in listed for node in _expressions(_named(one)))
     for text in texts:
         parse(text)
     return texts

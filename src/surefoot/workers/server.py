@@ -3,9 +3,10 @@
 import dataclasses
 import logging
 import pickle
+import sys
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import gymnasium as gym
 
 from surefoot.envs.checks import sendable_error
 from surefoot.envs.factory import EnvFactory
+from surefoot.envs.user_code import folders_on_this_node
 from surefoot.policy.state import PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Episode
@@ -85,7 +87,11 @@ def pack_factories(factory: EnvFactory, eval_factory: EnvFactory | None) -> byte
                 creator: Any = gym.envs.registration.load_env_creator(spec.entry_point)
                 spec = dataclasses.replace(spec, entry_point=creator)
             registered.append(cloudpickle.dumps(spec))
-    return bytes(cloudpickle.dumps((registered, factory, eval_factory)))
+    codes = [one.code for one in (factory, eval_factory) if one]
+    folders = [folder for code in codes for folder in code.folders]
+    sources = {path: text for code in codes for path, text in code.with_imports().items()}
+    factories = cloudpickle.dumps((factory, eval_factory))
+    return pickle.dumps((folders, sources, registered, factories))
 
 
 class WorkerServer:
@@ -95,8 +101,9 @@ class WorkerServer:
         logging.getLogger("surefoot").disabled = True
         warnings.filterwarnings("ignore", message=".*Overriding environment")
         self._worker: LocalWorker | None = None
+        self._stack = ExitStack()
         try:
-            self._factories = factory, eval_factory = _unpack(factories)
+            self._factories = factory, eval_factory = _unpack(factories, self._stack)
             self._worker = LocalWorker(factory, seeds, eval_factory)
         except Exception as error:
             self._error = sendable_error(error)
@@ -119,14 +126,21 @@ class WorkerServer:
             return sendable_error(error)
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        with self._stack:
+            if self._worker:
+                self._worker.close()
 
 
-def _unpack(factories: bytes) -> tuple[EnvFactory, EnvFactory | None]:
-    registered, factory, eval_factory = pickle.loads(factories)
-    for packed in registered:
+def _unpack(packed: bytes, stack: ExitStack) -> tuple[EnvFactory, EnvFactory | None]:
+    folders, sources, registered, factories = pickle.loads(packed)
+    others = [entry for entry in sys.path if entry not in folders]
+    if (own := folders_on_this_node(folders, sources, stack)) != folders:
+        sys.path[:] = others + own
+    factory, eval_factory = pickle.loads(factories)
+    for one in filter(None, (factory, eval_factory)):
+        one.code.run_files()  # before an id's class is looked for in them
+    for packed_spec in registered:
         with suppress(Exception):
-            spec = pickle.loads(packed)
+            spec = pickle.loads(packed_spec)
             gym.registry[spec.id] = spec
     return factory, eval_factory

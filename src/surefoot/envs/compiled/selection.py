@@ -68,7 +68,7 @@ def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
         raise NotCompiled("a ready environment is stepped itself. Give its class or its id")
     with ExitStack() as stack:
         is_twin, made = _try_one(factory.open(stack, quiet=True), factory.label, masked)
-    if made() is not None and not factory.env_id:
+    if made() is not None and factory.is_users_function:
         gc.collect()
         if made() is not None:  # Whoever keeps it may read or change it during the run.
             raise NotCompiled("its factory keeps the environments that it makes")
