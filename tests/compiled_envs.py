@@ -97,3 +97,39 @@ class Echo(sf.CompiledEnv):
 
     def observe(self):
         return self.latest
+
+
+class Course(sf.CompiledEnv):
+    """Odd episodes succeed. Each lasts `length` steps, burns 1, 2, 3... and pays `level` a step."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Discrete(2)
+    max_episode_steps = 50
+
+    length = 7
+    level = 1
+    bonus: float = 0.0
+    t: int = 0
+    episodes: int = 0
+    fuel: float = 0.0
+    noise: float = 0.0
+    is_success: bool = False
+
+    def start(self, rng):
+        self.t, self.episodes, self.is_success = 0, self.episodes + 1, False
+        self.noise = rng.uniform(0.0, 1.0)
+
+    def advance(self, action, rng):
+        self.t += 1
+        self.fuel = float(self.t)
+        self.is_success = self.episodes % 2 == 1
+        return self.level + self.bonus, self.t >= self.length
+
+    def observe(self):
+        return self.t, self.noise
+
+    def set_level(self, level, bonus=0.0):
+        self.level, self.bonus = level, bonus
+        return self.episodes
+
+    def set_limit(self, steps):
+        self.max_episode_steps = steps

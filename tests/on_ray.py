@@ -37,6 +37,20 @@ assert (
 pair = ["remote/CartPole-v1/ppo/seed-1", "local"]
 np.testing.assert_array_equal(*(weights(sf.load(f"{run}/last.safetensors")) for run in pair))
 
+Path("helper.py").write_text("REWARD = 2.0")
+Path("mine.py").write_text(
+    "from envs import Constant\nfrom helper import REWARD\n"
+    "class Mine(Constant):\n    def reward_plus(self, x):\n        return REWARD + x"
+)
+
+
+class Asks(sf.Hook):
+    def on_update(self, event):
+        assert event.call("reward_plus", 1) == [3.0] * 8
+
+
+train("mine.py:Mine", ray=ADDRESS, workers=2, steps=500, hooks=Asks())
+
 with_memory = {"network": sf.Recurrent(hidden_size=4), "steps": 500}
 pair = [train(Cue, sf.PPO(n_steps=15), **with_memory | where) for where in ({}, {"ray": ADDRESS})]
 np.testing.assert_array_equal(*(weights(run.policy) for run in pair))

@@ -262,7 +262,7 @@ def test_the_wrapper_syntax():
 def test_a_colon_in_a_wrappers_argument_is_kept(argument):
     written = repr(argument).replace(": ", ":")
     first, second = WRAPPERS.read("wrappers", f"my.pkg:Own({written}), pkg:Other")
-    assert (parse(first), second) == (("my.pkg.Own", [argument], {}), "pkg.Other")
+    assert (parse(first), second) == (("my.pkg", "Own", [argument], {}), "pkg.Other")
 
 
 def test_a_stride_that_overflows_is_refused():

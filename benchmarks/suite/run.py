@@ -90,9 +90,7 @@ def main(arguments: list[str]) -> None:
         print(f"\nAfter {budget:,} steps: the mean score, and the range of the seeds.\n")
         print_scores([run for run in runs if run.budget == budget], references, options.variants)
     if SB3_DEFAULTS.keys() & options.variants:
-        print(
-            "\nSB3's defaults have one run, scored at the first update at or after each budget."
-        )
+        print("\nSB3's defaults have one run, scored at the first update at or after each budget.")
     if failures:
         sys.exit(f"{failures} jobs failed. Repeat the command to try them again.")
 

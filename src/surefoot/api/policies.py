@@ -7,18 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from surefoot.config.plan import as_network
-from surefoot.config.run import EPISODE_CAP, EPISODES, SEED
+from surefoot.config.run import EPISODE_CAP, EPISODES, INFO_KEYS, SEED
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import PathLike, as_path, output_path, write_atomically
-from surefoot.core.validators import KEYWORDS, optional, whole
+from surefoot.core.validators import KEYWORDS, SWITCH, optional, whole
 from surefoot.engines.backend import DEVICE, ENGINE, choose_backend
 from surefoot.envs.factory import EnvFactory, EnvLike, is_vector, make_factory
 from surefoot.envs.probe import check_spaces, spaces_of
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
 from surefoot.policy.file import read_policy_file
 from surefoot.policy.policy import Policy, actor_of, state_of
+from surefoot.report.notices import warn_of_absent_keys
 from surefoot.report.screens import choose_back_end, follow_body
-from surefoot.rollout.evaluation import Evaluation, run_episodes, summarise
+from surefoot.rollout.evaluation import EpisodeSettings, Evaluation, run_episodes, summarise
 from surefoot.training import run_folder
 
 Prepare = Callable[[Any, ExitStack], Any]
@@ -47,35 +48,51 @@ def evaluate(
     wrappers: str | Sequence[str | type] | None = None,
     frame_stack: int | None = None,
     max_steps: int | None = None,
+    deterministic: bool = True,
+    info_keys: str | Sequence[str] = (),
 ) -> Evaluation:
-    """Play deterministic episodes. Episode i starts from `reset(seed=seed + i)`.
+    """Play episodes. Episode i starts from `reset(seed=seed + i)`, which seeds its actions too.
 
     Without `env`, or with the id that the policy was trained on, the training `env_kwargs` apply,
     under any given here. Its wrappers apply to any `env`, unless others are given. An episode is
     cut at `max_steps`, or at 10,000 if there is no time limit.
     """
-    factory = factory_for(policy, env, env_kwargs, wrappers, frame_stack)
+    keys = INFO_KEYS.read("info_keys", info_keys)
+    factory = factory_for(policy, env, env_kwargs, wrappers, frame_stack, keys)
 
     def prepare(made: Any, _stack: ExitStack) -> Any:
         if factory.kwargs.get("render_mode") == "human":
             follow_body(made, factory.kwargs)
         return made
 
-    return _score(policy, factory, episodes, seed, max_steps, prepare)
+    return _score(policy, factory, episodes, seed, max_steps, deterministic, prepare)
 
 
 def _score(
-    policy: Policy, factory: EnvFactory, episodes: int, seed: int, cap: int | None, prepare: Prepare
+    policy: Policy,
+    factory: EnvFactory,
+    episodes: int,
+    seed: int,
+    cap: int | None,
+    deterministic: bool,
+    prepare: Prepare,
 ) -> Evaluation:
     """Play the episodes in what `prepare` makes of the factory's environment."""
     count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
-    cap = EPISODE_CAP.read("max_steps", cap)
+    settings = EpisodeSettings(
+        EPISODE_CAP.read("max_steps", cap),
+        SWITCH.read("deterministic", deterministic),
+        factory.info_keys,
+    )
     with ExitStack() as stack:
         made = factory.open(stack)
         acting = replace(state_of(policy), observations=actor_of(policy).observations)
         check_spaces(acting, factory.label, spaces_of(made, factory))
         seeds = range(first, first + count)
-        return summarise(run_episodes(prepare(made, stack), actor_of(policy), seeds, cap), cap)
+        played = run_episodes(prepare(made, stack), actor_of(policy), seeds, settings)
+    evaluation = summarise(played, settings)
+    warn_of_absent_keys(key for key in factory.info_keys if f"{key}_sum" not in evaluation.info)
+    return evaluation
 
 
 def checked_policy(policy: object) -> Policy:
@@ -86,7 +103,12 @@ def checked_policy(policy: object) -> Policy:
 
 
 def factory_for(
-    policy: Policy, env: EnvLike | None, env_kwargs: Any, wrappers: Any, frame_stack: Any = None, info_keys: tuple[str, ...] = ()
+    policy: Policy,
+    env: EnvLike | None,
+    env_kwargs: Any,
+    wrappers: Any,
+    frame_stack: Any = None,
+    info_keys: tuple[str, ...] = (),
 ) -> EnvFactory:
     """The environment to play a policy in: what was given, over what the policy records."""
     checked_policy(policy)
@@ -151,6 +173,7 @@ def video(
     wrappers: str | Sequence[str | type] | None = None,
     max_steps: int | None = None,
     width: int | None = None,
+    deterministic: bool = True,
 ) -> Evaluation:
     """Film the episodes that `evaluate` would play, to an .mp4 or a .gif `width` pixels wide.
 
@@ -172,7 +195,7 @@ def video(
             follow_body(made, factory.kwargs)
         return stack.enter_context(film.filming(made, path, width))
 
-    return _score(policy, factory, episodes, seed, max_steps, prepare)
+    return _score(policy, factory, episodes, seed, max_steps, deterministic, prepare)
 
 
 def export(policy: Policy, out: PathLike) -> None:

@@ -96,11 +96,14 @@ def resume(
                 say(f"The run has finished its {taken:,} steps. To extend it, give more steps.")
             final = Policy(state)
             return Run(final, best or final, taken, folder, plan.config.values())
-        if kept and _is_another_task(kept[0], plan.policy, start.origin, origin):
+        was_changed_by_a_call = start.progress.best is None
+        if was_changed_by_a_call or (
+            kept and _is_another_task(kept[0], plan.policy, start.origin, origin)
+        ):
             score = None  # The next evaluation replaces the best policy.
         start = start._replace(
             learner=start.learner._replace(policy_state=plan.policy),
-            progress=start.progress._replace(best_mean=score),
+            progress=start.progress._replace(best=score),
             origin=origin,
         )
         return run_training(plan, start, folder, user_hooks, verbose, ray, best=best)

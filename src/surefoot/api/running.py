@@ -14,9 +14,9 @@ from surefoot.config.plan import Plan
 from surefoot.core.machine import usable_cores
 from surefoot.engines.networks import Modules
 from surefoot.policy.container import as_file_error
-from surefoot.policy.env_spec import WrapperSpec
 from surefoot.policy.policy import Policy
 from surefoot.report.console import ConsoleReport
+from surefoot.report.notices import Notices
 from surefoot.report.tensorboard import MetricsMirror
 from surefoot.report.text import printable
 from surefoot.training import run_folder
@@ -26,8 +26,8 @@ from surefoot.training.learner import Learner
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.signals import SignalHandler
-from surefoot.training.workers import start_workers
-from surefoot.workers.local import Workers, warm_up
+from surefoot.training.workers import WorkerGroup, start_workers
+from surefoot.workers.local import warm_up
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def run_training(
         warm_up(plan.policy, plan.factory, plan.eval_factory)
         claim()
         if start.env_snapshots:
-            _restore_envs(workers.collectors, plan, start)
+            _restore_envs(workers, plan, start)
 
         hooks: list[Hook] = []
         if folder:
@@ -75,19 +75,18 @@ def run_training(
             stack.push(lambda kind, *_: _tell_to_resume(plan, folder, saver, ray) if kind else None)
         if verbose:
             hooks.append(ConsoleReport(plan, workers.size, folder))
-        hooks += [*user_hooks, signals]
-        collectors, evaluators, _ = workers
-        loop = TrainingLoop(config, learner, collectors, evaluators, hooks, start.progress)
+        hooks += [Notices(config.run), *user_hooks, signals]
+        loop = TrainingLoop(config, learner, workers.collectors, workers, hooks, start.progress)
         loop.run()
     kept = loop.best or best or loop.policy
     return Run(loop.policy, kept, loop.progress.steps, folder, config.values())
 
 
-def _restore_envs(workers: Workers, plan: Plan, start: TrainState) -> None:
+def _restore_envs(workers: WorkerGroup, plan: Plan, start: TrainState) -> None:
     snapshots, replay = start.env_snapshots, plan.config.run.replay
     if not replay:
         snapshots = {i: snapshot._replace(episode=None) for i, snapshot in snapshots.items()}
-    if lost := workers.restore(plan.policy, snapshots):
+    if lost := workers.restore(plan.policy, snapshots, start.progress.calls):
         reason = "could not be replayed" if replay else "were not replayed, as asked"
         warnings.warn(
             f"The episodes of {len(lost)} of {plan.config.run.n_envs} environments {reason}. The "

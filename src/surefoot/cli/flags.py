@@ -95,7 +95,9 @@ def _help(name: str, by_algo: dict[str, Declaration]) -> str:
 
 def _parameter(name: str, declared: Declaration, text: str, group: Group) -> inspect.Parameter:
     switch = declared.validator is SWITCH
-    negative = f"--no-{name.replace('_', '-')}" if switch else ()
+    negative = (
+        tuple(filter(None, (declared.off_flag, f"--no-{name.replace('_', '-')}"))) if switch else ()
+    )
     flag = Parameter(help=text, group=group, negative=negative, metavar="" if switch else "VALUE")
     annotation = Annotated[bool | None, flag] if switch else Annotated[str | None, flag]
     keyword = inspect.Parameter.KEYWORD_ONLY

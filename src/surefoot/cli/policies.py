@@ -28,27 +28,32 @@ def evaluate(
     wrappers: Text = None,
     frame_stack: Count = None,
     max_steps: Count = None,
+    stochastic: Switch = False,
+    info_keys: Text = None,
     engine: Annotated[str, Parameter(metavar="NAME")] = "auto",
     device: Annotated[str, Parameter(metavar="NAME")] = "cpu",
     render: Switch = False,
     as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
 ) -> None:
-    """Play a saved policy's likeliest actions, and print each episode's return and length.
+    """Play a saved policy, and print each episode's return and length.
 
     Args:
         path: A policy file, or a run folder for its best policy.
         episodes: How many episodes to play.
         seed: The first episode's seed. Each later one adds 1.
-        env: A Gymnasium id. [default: the one it was trained on]
+        env: A Gymnasium id, or a class in a file, as in arm.py:Arm.
+            [default: the one it was trained on]
         env_kwargs: Keyword arguments for the environment, over those it was trained with.
         wrappers: Wrappers for the environment. [default: those it was trained with]
         frame_stack: Observations to stack. [default: as in training]
         engine: compiled, torch or auto.
         device: Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
         max_steps: Cut an episode here. [default: the time limit, or 10,000 if there is none]
+        stochastic: Sample the actions, as in training. Without it, they are the likeliest ones.
+        info_keys: Numbers in the environment's info to report, such as fuel,error.
         render: Show the episodes in a window.
-        as_json: Print one JSON object: returns, lengths, mean, std, min and max. What the
-            environment prints then goes to standard error.
+        as_json: Print one JSON object: returns, lengths, mean, std, min and max, and any
+            success_rate and info. What the environment prints then goes to standard error.
     """
     if render and not has_screen():
         raise SettingError("--render needs a screen, and there is none. Use surefoot video.")
@@ -57,10 +62,12 @@ def evaluate(
         kwargs["render_mode"] = "human"
     typed = without_none(episodes=episodes, seed=seed, max_steps=max_steps)
     typed |= without_none(env_kwargs=kwargs, wrappers=wrappers, frame_stack=frame_stack)
+    typed |= without_none(deterministic=not stochastic, info_keys=info_keys)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         result = api.evaluate(api.load(path, engine=engine, device=device), env, **typed)
     summary = {"returns": result.returns, "lengths": result.lengths, "mean": result.mean}
     summary |= {"std": result.std, "min": min(result.returns), "max": max(result.returns)}
+    summary |= without_none(success_rate=result.success_rate, info=result.info or None)
     print(json.dumps(summary) if as_json else episode_table(result))
 
 
@@ -76,6 +83,7 @@ def video(
     wrappers: Text = None,
     max_steps: Count = None,
     width: Count = None,
+    stochastic: Switch = False,
 ) -> None:
     """Film a saved policy. No screen is needed.
 
@@ -84,15 +92,17 @@ def video(
         out: An .mp4 or a .gif.
         episodes: How many episodes to film.
         seed: The first episode's seed.
-        env: A Gymnasium id. [default: the one it was trained on]
+        env: A Gymnasium id, or a class in a file, as in arm.py:Arm.
+            [default: the one it was trained on]
         env_kwargs: Keyword arguments for the environment, over those it was trained with.
         wrappers: Wrappers for the environment. [default: those it was trained with]
         max_steps: Cut an episode here.
         width: Scale the frames to this many pixels across.
+        stochastic: Sample the actions, as in training.
     """
     typed = without_none(out=out, episodes=episodes, seed=seed, max_steps=max_steps, width=width)
     typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers)
-    print(episode_table(api.video(api.load(path), **typed)))
+    print(episode_table(api.video(api.load(path), deterministic=not stochastic, **typed)))
     print(printable(f"Wrote {out}"))
 
 

@@ -19,6 +19,7 @@ from surefoot.config.run import RunSettings
 from surefoot.core.errors import SurefootError
 from surefoot.core.files import as_path, write_atomically
 from surefoot.core.machine import ONE_THREAD
+from surefoot.core.settings import without_none
 from surefoot.envs.factory import named_modules
 from surefoot.envs.user_code import find_code, folders_on_this_node
 from surefoot.training.run_folder import BEST, CONFIG, EVENTS, LAST, METRICS, find_policy_file
@@ -92,8 +93,11 @@ def main(job: Job, folder: Path) -> None:
             seed=FIRST_SCORING_SEED,
             wrappers=run.settings["wrappers"],
             max_steps=run.settings["eval_max_steps"],
+            deterministic=run.settings["deterministic"],
+            info_keys=run.settings["info_keys"],
         )
         stored = {"mean": score.mean, "returns": score.returns, "lengths": score.lengths}
+        stored |= without_none(success_rate=score.success_rate, info=score.info or None)
         write_atomically(folder / SCORE, json.dumps(stored).encode())
     except SurefootError as error:
         sys.exit(f"Error: {error}")
@@ -120,7 +124,9 @@ def run_on_ray(ray: Any, job: Job, folder: Path, stop: threading.Event) -> None:
         files = _read(folder)
         if start := job.table.get("start_from"):
             files[_START] = find_policy_file(as_path("start_from", start)).read_bytes()
-        copies = ray.remote(max_retries=0, num_cpus=1)(_task).remote(job, files, str(Path.cwd()), sources)
+        copies = ray.remote(max_retries=0, num_cpus=1)(_task).remote(
+            job, files, str(Path.cwd()), sources
+        )
         try:
             while not stop.is_set():
                 if ray.wait([copies], timeout=0.2)[0]:

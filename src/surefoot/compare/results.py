@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.compare.grid import Job
-from surefoot.compare.schedule import score_of
+from surefoot.compare.schedule import score_of, task_figures_of
 from surefoot.core.files import write_atomically
 from surefoot.maths.intervals import bootstrap_interval, interquartile_mean
 from surefoot.report.history import Groups, read_history
@@ -26,6 +26,14 @@ class Result(NamedTuple):
     env: str
     label: str
     scores: dict[int, float | None]
+    figures: list[dict[str, float]]  # success_rate and info/KEY, for each finished seed
+
+    def mean_of(self, name: str) -> float | None:
+        """Of one of those figures. A run that reports no success, where others do, had none."""
+        if name == "success_rate" and any(name in one for one in self.figures):
+            return float(np.mean([one.get(name, 0.0) for one in self.figures]))
+        known = [one[name] for one in self.figures if name in one]
+        return float(np.mean(known)) if known else None
 
     def summary(self) -> list[float | None]:
         """The mean, the interquartile mean, and the ends of the mean's interval."""
@@ -38,14 +46,18 @@ def write_results(jobs: Sequence[Job], out: Path) -> str:
     """Write the tables and the plot, and return the Markdown."""
     from surefoot.report.plots import draw_curves
 
-    scores: dict[str, dict[str, dict[int, float | None]]] = {}
+    by_env: dict[str, dict[str, Result]] = {}
     groups: Groups = {}
     for job in jobs:
         score, folder = score_of(job, out), job.folder(out)
-        scores.setdefault(job.env, {}).setdefault(job.label, {})[job.seed] = score
+        own = by_env.setdefault(job.env, {})
+        result = own.setdefault(job.label, Result(job.env, job.label, {}, []))
+        result.scores[job.seed] = score
+        if score is not None:
+            result.figures.append(task_figures_of(job, out))
         if score is not None and (folder / METRICS).exists():
             groups.setdefault(job.env, {}).setdefault(job.label, []).append(read_history(folder))
-    results = [Result(env, *arm) for env, arms in scores.items() for arm in arms.items()]
+    results = [result for own in by_env.values() for result in own.values()]
     write_atomically(out / CSV, _csv(results).encode("utf-8-sig"))
     write_atomically(out / MARKDOWN, (text := _markdown(results)).encode())
     if groups:
@@ -53,26 +65,42 @@ def write_results(jobs: Sequence[Job], out: Path) -> str:
     return text
 
 
+def _figure_names(results: Sequence[Result]) -> list[str]:
+    each = (name for result in results for figures in result.figures for name in figures)
+    return list(dict.fromkeys(each))
+
+
 def _markdown(results: Sequence[Result]) -> str:
-    rows = [["Environment", "Variant", "Mean", "IQM", "95% interval", "By seed"]]
+    others = _figure_names(results)
+    rows = [
+        ["Environment", "Variant", "Mean", "IQM", "95% interval", "By seed", *map(_escaped, others)]
+    ]
     for result in results:
-        mean, middle, low, high = ("-" if x is None else number(x) for x in result.summary())
-        names = [re.sub(r"([\\|`*<\[\]&]|\b_|_\b)", r"\\\1", _line(text)) for text in result[:2]]
+        figures = [*result.summary(), *map(result.mean_of, others)]
+        mean, middle, low, high, *means = ("-" if x is None else number(x) for x in figures)
         each = " / ".join("failed" if x is None else number(x) for x in result.scores.values())
-        rows.append([*names, mean, middle, "-" if low == "-" else f"{low} to {high}", each])
+        interval = "-" if low == "-" else f"{low} to {high}"
+        rows.append([*map(_escaped, result[:2]), mean, middle, interval, each, *means])
     return markdown_table(rows)
+
+
+def _escaped(text: object) -> str:
+    return re.sub(r"([\\|`*<\[\]&]|\b_|_\b)", r"\\\1", _line(text))
 
 
 def _csv(results: Sequence[Result]) -> str:
     writer, seeds = csv.writer(text := io.StringIO()), results[0].scores
     columns = ["env", "variant", "finished", "failed", "mean", "iqm", "ci_low", "ci_high"]
-    writer.writerow(columns + [f"seed_{seed}" for seed in seeds])
+    writer.writerow(
+        columns + [f"seed_{seed}" for seed in seeds] + (others := _figure_names(results))
+    )
     for result in results:
         # A spreadsheet would take these signs for the start of a formula.
         names = [re.sub(r"^(?=\s*[=+\-@])", "'", _line(name)) for name in result[:2]]
         scores = list(result.scores.values())
         failed = scores.count(None)
-        writer.writerow([*names, len(scores) - failed, failed, *result.summary(), *scores])
+        figures = [*result.summary(), *scores, *map(result.mean_of, others)]
+        writer.writerow([*names, len(scores) - failed, failed, *figures])
     return text.getvalue()
 
 

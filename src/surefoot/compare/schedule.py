@@ -31,6 +31,13 @@ def score_of(job: Job, out: Path) -> float | None:
     return float(mean)
 
 
+def task_figures_of(job: Job, out: Path) -> dict[str, float]:
+    """A finished run's success_rate and info/KEY figures, as far as it has them."""
+    stored = _read_json(job.folder(out) / SCORE) or {}
+    success = {"success_rate": stored["success_rate"]} if "success_rate" in stored else {}
+    return success | {f"info/{name}": mean for name, mean in stored.get("info", {}).items()}
+
+
 def check_same(jobs: Sequence[Job], out: Path) -> None:
     """Refuse to mix in runs that had other settings."""
     for job in jobs:

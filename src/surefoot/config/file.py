@@ -27,6 +27,7 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     2: {"max_std_ratio": "none", "weight_decay": 0.0},
     3: {"compile_env": False},
     4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0, "critic_only": []}
+    | {"deterministic": True, "info_keys": [], "best_by": "return"}
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
 }
 _NEW_IN_4_BY_ALGORITHM: dict[str, dict[str, Any]] = {

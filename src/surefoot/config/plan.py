@@ -74,7 +74,7 @@ def make_plan(
 ) -> Plan:
     """Look at the environment, resolve the settings and make a policy, or fit `start` to them."""
     run, asked = resolve_run(given, algorithm), as_network(network)
-    factory = make_factory(env, run.env_kwargs, run.wrapping)
+    factory = make_factory(env, run.env_kwargs, run.wrapping, run.info_keys)
     needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
     env_info = probe(factory, needs_copies=needs_copies, wants_masks=run.action_masks)
     if factory.is_instance or env_info.vector_size:
@@ -206,10 +206,16 @@ def _make_eval_factory(
 ) -> EnvFactory | None:
     """Where evaluation environments come from. An id takes the run's `env_kwargs` too."""
     if not run.eval_every:
+        if run.best_by != "return":
+            raise SettingError(
+                "best_by chooses among evaluations, and this run has none. Remove it, or set "
+                "eval_every, and for a ready Env also eval_env."
+            )
         return None
     if eval_env is None:
         return factory
-    return make_factory(eval_env, run.env_kwargs if isinstance(eval_env, str) else {}, run.wrapping)
+    kwargs = run.env_kwargs if isinstance(eval_env, str) else {}
+    return make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
 
 
 _PROCESS_BYTES = 100_000_000  # besides the libraries that all of them share
@@ -223,7 +229,7 @@ def estimate_memory(
     workers = min(run.workers or usable_cores(), run.n_envs)
     # A row is held raw, then joined, normalised for the network, and centred for the statistics.
     row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
-    row += 8 * architecture.outputs + 64
+    row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)
     row += 16 * config.network._state_size  # both cells' states, before and after the step
     if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
         cached = observations.width + sum(layer.outputs for layer in architecture.actor)

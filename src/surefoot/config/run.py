@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from surefoot.algorithms import TRPO, Algorithm
+from surefoot.config.criterion import BEST_BY, Criterion, parse_criterion
 from surefoot.config.presets import DEFAULT_PRESET, PRESETS, Rule, RunSize
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting, storable_values
-from surefoot.core.validators import KEYWORDS, SWITCH, choice, optional, real, whole
+from surefoot.core.validators import KEYWORDS, SWITCH, choice, keys, optional, real, whole
 from surefoot.engines.backend import DEVICE, ENGINE
 from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
@@ -25,6 +26,7 @@ from surefoot.spaces.actions import ActionLayout
 SEED = whole(0, 2**63 - 1)
 EPISODES = whole(1, 10**6)
 EPISODE_CAP = optional(whole(1))
+INFO_KEYS = keys("keys of the environment's info, such as fuel,error")
 
 
 class RunSettings(Settings):
@@ -134,6 +136,27 @@ class RunSettings(Settings):
         help="Cut an evaluation episode here. With none, at the environment's time limit, or at "
         f"{DEFAULT_CAP:,} steps if it has none.",
     )
+    deterministic: bool = setting(
+        default=True,
+        validator=SWITCH,
+        fixed=True,
+        off_flag="--stochastic",
+        help="Evaluate the likeliest actions. Off, or with --stochastic, they are sampled.",
+    )
+    info_keys: tuple[str, ...] = setting(
+        default=(),
+        validator=INFO_KEYS,
+        fixed=True,
+        help="Numbers in each step's info, or fields of a CompiledEnv, to log as info/KEY_sum and "
+        "info/KEY_last.",
+    )
+    best_by: str = setting(
+        default="return",
+        validator=BEST_BY,
+        fixed=True,
+        help="What decides the best evaluation: return, success_rate, info/KEY_sum or "
+        "info/KEY_last. With min: before it, less is better.",
+    )
     norm_obs: bool = setting(
         default=True,
         validator=SWITCH,
@@ -157,6 +180,15 @@ class RunSettings(Settings):
         fixed=True,
         help="Map the policy's [-1, 1] onto a bounded Box. Actions are clipped either way.",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (key := self.criterion.info_key) and key not in self.info_keys:
+            object.__setattr__(self, "info_keys", (*self.info_keys, key))
+
+    @property
+    def criterion(self) -> Criterion:
+        return parse_criterion(self.best_by)
 
     @property
     def wrapping(self) -> WrapperSpec:

@@ -20,6 +20,7 @@ class Declaration:
     resume_help: str = ""  # If there is one, `surefoot resume` has a flag that changes it.
     storable: bool = True  # A file can hold it.
     affects_result: bool = True  # If not, runs that differ in it count as the same run.
+    off_flag: str = ""  # for a switch: another name for --no-NAME
     objectives: tuple[str, ...] = ()  # those of PPO that use it, unless all do
 
 

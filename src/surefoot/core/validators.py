@@ -92,6 +92,26 @@ def choice(*options: str) -> Validator[str]:
     return Validator(f"one of {', '.join(options)}", convert)
 
 
+def keys(expected: str) -> Validator[tuple[str, ...]]:
+    """Distinct names, which text separates by commas."""
+
+    def convert(value: Any) -> tuple[str, ...]:
+        if isinstance(value, str):
+            value = (
+                []
+                if value.strip() in ("", "none")
+                else filter(None, map(str.strip, value.split(",")))
+            )
+        if isinstance(value, dict) or not isinstance(value, Iterable):
+            raise TypeError
+        names = tuple(dict.fromkeys(value))
+        if not all(isinstance(name, str) and name.isprintable() for name in names):
+            raise TypeError
+        return names
+
+    return Validator(f"{expected}, or none", convert)
+
+
 def optional(validator: Validator[T]) -> Validator[T | None]:
     """`validator`, or None, which text spells as "none"."""
 

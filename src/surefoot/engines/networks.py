@@ -4,7 +4,6 @@ Each can have a recurrent cell.
 """
 
 import sys
-from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from surefoot.core import validators
@@ -39,20 +38,6 @@ def _to_module(value: object) -> object:
 
 
 _MODULE = validators.optional(validators.Validator("an instance of torch.nn.Module", _to_module))
-
-
-def _to_keys(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        value = [] if value.strip() in ("", "none") else map(str.strip, value.split(","))
-    if isinstance(value, dict) or not isinstance(value, Iterable):
-        raise TypeError
-    keys = tuple(dict.fromkeys(value))
-    if not all(isinstance(key, str) for key in keys):
-        raise TypeError
-    return keys
-
-
-_KEYS = validators.Validator("keys of a Dict observation, such as wind,mass, or none", _to_keys)
 
 
 class Network(Settings):
@@ -102,7 +87,7 @@ class Network(Settings):
     )
     critic_only: tuple[str, ...] = setting(
         default=(),
-        validator=_KEYS,
+        validator=validators.keys("keys of a Dict observation, such as wind,mass"),
         fixed=True,
         help="Keys of a Dict observation that reach only the critic. The policy acts without them.",
     )

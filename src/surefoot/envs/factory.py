@@ -1,4 +1,4 @@
-"""Where environments come from: an id, a file, a factory, or a ready environment or vector of them."""
+"""Where environments come from: an id, a file, a factory, or a ready environment or vector."""
 
 import json
 import re
@@ -13,7 +13,6 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import FAILURES, env_failure, old_api_error, pass_on_signal, users_lines
-from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.user_code import UserCode, attribute_of, find_code
 from surefoot.envs.wrappers import Env, wrap
 from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, parse
@@ -62,7 +61,9 @@ class EnvFactory:
     @property
     def is_users_function(self) -> bool:
         """Whether a user's code makes each copy, and so might keep it or give it twice."""
-        return not self.is_instance and (self.env_id is None or _NAMES_FUNCTION.search(self.env_id) is not None)
+        return not self.is_instance and (
+            self.env_id is None or _NAMES_FUNCTION.search(self.env_id) is not None
+        )
 
     @property
     def name(self) -> EnvName | None:
@@ -85,8 +86,8 @@ class EnvFactory:
         if not self.is_instance:
             stack.callback(lambda: _close(env))  # the outermost wrapper, once there is one
         if not is_vector(env):
-            if isinstance(unwrapped(env), CompiledEnv):
-                unwrapped(env)._info_keys = self.info_keys
+            if hasattr(type(unwrapped(env)), "_put_fields_in_info"):  # a CompiledEnv
+                unwrapped(env)._put_fields_in_info(self.info_keys)
             env = wrap(env, self.wrapping, self.code)
         elif self.wrapping != NO_WRAPPERS:
             raise SettingError(

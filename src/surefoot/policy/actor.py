@@ -75,6 +75,20 @@ class Actor:
         reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
         return BoundActor(_bind_act(*reading, *choosing), env_actions)
 
+    def bind_for_reuse(self, raw: Observations, rng: np.random.Generator | None) -> BoundActor:
+        """The same, where row i is environment i at every time. Each act then draws new noise."""
+        if rng is None:
+            return self.bind(raw, None)
+        states = np.zeros((len(raw.numbers), self.state_size), np.float32)
+        env_actions = np.empty((len(raw.numbers), self.action_size))
+
+        def act(first: int, last: int) -> int:
+            once = self.bind(raw, rng, states=states)
+            invalid, env_actions[:] = once.act(first, last), once.env_actions
+            return invalid
+
+        return BoundActor(act, env_actions)
+
     def carried_states(self, envs: Array, under_way: Array) -> Array:
         """The states with which these environments begin a rollout: 0 at an episode's start."""
         states = np.zeros((len(envs), self.state_size), np.float32)

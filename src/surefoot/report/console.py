@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from surefoot.config.plan import Plan
 from surefoot.policy.policy import state_of
 from surefoot.report.output import TolerantStream, say
-from surefoot.report.text import duration, mean_and_std, number, printable
+from surefoot.report.text import duration, mean_and_std, number, percentage, printable, task_figures
+from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import hooks
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class ConsoleReport(hooks.Hook):
         self._workers, self._folder = workers, folder
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
-        self._mean_return = math.nan
+        self._recent = "return -"
+        self._is_best_by_return = plan.config.run.best_by == "return"
         self._best: hooks.EvaluationEvent | None = None
         self._line_elapsed, self._line_tenth, self._first_step = 0.0, 0, 0
 
@@ -69,7 +71,9 @@ class ConsoleReport(hooks.Hook):
         self._bar = start_bar(event.total_steps)
 
     def on_rollout(self, event: hooks.RolloutEvent) -> None:
-        self._mean_return = event.mean_return
+        self._recent = f"return {number(event.mean_return)}"
+        if event.success_rate is not None:
+            self._recent += f" | success {percentage(event.success_rate)}"
 
     def on_update(self, event: hooks.UpdateEvent) -> None:
         self._gamma_so_far = event.metrics["gamma"]
@@ -87,10 +91,10 @@ class ConsoleReport(hooks.Hook):
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
         self._best = event if event.is_best else self._best
         label = f"Evaluation at {event.steps:>{len(f'{event.total_steps:,}')},} steps"
-        self._say(
-            f"{label}: {mean_and_std(event.evaluation)}, best {number(event.best_mean)}"
-            + (" (new)" if event.is_best else "")
-        )
+        best = f", best {number(event.best_mean)}" if self._is_best_by_return else ""
+        if event.is_best:
+            best += " (new)" if best else " (new best)"
+        self._say(f"{label}: {_figures(event.evaluation)}{best}")
 
     def on_end(self, event: hooks.EndEvent) -> None:
         if self._bar:
@@ -104,14 +108,14 @@ class ConsoleReport(hooks.Hook):
         if self._gamma_adapts and not math.isnan(self._gamma_so_far):
             self._say(f"Gamma ended at {self._gamma_so_far:g}, {self._gamma_source}")
         if self._best:
-            score = mean_and_std(self._best.evaluation)
+            score = _figures(self._best.evaluation)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")
 
     def _status(self, event: hooks.Event) -> str:
         then, steps_then = self._marks[0] if len(self._marks) > 1 else (0.0, self._first_step)
         speed = (event.steps - steps_then) / (event.elapsed - then)
         return (
-            f"{event.steps:,} steps | {speed:,.0f} steps/s | return {number(self._mean_return)} | "
+            f"{event.steps:,} steps | {speed:,.0f} steps/s | {self._recent} | "
             f"{duration(max(event.total_steps - event.steps, 0) / speed)} left"
         )
 
@@ -137,6 +141,10 @@ def start_bar(total: int, *, keep: bool = False) -> "Progress | None":
     bar.add_task("starting", total=total)
     bar.start()
     return bar
+
+
+def _figures(evaluation: Evaluation) -> str:
+    return ", ".join(filter(None, [mean_and_std(evaluation), task_figures(evaluation)]))
 
 
 def _count(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from surefoot.config.file import read_config
 from surefoot.config.run import incidental_settings
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
+from surefoot.core.validators import KEYWORDS
 from surefoot.training.metrics_log import Row, read_metrics
 from surefoot.training.run_folder import CONFIG, METRICS
 
@@ -54,7 +55,7 @@ def find_histories(folders: Sequence[Path]) -> list[RunHistory]:
 
 
 def grouped(histories: Sequence[RunHistory]) -> Groups:
-    """Label each run by its algorithm and the settings that set it apart from the others."""
+    """Label each run by the settings that set it apart from the others."""
     groups: Groups = {}
     for history in histories:
         env = _env(history)
@@ -68,15 +69,30 @@ def _env(history: RunHistory) -> str:
 
 
 def _label(history: RunHistory, peers: Sequence[RunHistory]) -> str:
-    own, words = history.settings, [str(history.settings.get("algo", history.folder.name)).upper()]
+    own, words = _shown_settings(history), []
+    others = list(map(_shown_settings, peers))
     for key in ("algo", "preset"):  # Each decides many other settings, which need no mention.
-        peers = [other for other in peers if other.settings.get(key) == own.get(key)]
-        if key == "algo" and len({other.settings.get("preset") for other in peers}) > 1:
-            words.append(f"preset={own.get('preset')}")
-    ignored = incidental_settings() | {"env", "seed", "steps"}  # The plot itself shows the last.
-    for name in own:
-        if name in ignored or name.startswith("eval_"):
-            continue
-        if any(other.settings.get(name) != own[name] for other in peers):
-            words.append(f"{name}={own[name]}")
-    return " ".join(words)
+        if any(other.get(key) != own.get(key) for other in others):
+            words.append(_algorithm(history) if key == "algo" else f"preset={own.get(key)}")
+        others = [other for other in others if other.get(key) == own.get(key)]
+    for name, value in own.items():
+        if any(other.get(name) != value for other in others):
+            words.append(f"{name}={_as_typed(value)}")
+    return " ".join(words) or _algorithm(history)
+
+
+def _algorithm(history: RunHistory) -> str:
+    return str(history.settings.get("algo", history.folder.name)).upper()
+
+
+def _shown_settings(history: RunHistory) -> dict[str, Any]:
+    """Those that a label may name. Each of the `env_kwargs` counts as one."""
+    ignored = incidental_settings() | {"env", "seed", "steps", "info_keys", "best_by"}
+    named = history.settings.items()
+    shown = {k: v for k, v in named if k not in ignored and not k.startswith("eval_")}
+    kwargs = KEYWORDS.read("env_kwargs", shown.pop("env_kwargs", {}))
+    return shown | {f"env.{name}": value for name, value in kwargs.items()}
+
+
+def _as_typed(value: Any) -> str:
+    return (",".join(map(str, value)) or "none") if isinstance(value, list) else str(value)

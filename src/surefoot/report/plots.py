@@ -18,9 +18,11 @@ from surefoot.core.files import write_atomically
 from surefoot.maths.intervals import bootstrap_interval
 from surefoot.report.history import Groups, RunHistory
 from surefoot.report.text import printable
+from surefoot.training.metrics_log import is_recorded
 
 _POINTS = 400
 _RETURNS = {"mean_return": "training return, last 100 episodes", "eval_mean": "evaluation return"}
+_SUCCESS = {"success_rate": "training success rate", "eval_success_rate": "evaluation success rate"}
 _DIAGNOSTICS = (
     *("mean_length", "entropy", "kl", "clip_fraction", "explained_variance", "value_loss"),
     *("policy_loss", "grad_norm", "learning_rate", "kl_coef", "actual_improvement", "backtracks"),
@@ -29,17 +31,26 @@ _DIAGNOSTICS = (
 _SHOWN_UNLESS_ZERO = ("kl_coef", "skipped_steps")
 _LOGARITHMIC = ("value_loss", "kl_coef", "cg_residual", "rollout_seconds", "update_seconds")
 _STYLE: Any = {"svg.fonttype": "none", "axes.grid": True, "grid.alpha": 0.3}
+_LETTER_WIDTH, _LINE_HEIGHT, _HANDLE_WIDTH = 0.085, 0.22, 0.7  # in a legend, in inches
 
 
 def draw_curves(groups: Groups, path: Path) -> None:
-    """A panel for each environment's training return, and one for its evaluations if it has any."""
+    """For each environment: returns, success rates, infos and what hooks have recorded."""
     panels = [
         (f"{env}: {title}", column, by_label)
         for env, by_label in groups.items()
-        for column, title in _RETURNS.items()
+        for column, title in (_RETURNS | _SUCCESS | _own_titles(by_label)).items()
         if column == "mean_return" or _has(by_label, column)
     ]
-    _draw(panels, path, across=2, size=(6.0, 3.8))
+    _draw(panels, path, across=2, size=(6.0, 3.8 if len(panels) <= 4 else 2.8))
+
+
+def _own_titles(by_label: dict[str, list[RunHistory]]) -> dict[str, str]:
+    """The columns whose names the user chose."""
+    rows = (row for histories in by_label.values() for one in histories for row in one.rows)
+    columns = sorted({column for row in rows for column in row})
+    infos = [column for column in columns if column.startswith("info/")]
+    return {column: column for column in (*infos, *filter(is_recorded, columns))}
 
 
 def draw_diagnostics(groups: Groups, path: Path) -> None:
@@ -74,14 +85,19 @@ def _draw(
         for i, label in enumerate(counts)
     }
     across = max(1, min(across, len(panels)))
-    down, legend_columns = math.ceil(len(panels) / across), min(across, 3)
-    height = size[1] * down + 0.5 + 0.25 * math.ceil(len(counts) / legend_columns)
+    down, width = math.ceil(len(panels) / across), size[0] * across
+    seeds = {label: "/".join(map(str, sorted(own))) for label, own in counts.items()}
+    labels = [f"{label} ({n} runs)" if n != "1" else label for label, n in seeds.items()]
+    labels, legend_columns, legend_height = _fit_legend(labels, width)
+    height = size[1] * down + 0.5 + legend_height
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # An SVG keeps such text whole.
-        figure = Figure(figsize=(size[0] * across, height), layout="constrained")
+        figure = Figure(figsize=(width, height), layout="constrained")
         for index, (title, column, by_label) in enumerate(panels, 1):
             axes = figure.add_subplot(down, across, index, xlabel="steps")
-            axes.set_title(_text(title), fontsize=11, parse_math=False)
+            axes.set_title(
+                textwrap.fill(printable(title), 60, max_lines=3), fontsize=11, parse_math=False
+            )
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             for label, histories in by_label.items():
                 _draw_group(axes, histories, column, styles[label])
@@ -89,8 +105,8 @@ def _draw(
                 axes.text(0.5, 0.5, "no value yet", ha="center", transform=axes.transAxes)
             elif column in _LOGARITHMIC and axes.dataLim.ymin > 0:
                 axes.set_yscale("log")
-        seeds = {label: "/".join(map(str, sorted(own))) for label, own in counts.items()}
-        labels = [_text(f"{k} ({n} runs)" if n != "1" else k) for k, n in seeds.items()]
+            elif column in _SUCCESS:
+                axes.set_ylim(-0.03, 1.03)
         handles = [Line2D([], [], **style) for style in styles.values()]
         title = "Mean and its 95% bootstrap interval" if set(seeds.values()) != {"1"} else ""
         legend = figure.legend(
@@ -105,6 +121,16 @@ def _draw(
             entry.set_parse_math(False)
         figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)
     write_atomically(path, content.getvalue())
+
+
+def _fit_legend(labels: list[str], width: float) -> tuple[list[str], int, float]:
+    """The labels, wrapped but whole, how many columns of them fit, and the height of those."""
+    letters = int((width - _HANDLE_WIDTH) / _LETTER_WIDTH)
+    wrapped = [textwrap.wrap(printable(label), letters, break_on_hyphens=False) for label in labels]
+    longest = max((len(line) for lines in wrapped for line in lines), default=0)
+    columns = max(1, int(width / (longest * _LETTER_WIDTH + _HANDLE_WIDTH)))
+    tallest = max(part.sum() for part in np.array_split(list(map(len, wrapped)), columns))
+    return ["\n".join(lines) for lines in wrapped], columns, _LINE_HEIGHT * tallest
 
 
 def _draw_group(
@@ -131,7 +157,3 @@ def _thinned(steps: Any, values: Any) -> tuple[Any, Any]:
     starts = np.unique(np.linspace(0, len(steps), _POINTS, endpoint=False).astype(int))
     counts = np.diff(starts, append=len(steps))
     return np.add.reduceat(steps, starts) / counts, np.add.reduceat(values, starts) / counts
-
-
-def _text(text: str) -> str:
-    return textwrap.fill(printable(text), 60, max_lines=3)

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from surefoot.core.files import writing
+from surefoot.training.metrics_log import is_recorded
 
 # Field numbers and values from TensorFlow's event.proto, summary.proto and tensor.proto.
 _WALL_TIME, _STEP, _FILE_VERSION, _SUMMARY, _SESSION_LOG = 1, 2, 3, 5, 7
@@ -60,14 +61,19 @@ class MetricsMirror:
         if self._events is None:
             self._events = EventFile(self._folder)
             self._events.restart_at(self._first_step + 1)
-        values = {f"{_group(name)}/{name}": row[name] for name in row if name != "steps"}
+        values = {_tag(name): row[name] for name in row if name != "steps"}
         self._events.write(int(row["steps"]), values)
 
 
-def _group(column: str) -> str:
+def _tag(column: str) -> str:
+    if is_recorded(column):
+        return f"recorded/{column}"
+    if "/" in column:
+        return column
     if column.endswith("_seconds"):
-        return "time"
-    return "episodes" if column.startswith(("episodes", "mean_", "eval_")) else "update"
+        return f"time/{column}"
+    is_of_episodes = column.startswith(("episodes", "mean_", "eval_", "success_"))
+    return f"{'episodes' if is_of_episodes else 'update'}/{column}"
 
 
 def _value(value: float | str) -> bytes:

@@ -42,6 +42,19 @@ def mean_and_std(evaluation: "Evaluation") -> str:
     return f"{number(evaluation.mean)} ± {number(evaluation.std)}"
 
 
+def task_figures(evaluation: "Evaluation") -> str:
+    """Such as "success 80%, fuel_sum 12.5, fuel_last 0.1", or nothing if there are none."""
+    rate = evaluation.success_rate
+    success = [] if rate is None else [f"success {percentage(rate)}"]
+    means = (f"{printable(name)} {number(mean)}" for name, mean in evaluation.info.items())
+    return ", ".join([*success, *means])
+
+
+def percentage(share: float) -> str:
+    """Only none and all are shown as 0% and 100%."""
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 or share in (0, 1) else f"{100 * share:g}%"
+
+
 def episode_table(evaluation: "Evaluation") -> str:
     """Each episode's return and length, then mean ± std, highest and lowest."""
     rows = zip(evaluation.returns, evaluation.lengths, strict=True)
@@ -51,5 +64,6 @@ def episode_table(evaluation: "Evaluation") -> str:
             *(f"{i:>7} {number(r):>12} {length:>8,}" for i, (r, length) in enumerate(rows, 1)),
             f"mean {mean_and_std(evaluation)}, highest {number(max(evaluation.returns))}, "
             f"lowest {number(min(evaluation.returns))}",
+            *filter(None, [task_figures(evaluation)]),
         ]
     )

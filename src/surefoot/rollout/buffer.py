@@ -41,6 +41,7 @@ class RolloutBuffer:
     actions: Array = field(metadata=_STEPS)  # (N, size) float32, before rescaling and clipping
     rewards: Array = field(metadata=_STEPS)  # (N,) float64: not scaled
     terminated: Array = field(metadata=_STEPS)  # (N,) bool: false at a time limit
+    infos: Array = field(metadata=_STEPS)  # (N, 1 + info keys), as `envs/infos.py` describes
     segment_ends: Array = field(metadata=_SEGMENTS)  # (K,): one past each segment's last step
     segment_envs: Array = field(metadata=_SEGMENTS)  # (K,): which environment
     segment_causes: Array = field(metadata=_SEGMENTS)  # (K,): a `SegmentEnd`
@@ -52,7 +53,7 @@ class RolloutBuffer:
     n_segments: int = 0
 
     @classmethod
-    def allocate(cls, actor: Actor, rows: int) -> Self:
+    def allocate(cls, actor: Actor, rows: int, info_keys: Sequence[str] = ()) -> Self:
         """Room for `rows` steps, each of which might end a segment."""
         raw, final = actor.empty_observations(rows), actor.observations.empty(rows)
         return cls(
@@ -62,6 +63,7 @@ class RolloutBuffer:
             actions=np.empty((rows, actor.action_size), np.float32),
             rewards=np.empty(rows),
             terminated=np.zeros(rows, bool),
+            infos=np.full((rows, 1 + len(info_keys)), np.nan),
             segment_ends=np.empty(rows, np.int64),
             segment_envs=np.empty(rows, np.int64),
             segment_causes=np.empty(rows, np.int8),
@@ -89,11 +91,11 @@ class RolloutBuffer:
     @property
     def episode_returns(self) -> Array:
         """Of the episodes that ended in this rollout."""
-        return self.returns_so_far[self._ends_an_episode()]
+        return self.returns_so_far[self.ends_an_episode()]
 
     @property
     def episode_lengths(self) -> Array:
-        return self.lengths_so_far[self._ends_an_episode()]
+        return self.lengths_so_far[self.ends_an_episode()]
 
     def observation_rows(self, rows: slice) -> Observations:
         """A view to write observations and masks into."""
@@ -124,7 +126,8 @@ class RolloutBuffer:
         for name in _arrays_of(_SEGMENTS):
             setattr(self, name, getattr(self, name)[order])
 
-    def _ends_an_episode(self) -> Array:
+    def ends_an_episode(self) -> Array:
+        """For each segment."""
         causes = self.segment_causes
         ended: Array = (causes == SegmentEnd.TERMINATED) | (causes == SegmentEnd.TRUNCATED)
         return ended

@@ -4,12 +4,15 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError, SurefootError
 from surefoot.engines.compiled.layout import BLOCK, aligned_zeros
+from surefoot.envs import infos
+from surefoot.envs.calls import EnvCall, repeat_call
 from surefoot.envs.checks import step_failure
 from surefoot.envs.compiled.copies import EnvCopies, SavedStates
 from surefoot.envs.compiled.intrinsics import generator_state, generator_words
@@ -17,7 +20,7 @@ from surefoot.envs.masks import mask_reader
 from surefoot.policy.actor import Actor
 from surefoot.rollout import compiled_kernel as kernel
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.evaluation import DEFAULT_CAP, Episode
+from surefoot.rollout.evaluation import DEFAULT_CAP, Episode, EpisodeSettings, noise_generator
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.rollout.threads import Hung, ThreadSettings, run_on_threads
 
@@ -33,7 +36,9 @@ class CompiledCollector:
         copies: EnvCopies,
         seeds: Mapping[int, np.random.SeedSequence],
         threads: ThreadSettings,
+        info_keys: Sequence[str],
     ) -> None:
+        self._info_keys = info_keys
         self._copies, self._threads, self._indices = copies, threads, np.array(list(seeds))
         self._first = int(self._indices[0])  # The others follow it.
         self._tracker = EpisodeTracker(self._first + len(copies))
@@ -58,14 +63,15 @@ class CompiledCollector:
         return self._fill_buffer(actor, noise, self._tracker.first_states(actor, self._indices))
 
     def run_episodes(
-        self, actor: Actor, seeds: Sequence[int], max_steps: int | None
+        self, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
     ) -> list[Episode]:
-        """One episode of the likeliest actions for each seed, until it ends or hits the cap."""
+        """One episode for each seed, until it ends or hits the cap."""
         size, episodes = len(self._copies), []
-        cap = max_steps or int(self._copies.records["_time_limit"].max()) or DEFAULT_CAP
+        cap = settings.max_steps or int(self._copies.records["_time_limit"].max()) or DEFAULT_CAP
         for start in range(0, len(seeds), size):
             try:
-                episodes += self._run_episodes_at_once(actor, seeds[start : start + size], cap)
+                own = seeds[start : start + size]
+                episodes += self._run_episodes_at_once(actor, own, cap, settings.deterministic)
             except EnvError as error:
                 raise EnvError(f"In evaluation: {error}") from error
         return episodes
@@ -78,8 +84,15 @@ class CompiledCollector:
             self._first, self._streams.copy(), *counts, in_episode, self._copies.save()
         )
 
-    def restore(self, actor: Actor, snapshots: EnvSnapshots) -> list[int]:
+    def call(self, call: EnvCall) -> list[Any]:
+        for copy in np.flatnonzero(self._cursors["in_episode"] == 0):
+            self._copies.seed(int(copy), int(copy))  # Its next episode will start from there too.
+        return self._copies.call(call)
+
+    def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
         """Returns the environments whose episodes are lost."""
+        for call in calls:
+            repeat_call(self.call, call)
         lost, tracker = [], self._tracker
         for index, snapshot in snapshots.items():
             copy = index - self._first
@@ -100,20 +113,31 @@ class CompiledCollector:
     def abandon_episodes_of(self, env: object) -> None:
         """No other code can step these copies."""
 
-    def _run_episodes_at_once(self, actor: Actor, seeds: Sequence[int], cap: int) -> list[Episode]:
+    def _run_episodes_at_once(
+        self, actor: Actor, seeds: Sequence[int], cap: int, deterministic: bool
+    ) -> list[Episode]:
         size = len(self._copies)
         self._tracker, self._cursors["in_episode"] = EpisodeTracker(size), 0
         for copy, seed in enumerate(seeds):
             self._copies.seed(copy, seed)
+            self._streams[copy] = generator_words(noise_generator(seed).bit_generator.state)
+        summaries = infos.no_summaries(size, self._info_keys)
         running, totals, lengths = np.arange(size) < len(seeds), np.zeros(size), self._tracker.steps
         states = self._tracker.first_states(actor, np.arange(size))
         while (quotas := running * np.minimum(cap - lengths, _EVALUATION_STEPS)).any():
-            buffer = self._fill_buffer(actor, self._begin(actor, quotas, episodes=1), states)
+            noise = self._begin(actor, quotas, episodes=1)
+            if not deterministic:
+                kernel.draw_noise(self._streams, self._cursors, actor.heads, noise)
+            buffer = self._fill_buffer(actor, noise, states)
+            envs, later = buffer.segment_envs, infos.summaries_of(buffer.infos, buffer.segment_ends)
+            summaries[envs] = infos.joined_summaries(summaries[envs], later)
             rewards = np.split(buffer.rewards, buffer.segment_ends[:-1])
-            for copy, own in zip(buffer.segment_envs, rewards, strict=True):
+            for copy, own in zip(envs, rewards, strict=True):
                 totals[copy] = np.cumsum(np.append(totals[copy], own))[-1]  # in Python's order
-            running[buffer.segment_envs] = buffer.segment_causes == SegmentEnd.ROLLOUT_ENDED
-        return list(map(Episode, totals.tolist(), lengths.tolist(), running.tolist()))[: len(seeds)]
+            running[envs] = buffer.segment_causes == SegmentEnd.ROLLOUT_ENDED
+        self._cursors["in_episode"] = 0
+        figures = totals.tolist(), lengths.tolist(), running.tolist(), summaries[: len(seeds)]
+        return list(map(Episode, *figures))
 
     def _begin(self, actor: Actor, quotas: Array, episodes: int | None) -> Array:
         """Give each environment its rows. Returns zeros for their noise."""
@@ -123,7 +147,7 @@ class CompiledCollector:
         return np.zeros((ends[-1], actor.outputs), np.float32)
 
     def _fill_buffer(self, actor: Actor, noise: Array, states: Array) -> RolloutBuffer:
-        buffer, cursors = RolloutBuffer.allocate(actor, len(noise)), self._cursors
+        buffer, cursors = RolloutBuffer.allocate(actor, len(noise), self._info_keys), self._cursors
         buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
         self._run_kernel(actor, buffer, noise, states)
 
@@ -146,8 +170,17 @@ class CompiledCollector:
         # A simulator's step outweighs the network's, so single ones are shared out most evenly.
         share = math.ceil(len(copies) / self._threads.size)
         block_size = 1 if copies.simulators else min(share, BLOCK)
+        layout, columns = copies.entry.layout, self._info_columns()
         work = _rollout_work(
-            actor, buffer, noise, states, copies.entry.address, copies.words, cursors, block_size
+            actor,
+            buffer,
+            noise,
+            states,
+            copies.entry.address,
+            copies.words,
+            cursors,
+            block_size,
+            layout.bytes_of(columns.values()),
         )
         before, was_in_episode = (
             None if copies.is_twin else copies.save(),
@@ -185,6 +218,17 @@ class CompiledCollector:
                 buffer.observation_rows(slice(None)), cursors["row"][copy]
             )
             raise self._tracker.invalid_data(self._first + copy, self._taken(copy), what)
+        if columns:
+            packed = np.dtype([(str(i), layout.dtype[name]) for i, name in columns.items()])
+            for column in columns:
+                buffer.infos[:, column] = work.info_bytes.view(packed)[str(column)].ravel()
+            buffer.infos[:, 0] = np.abs(np.sign(buffer.infos[:, 0]))
+
+    def _info_columns(self) -> dict[int, str]:
+        """The field that fills each column of a step's info, where there is one."""
+        numbers = {field.name for field in self._copies.entry.layout.state if field.shape is None}
+        success = next((key for key in infos.SUCCESS_KEYS if key in numbers), "")
+        return {i: key for i, key in enumerate((success, *self._info_keys)) if key in numbers}
 
     def _failed_copy(self, doing: int) -> int:
         return int(np.argmax(self._cursors["doing"] == doing))
@@ -203,7 +247,9 @@ def load_kernels(actor: Actor) -> None:
     cursors, noise = np.zeros(0, kernel.CURSOR), np.zeros((0, actor.outputs), np.float32)
     kernel.draw_noise(np.zeros((0, 0), np.uint64), cursors, actor.heads, noise)
     buffer, states = RolloutBuffer.allocate(actor, 0), np.zeros((0, 0), np.float32)
-    work = _rollout_work(actor, buffer, noise, states, 0, np.zeros((0, 0)), cursors, 1)
+    work = _rollout_work(
+        actor, buffer, noise, states, 0, np.zeros((0, 0)), cursors, 1, np.zeros(0, np.intp)
+    )
     kernel.run_rollout(work, actor.dense_network[-1])
 
 
@@ -216,12 +262,14 @@ def _rollout_work(
     records: Array,
     cursors: Array,
     block_size: int,
+    info_offsets: Array,
 ) -> kernel.RolloutWork:
     layers, parameters, log_std_at, _ = actor.dense_network
     env_actions = np.empty(buffer.actions.shape)
     return kernel.RolloutWork(
         entry=entry,
         records=records,
+        record_bytes=records.view(np.uint8),
         cursors=cursors,
         block_size=block_size,
         turns=np.zeros(math.ceil(len(cursors) / block_size), np.int64),
@@ -236,6 +284,8 @@ def _rollout_work(
         rewards=buffer.rewards,
         causes=buffer.segment_causes,
         final_observations=buffer.final_observations,
+        info_bytes=np.zeros((len(buffer), len(info_offsets)), np.uint8),
+        info_offsets=info_offsets,
     )
 
 

@@ -34,6 +34,7 @@ class RolloutWork(NamedTuple):
 
     entry: int  # the address of the environments' code
     records: Array  # (environments, words)
+    record_bytes: Array  # the same as uint8
     cursors: Array
     block_size: int  # environments
     turns: Array  # of each block: twice its turns so far, plus 1 while a thread has it
@@ -48,6 +49,8 @@ class RolloutWork(NamedTuple):
     rewards: Array
     causes: Array  # a `SegmentEnd`, or `NO_END`
     final_observations: Array  # written only where a segment ends
+    info_bytes: Array  # uint8: the fields that stand for a step's info
+    info_offsets: Array  # where in a record each of those bytes is
 
 
 @inlined
@@ -152,6 +155,8 @@ def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> boo
     cursor.row, cursor.doing = row + 1, RUNNING_ITS_CODE
     action = _row_address(env_actions, row)
     work.rewards[row], terminated, truncated = call_entry(work.entry, STEP, record, action)
+    for j in range(len(work.info_offsets)):
+        work.info_bytes[row, j] = work.record_bytes[env, work.info_offsets[j]]
     if terminated or truncated:
         work.causes[row] = TERMINATED if terminated else TRUNCATED
         _copy_observation(work, env, work.final_observations, row)

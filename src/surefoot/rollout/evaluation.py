@@ -2,13 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError
+from surefoot.envs import infos
 from surefoot.envs.checks import (
     FAILURES,
     as_reward,
@@ -28,12 +30,21 @@ from surefoot.rollout.vector import BatchedGymEnv
 DEFAULT_CAP = 10_000
 
 
+class EpisodeSettings(NamedTuple):
+    """How evaluation episodes are played."""
+
+    max_steps: int | None
+    deterministic: bool
+    info_keys: tuple[str, ...]
+
+
 class Episode(NamedTuple):
     """One evaluation episode."""
 
     total_reward: float
     length: int
     capped: bool  # cut by the step cap, not ended by the environment
+    info: Array  # its summary, as `envs/infos.py` describes it
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Evaluation:
 
     returns: list[float]
     lengths: list[int]
+    success_rate: float | None = None  # None if no episode's last info reports success or failure
+    info: Mapping[str, float] = field(default_factory=dict)  # the mean KEY_sum and KEY_last
 
     @property
     def mean(self) -> float:
@@ -54,38 +67,53 @@ class Evaluation:
         return float(np.std(self.returns))
 
 
-def summarise(episodes: Sequence[Episode], max_steps: int | None) -> Evaluation:
+def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluation:
     """Collect the results, with a warning if a cap that the user did not choose cut any short."""
     capped = [episode.length for episode in episodes if episode.capped]
-    if capped and max_steps is None:
+    if capped and settings.max_steps is None:
         warnings.warn(
             f"Evaluation episodes were cut at {capped[0]:,} steps, because the environment has no "
             "time limit. Give it one (max_episode_steps), or set the cap: eval_max_steps in "
             "training, max_steps in evaluation.",
             stacklevel=2,
         )
-    return Evaluation([e.total_reward for e in episodes], [e.length for e in episodes])
+    summaries = np.array([episode.info for episode in episodes])
+    return Evaluation(
+        returns=[episode.total_reward for episode in episodes],
+        lengths=[episode.length for episode in episodes],
+        success_rate=None if np.isnan(summaries[:, 0]).all() else infos.success_rate_of(summaries),
+        info=infos.means_of(summaries, settings.info_keys),
+    )
+
+
+def noise_generator(seed: int) -> np.random.Generator:
+    """For the sampled actions of the episode with this seed. It is not the environment's stream."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
 
 
 def run_episodes(
-    env: Any, actor: Actor, seeds: Sequence[int], max_steps: int | None
+    env: Any, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
 ) -> list[Episode]:
-    """One episode of the likeliest actions for each seed, until it ends or hits the cap."""
-    cap = max_steps or time_limit(env) or DEFAULT_CAP
+    """One episode for each seed, until it ends or hits the cap."""
+    cap = settings.max_steps or time_limit(env) or DEFAULT_CAP
     with actor.repeatable():
         if not is_vector(env):
-            return [_run_episode(env, actor, seed, cap) for seed in seeds]
-        vector, episodes = BatchedGymEnv(env), []
+            return [_run_episode(env, actor, seed, cap, settings) for seed in seeds]
+        vector, episodes = BatchedGymEnv(env, settings.info_keys), []
         for start in range(0, len(seeds), vector.size):
-            episodes += _run_vector_episodes(vector, actor, seeds[start : start + vector.size], cap)
+            own = seeds[start : start + vector.size]
+            episodes += _run_vector_episodes(vector, actor, own, cap, settings)
         return episodes
 
 
-def _run_episode(env: Env, actor: Actor, seed: int, cap: int) -> Episode:
+def _run_episode(env: Env, actor: Actor, seed: int, cap: int, settings: EpisodeSettings) -> Episode:
     raw, read_mask = actor.empty_observations(1), mask_reader(env, actor.actions)
-    act, env_actions = actor.bind(raw, None)
+    act, env_actions = actor.bind_for_reuse(
+        raw, None if settings.deterministic else noise_generator(seed)
+    )
     write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
     who, total, length, over = f"The evaluation episode with seed {seed}", 0.0, 0, False
+    keys, steps = settings.info_keys, []
     try:
         observation, info = checked_reset(env, actor.observations, seed)
         while not over and length < cap:
@@ -100,20 +128,25 @@ def _run_episode(env: Env, actor: Actor, seed: int, cap: int) -> Episode:
             heartbeat.steps += 1
             if not math.isfinite(total):
                 raise DataError(f"reward is {reward}")
+            if keys or over or length == cap:
+                steps.append([infos.success_in(info), *infos.values_in(info, keys)])
     except FAILURES as error:
         raise step_failure(who, length, error) from error
-    return Episode(total, length, capped=not over)
+    return Episode(total, length, not over, infos.summary_of(steps))
 
 
 def _run_vector_episodes(
-    env: BatchedGymEnv, actor: Actor, seeds: Sequence[int], cap: int
+    env: BatchedGymEnv, actor: Actor, seeds: Sequence[int], cap: int, settings: EpisodeSettings
 ) -> list[Episode]:
     """Only each environment's first episode counts, so short ones are not favoured."""
     raw, every = actor.empty_observations(env.size), slice(None)
-    act, env_actions = actor.bind(raw, None)
+    act, env_actions = actor.bind_for_reuse(
+        raw, None if settings.deterministic else noise_generator(seeds[0])
+    )
     write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
     running = np.arange(env.size) < len(seeds)
     totals, lengths = np.zeros(env.size), np.zeros(env.size, int)
+    steps = [[[math.nan] * (1 + len(settings.info_keys))] for _ in range(env.size)]
     env.reset(actor, seeds[0])
     for t in range(cap):
         try:
@@ -130,7 +163,10 @@ def _run_vector_episodes(
         if not np.isfinite(totals).all():
             i = int(np.isfinite(totals).argmin())
             raise invalid_data(f"Evaluation environment {i}", t + 1, f"reward is {totals[i]}")
+        for i in (i for i in step.infos if running[i]):
+            steps[i].append(step.infos[i])
         running[list(step.episode_ends)] = False
         if not running.any():
             break
-    return list(map(Episode, totals.tolist(), lengths.tolist(), running.tolist()))[: len(seeds)]
+    summaries = map(infos.summary_of, steps[: len(seeds)])
+    return list(map(Episode, totals.tolist(), lengths.tolist(), running.tolist(), summaries))

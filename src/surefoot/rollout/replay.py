@@ -4,8 +4,9 @@ That needs no pickle, which would silently lose a MuJoCo environment's state, an
 one environment. A digest of what the episode showed tells whether it worked.
 """
 
+import bisect
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class EpisodeLog(NamedTuple):
     generator: dict[str, Any] | None  # its state before this episode's reset, if that had no seed
     actions: Array | None = None  # as the environment got them; None once they are too many
     digest: Digest = (0, 0, 0)  # of the observations before each action, and of the rewards
+    call_steps: tuple[int, ...] = ()  # the steps before each of the run's latest calls
 
     def extended(self, raw: Observations, actions: Array, rewards: Array) -> "EpisodeLog":
         """With more steps."""
@@ -41,6 +43,12 @@ class EpisodeLog(NamedTuple):
         kept = len(joined) <= MAX_STEPS and joined.size <= MAX_NUMBERS
         digest = extend_digest(self.digest, raw, rewards)
         return self._replace(actions=joined if kept else None, digest=digest)
+
+    def with_call(self) -> "EpisodeLog":
+        """With a call of one of the environment's methods, after the steps so far."""
+        if self.actions is None:
+            return self
+        return self._replace(call_steps=(*self.call_steps, len(self.actions)))
 
     def ending_at(self, observation: Observations) -> "EpisodeLog":
         """With the present observation in its digest."""
@@ -80,10 +88,17 @@ def extend_digest(digest: Digest, raw: Observations, rewards: Array) -> Digest:
     return tuple(map(zlib.crc32, (part.ravel().data for part in parts), digest))
 
 
-def replay(env: Any, actor: Actor, episode: EpisodeLog) -> tuple[EpisodeLog, Observations] | None:
-    """Repeat an episode. If it went as before, returns its log and its last observation."""
+def replay(
+    env: Any, actor: Actor, episode: EpisodeLog, repeat_calls: Callable[[int], None]
+) -> tuple[EpisodeLog, Observations] | None:
+    """Repeat an episode. If it went as before, returns its log and its last observation.
+
+    `repeat_calls(n)` makes the run's earlier calls, until only the last n are left.
+    """
     if episode.actions is None:
         return None
+    call_steps = episode.call_steps
+    repeat_calls(len(call_steps))
     row, reward, digest = actor.empty_observations(1), np.empty(1), EpisodeLog(0, None).digest
     write, action_at = actor.observations.writer(row), actor.actions.reader(episode.actions)
     observation, info = env.reset(seed=episode.seed)  # Some settle things at their first reset.
@@ -93,6 +108,7 @@ def replay(env: Any, actor: Actor, episode: EpisodeLog) -> tuple[EpisodeLog, Obs
         observation, info = env.reset()
     write(0, observation)
     for t in range(len(episode.actions)):
+        repeat_calls(len(call_steps) - bisect.bisect_right(call_steps, t))
         observation, given, terminated, truncated, info = env.step(action_at(t))
         reward[0] = as_reward(given)
         heartbeat.steps += 1
@@ -100,6 +116,7 @@ def replay(env: Any, actor: Actor, episode: EpisodeLog) -> tuple[EpisodeLog, Obs
             return None
         digest = extend_digest(digest, row, reward)
         write(0, observation)
+    repeat_calls(0)
     if read_mask := mask_reader(env, actor.actions):
         row.masks[0] = read_mask(info)
     log = episode._replace(digest=digest)

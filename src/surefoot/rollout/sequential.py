@@ -1,11 +1,13 @@
 """The default collector: each environment takes all its steps before the next one's turn."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.errors import DataError
+from surefoot.envs.calls import EnvCall, call_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
     as_reward,
@@ -15,7 +17,8 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import unwrapped
-from surefoot.envs.masks import mask_reader
+from surefoot.envs.infos import success_in, values_in
+from surefoot.envs.masks import mask_method, mask_reader
 from surefoot.envs.wrappers import Env
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
@@ -29,8 +32,14 @@ class EnvRunner:
     """One environment. Its random stream is its own, so any worker gets the same steps from it."""
 
     def __init__(
-        self, index: int, env: Env, seed: np.random.SeedSequence, tracker: EpisodeTracker
+        self,
+        index: int,
+        env: Env,
+        seed: np.random.SeedSequence,
+        tracker: EpisodeTracker,
+        info_keys: Sequence[str],
     ) -> None:
+        self._info_keys, self._mask_is_stale = info_keys, False
         self.env, self._index, self._tracker = env, index, tracker
         self._rng = np.random.default_rng(seed)
         self._observation: Observations | None = None  # the present one, during an episode
@@ -44,15 +53,23 @@ class EnvRunner:
         episode, total = self._log.ending_at(self._observation), self._tracker.returns[self._index]
         return EnvSnapshot(rng, steps, True, episode, float(total))
 
-    def restore(self, actor: Actor, snapshot: EnvSnapshot) -> bool:
-        """Go back to a snapshot. False if its episode is lost."""
+    def restore(self, actor: Actor, snapshot: EnvSnapshot, calls: Sequence[EnvCall]) -> bool:
+        """Go back to a snapshot, and repeat the calls before it. False if its episode is lost."""
+        waiting = deque(calls)
+
+        def repeat_calls(left: int) -> None:
+            while len(waiting) > left:
+                repeat_call(lambda call: [call_env(self.env, call)], waiting.popleft())
+
         self.abandon_episode()
         self._rng.bit_generator.state = snapshot.rng
         self._tracker.steps[self._index], replayed = snapshot.steps, None
         try:
-            replayed = replay(self.env, actor, snapshot.episode) if snapshot.episode else None
+            if snapshot.episode:
+                replayed = replay(self.env, actor, snapshot.episode, repeat_calls)
         except FAILURES as error:  # An environment that went another way may refuse an action.
             pass_on_signal(error)
+        repeat_calls(0)
         if replayed is None:
             return not snapshot.in_episode
         self._log, self._observation = replayed
@@ -60,6 +77,11 @@ class EnvRunner:
         self._tracker.returns[self._index] = snapshot.episode_return
         self._tracker.lengths[self._index] = len(self._log.actions)
         return True
+
+    def call(self, call: EnvCall) -> Any:
+        """Call a method, and note where in the episode that was."""
+        self._log, self._mask_is_stale = self._log.with_call(), True
+        return call_env(self.env, call)
 
     def abandon_episode(self) -> None:
         """Start the next rollout from a seeded reset. The last one already cut the episode."""
@@ -79,6 +101,7 @@ class EnvRunner:
         act, env_actions = actor.bind(raw, self._rng, buffer.actions[rows], states)
         write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
         read_mask = mask_reader(self.env, actor.actions)
+        keys, infos = self._info_keys, buffer.infos[rows]
         t = episode_start = episodes_ended = 0
         try:
             self._write_first_observation(actor, raw)
@@ -92,7 +115,10 @@ class EnvRunner:
                     rewards[t - 1] = reward
                 except (TypeError, ValueError):
                     rewards[t - 1] = as_reward(reward)
+                if keys:
+                    infos[t - 1, 1:] = values_in(info, keys)
                 if terminated or truncated:
+                    infos[t - 1, 0] = success_in(info)
                     cause = SegmentEnd.TERMINATED if terminated else SegmentEnd.TRUNCATED
                     final = actor.observations.copied(observation, terminated=terminated)
                     buffer.end_segment(index, start + t - 1, cause, final)
@@ -124,29 +150,40 @@ class EnvRunner:
             raise env_failure(where, error) from error
 
     def _write_first_observation(self, actor: Actor, raw: Observations) -> None:
+        read_mask, was_called = mask_reader(self.env, actor.actions), self._mask_is_stale
+        self._mask_is_stale = False
         if self._observation is not None:
             raw.numbers[:1], raw.pixels[:1], raw.masks[:1] = self._observation
+            if was_called and read_mask and mask_method(self.env):
+                raw.masks[0] = read_mask({})
             return
         seed = int(self._rng.integers(2**31))
         self._log = EpisodeLog(seed, None, np.empty((0, actor.action_size)))
         observation, info = checked_reset(self.env, actor.observations, seed)
         actor.observations.writer(raw)(0, observation)
-        if read_mask := mask_reader(self.env, actor.actions):
+        if read_mask:
             raw.masks[0] = read_mask(info)
 
 
 class SequentialCollector:
     """Several environments, by their indices in the run."""
 
-    def __init__(self, envs: Mapping[int, Env], seeds: Mapping[int, np.random.SeedSequence]):
-        self._tracker = EpisodeTracker(max(envs, default=0) + 1)
-        self._runners = {i: EnvRunner(i, env, seeds[i], self._tracker) for i, env in envs.items()}
+    def __init__(
+        self,
+        envs: Mapping[int, Env],
+        seeds: Mapping[int, np.random.SeedSequence],
+        info_keys: Sequence[str],
+    ) -> None:
+        self._tracker, self._info_keys = EpisodeTracker(max(envs, default=0) + 1), info_keys
+        self._runners = {
+            i: EnvRunner(i, env, seeds[i], self._tracker, info_keys) for i, env in envs.items()
+        }
 
     def collect(
         self, actor: Actor, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         """`steps[i]` steps of environment i, or fewer if it ends `episodes` episodes first."""
-        buffer, filled = RolloutBuffer.allocate(actor, sum(steps.values()) + 1), 0
+        buffer, filled = RolloutBuffer.allocate(actor, sum(steps.values()) + 1, self._info_keys), 0
         for index, count in steps.items():
             filled += self._runners[index].collect(actor, buffer, filled, count, episodes)
         buffer.keep_rows(slice(filled))
@@ -156,9 +193,12 @@ class SequentialCollector:
     def snapshots(self) -> EnvSnapshots:
         return {index: runner.snapshot() for index, runner in self._runners.items()}
 
-    def restore(self, actor: Actor, snapshots: EnvSnapshots) -> list[int]:
+    def call(self, call: EnvCall) -> list[Any]:
+        return [runner.call(call) for runner in self._runners.values()]
+
+    def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
         """Returns the environments whose episodes are lost."""
-        return [i for i in snapshots if not self._runners[i].restore(actor, snapshots[i])]
+        return [i for i in snapshots if not self._runners[i].restore(actor, snapshots[i], calls)]
 
     def abandon_episodes_of(self, env: Any) -> None:
         """Call this before `env` is stepped for another purpose."""

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
+from surefoot.envs.calls import EnvCall, call_vector_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
     as_rewards,
@@ -19,6 +20,7 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import unwrapped
+from surefoot.envs.infos import step_in_batch
 from surefoot.envs.masks import INFO_KEY, mask_in_info, missing_mask, vector_mask_method
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
@@ -38,6 +40,7 @@ class VectorStep(NamedTuple):
     episode_ends: Mapping[int, EpisodeEnd]  # by environment
     resets: Sequence[int] = ()  # those that spent this step on a reset, and took no action
     stop: bool = False  # whether the rollout ends here
+    infos: Mapping[int, list[float]] = {}  # by environment, as `envs/infos.py` describes a step
 
 
 class BatchedEnv(Protocol):
@@ -60,8 +63,8 @@ class BatchedEnv(Protocol):
 class BatchedGymEnv:
     """Gymnasium's `VectorEnv` as a `BatchedEnv`."""
 
-    def __init__(self, env: Any) -> None:
-        self._env, self.size = env, int(env.num_envs)
+    def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
+        self._env, self.size, self._info_keys = env, int(env.num_envs), info_keys
         declared = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(declared)
         self._envs = [unwrapped(one) for one in getattr(unwrapped(env), "envs", ())]
@@ -78,6 +81,14 @@ class BatchedGymEnv:
     def includes(self, env: Any) -> bool:
         theirs = [unwrapped(env), *map(unwrapped, getattr(unwrapped(env), "envs", ()))]
         return bool(set(map(id, theirs)) & set(map(id, [unwrapped(self._env), *self._envs])))
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """Call a method of each environment. It may change their masks."""
+        results = call_vector_env(self._env, call)
+        if self.masks is not None and self._mask_method:
+            with self._as_env_error():
+                self._read_masks({}, ~np.isin(np.arange(self.size), self._resetting))
+        return results
 
     def reset(self, actor: Actor, seed: int) -> None:
         self._layout, self._actions, self._resetting = actor.observations, actor.actions, []
@@ -98,6 +109,7 @@ class BatchedGymEnv:
                 i: (SegmentEnd.TERMINATED if terminated[i] else SegmentEnd.TRUNCATED, final)
                 for i, final in zip(ended, finals, strict=True)
             }
+            infos = self._read_infos(info, ended)
             if self.masks is not None:
                 self._read_masks(info, ~over | (self._mode == AutoresetMode.SAME_STEP))
             if ended and self._mode == AutoresetMode.DISABLED:
@@ -105,7 +117,13 @@ class BatchedGymEnv:
                 self._read_masks(info, over)
         resets = self._resetting
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else []
-        return VectorStep(rewards, episode_ends, resets)
+        return VectorStep(rewards, episode_ends, resets, infos=infos)
+
+    def _read_infos(self, info: Any, ended: list[int]) -> dict[int, list[float]]:
+        keys = self._info_keys
+        steps = {i: step_in_batch(info, i, keys) for i in range(self.size if keys else 0)}
+        final = info.get("final_info") if self._mode == AutoresetMode.SAME_STEP else info
+        return steps | {i: step_in_batch(final, i, keys) for i in ended}
 
     def _finals(self, ended: list[int], terminated: Any, info: Any) -> list[Observations]:
         layout = self._layout
@@ -164,8 +182,8 @@ B = TypeVar("B", bound=BatchedEnv)
 class VectorCollector(Generic[B]):
     """Steps all environments together, so a rollout may be up to `size` - 1 steps too long."""
 
-    def __init__(self, env: B, seed: np.random.SeedSequence) -> None:
-        self.env, self._rng = env, np.random.default_rng(seed)
+    def __init__(self, env: B, seed: np.random.SeedSequence, info_keys: Sequence[str] = ()) -> None:
+        self.env, self._rng, self._info_keys = env, np.random.default_rng(seed), info_keys
         self._tracker, self._started = EpisodeTracker(env.size), False
 
     def abandon_episodes_of(self, env: Any) -> None:
@@ -183,8 +201,18 @@ class VectorCollector(Generic[B]):
         rng, steps = dict(self._rng.bit_generator.state), int(self._tracker.steps[0])
         return {0: EnvSnapshot(rng, steps, in_episode=self._started)}
 
-    def restore(self, actor: Actor, snapshots: EnvSnapshots) -> list[int]:
+    def call(self: "VectorCollector[BatchedGymEnv]", call: EnvCall) -> list[Any]:
+        return self.env.call(call)
+
+    def restore(
+        self: "VectorCollector[BatchedGymEnv]",
+        actor: Actor,
+        snapshots: EnvSnapshots,
+        calls: Sequence[EnvCall],
+    ) -> list[int]:
         """Returns the environments whose episodes are lost."""
+        for call in calls:
+            repeat_call(self.call, call)
         self._rng.bit_generator.state, self._tracker.steps[:] = snapshots[0].rng, snapshots[0].steps
         return list(range(self.env.size)) if snapshots[0].in_episode else []
 
@@ -204,7 +232,7 @@ class VectorCollector(Generic[B]):
         env, n, wanted = self.env, self.env.size, sum(steps.values())
         self.start(actor)
         times = 2 * math.ceil(wanted / n) + 2  # At most every other step is a reset.
-        buffer = RolloutBuffer.allocate(actor, times * n)
+        buffer = RolloutBuffer.allocate(actor, times * n, self._info_keys)
         raw = buffer.observation_rows(slice(None))
         states = self._tracker.first_states(actor, np.arange(n))
         act, env_actions = actor.bind(raw, self._rng, buffer.actions, states)
@@ -230,6 +258,8 @@ class VectorCollector(Generic[B]):
                 raise self._tracker.invalid_data(row % n, int(acted[:t, row % n].sum()), what)
             step = env.step(actions_in(rows), buffer.actions[rows])
             buffer.rewards[rows] = step.rewards
+            for i, values in step.infos.items():
+                buffer.infos[t * n + i] = values
             for i in step.resets:
                 acted[t, i], states[i] = False, 0
             for i, (cause, final) in step.episode_ends.items():

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.config.criterion import Score
 from surefoot.config.file import config_text
 from surefoot.config.plan import Plan
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
 from surefoot.engines.networks import Network
+from surefoot.envs.calls import EnvCall
 from surefoot.policy.container import as_file_error
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
 from surefoot.policy.policy import state_of
@@ -23,6 +25,7 @@ from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog
 from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
 from surefoot.training.learner import Learner
 from surefoot.training.progress import Progress
+from surefoot.training.recent_infos import RecentInfos
 from surefoot.training.run_folder import BEST, CONFIG, LAST
 from surefoot.workers.local import Workers
 
@@ -71,7 +74,7 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
         "episodes": progress.episodes,
         "lengths": progress.lengths,
         "evaluated_at": progress.evaluated_at,
-        "best_mean": progress.best_mean,
+        "best_mean": progress.best.mean_return if progress.best else None,
         "origin": {"config": origin.config, "needs": origin.needs, "eval_env": origin.eval_env},
         "slots": json.loads(json.dumps(snapshots, default=lambda array: array.tolist())),
         "recent_returns": progress.returns,
@@ -79,6 +82,13 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
     tensors = {"actions": np.concatenate(actions)}
     if states := b"".join(snapshot.state or b"" for snapshot in env_snapshots.values()):
         tensors["env_states"] = np.frombuffer(states, np.uint8)
+    if progress.infos:
+        tensors["infos.finished"] = progress.infos.finished
+        tensors["infos.unfinished"] = progress.infos.unfinished
+        header["infos_seen"] = progress.infos.seen.tolist()
+    if progress.calls:  # A header has a size limit, and a tensor has none.
+        calls = [[call.name, call.arguments, call.evaluation] for call in progress.calls]
+        tensors["calls"] = np.frombuffer(json.dumps(calls).encode(), np.uint8)
     write_policy_file(path, state.learner.adding(header, tensors))
 
 
@@ -91,6 +101,11 @@ def read_checkpoint(folder: Path, network: Network | None) -> TrainState:
         )
     header, tensors = learner.training
     with as_file_error(folder / LAST):
+        infos, best_mean = None, header["best_mean"]
+        if "infos_seen" in header:
+            summaries = tensors["infos.finished"], tensors["infos.unfinished"]
+            infos = RecentInfos(*summaries, np.array(header["infos_seen"], bool))
+        calls = json.loads(tensors["calls"].tobytes()) if "calls" in tensors else []
         progress = Progress(
             steps=header["steps"],
             updates=header["updates"],
@@ -98,7 +113,9 @@ def read_checkpoint(folder: Path, network: Network | None) -> TrainState:
             returns=header["recent_returns"],
             lengths=header["lengths"],
             evaluated_at=header["evaluated_at"],
-            best_mean=header["best_mean"],
+            best=None if best_mean is None else Score(None, best_mean),  # `read_best` has it whole
+            infos=infos,
+            calls=tuple(EnvCall(*call) for call in calls),
         )
         snapshots, origin = _read_snapshots(header["slots"], tensors), header["origin"]
         origin = RunOrigin(origin["config"], origin["needs"], origin["eval_env"])
@@ -114,6 +131,8 @@ def _stored_snapshot(snapshot: EnvSnapshot) -> dict[str, Any]:
             "actions": len(log.actions),  # They are in a tensor.
             "digest": log.digest,
         }
+        if log.call_steps:
+            episode["call_steps"] = log.call_steps
     stored = {
         "rng": snapshot.rng,
         "steps": snapshot.steps,
@@ -135,14 +154,15 @@ def _read_snapshots(stored: dict[str, Any], tensors: Mapping[str, Array]) -> Env
             state, states = states[: entry["state"]].tobytes(), states[entry["state"] :]
         if episode := entry["episode"]:
             own, actions = np.split(actions, [episode["actions"]])
-            log = EpisodeLog(episode["seed"], episode["generator"], own, tuple(episode["digest"]))
+            digest, call_steps = tuple(episode["digest"]), tuple(episode.get("call_steps", ()))
+            log = EpisodeLog(episode["seed"], episode["generator"], own, digest, call_steps)
         snapshots[int(index)] = EnvSnapshot(
             entry["rng"], entry["steps"], entry["under_way"], log, entry["episode_return"], state
         )
     return snapshots
 
 
-def read_best(folder: Path, network: Network | None) -> tuple[PolicyState, float] | None:
+def read_best(folder: Path, network: Network | None) -> tuple[PolicyState, Score] | None:
     """The kept policy and its score. It may be from just after the latest checkpoint."""
     if not (folder / BEST).exists():
         return None
@@ -150,7 +170,7 @@ def read_best(folder: Path, network: Network | None) -> tuple[PolicyState, float
         state, training = read_policy_file(folder / BEST, network)
         with as_file_error(folder / BEST):
             scores: Any = training
-            return state, float(scores.header["eval_mean"])
+            return state, Score(scores.header.get("eval_value"), float(scores.header["eval_mean"]))
     except FileError:
         warnings.warn(f"{folder / BEST} is damaged. The next evaluation replaces it.", stacklevel=3)
         return None
@@ -180,6 +200,8 @@ class CheckpointSaver(Hook):
         self._due_at = 0.0
         if event.is_best:
             score = {"steps": event.steps, "eval_mean": event.best_mean}
+            if event._best_value is not None:
+                score["eval_value"] = event._best_value
             best = PolicyFile(state_of(event.policy)).adding(score, {})
             write_policy_file(self._folder / BEST, best)
 

@@ -1,14 +1,26 @@
 """Hooks, and the events that the training loop sends them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from surefoot.core.errors import SettingError
+from surefoot.core.validators import SWITCH
+from surefoot.envs.calls import EnvCall, make_call
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Evaluation
 from surefoot.training.progress import Progress
+
+
+class RunControls(Protocol):
+    """What a hook can ask of the training loop."""
+
+    def stop(self) -> None: ...
+
+    def record(self, name: str, value: float) -> None: ...
+
+    def call(self, call: EnvCall) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -19,11 +31,27 @@ class Event:
     total_steps: int  # the budget
     elapsed: float  # seconds since training began or was resumed
     policy: Policy  # as it is now; safe to keep
-    _stop: Callable[[], None] = field(repr=False)
+    _run: RunControls = field(repr=False)
 
     def stop(self) -> None:
         """End the run with no further rollout or update. It is evaluated and saved as usual."""
-        self._stop()
+        self._run.stop()
+
+    def record(self, name: str, value: float) -> None:
+        """Put a number of your own into the next row of metrics.csv, and into TensorBoard."""
+        self._run.record(name, value)
+
+    def call(
+        self, method: str, /, *args: Any, evaluation: bool = False, **kwargs: Any
+    ) -> list[Any]:
+        """Call a method of every training environment, wherever it runs, and return the results.
+
+        With `evaluation`, the evaluation environments get the call too. A resumed run and a
+        replaced worker repeat every call.
+        """
+        return self._run.call(
+            make_call(method, args, kwargs, SWITCH.read("evaluation", evaluation))
+        )
 
 
 @dataclass(frozen=True)
@@ -40,6 +68,8 @@ class RolloutEvent(Event):
     rollout: RolloutBuffer
     mean_return: float  # of the last 100 training episodes; NaN until one has ended
     seconds: float
+    success_rate: float | None  # of the same episodes; None until one has reported it
+    info: Mapping[str, float]  # their mean KEY_sum and KEY_last, for `info_keys`
 
 
 @dataclass(frozen=True)
@@ -55,9 +85,10 @@ class EvaluationEvent(Event):
     """After `policy` was evaluated."""
 
     evaluation: Evaluation
-    best_mean: float  # the highest mean so far, this one included
+    best_mean: float  # the mean return of the best policy so far, this one included
     is_best: bool
     seconds: float
+    _best_value: float | None = field(repr=False)  # its figure for `best_by`
 
 
 @dataclass(frozen=True)
@@ -88,6 +119,9 @@ class Hook:
 
     def on_evaluation(self, event: EvaluationEvent) -> None:
         """Called after each evaluation."""
+
+    def _on_record(self, name: str, value: float) -> None:
+        """Called for each number that a hook records."""
 
     def _on_round(self, event: RoundEvent) -> None:
         """Called when the run's record can take its next entry."""

@@ -21,6 +21,8 @@ from surefoot.rollout.buffer import RolloutBuffer, SegmentEnd
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
 
+LEARNER_METRICS = ("explained_variance", "gamma")
+
 
 class RewardScaler:
     """Tracks the spread of the discounted return, which becomes the critic's unit."""
@@ -67,7 +69,7 @@ class Learner:
     @property
     def metric_names(self) -> tuple[str, ...]:
         """The keys of what `update` returns."""
-        return (*self.algorithm._report._fields, "explained_variance", "gamma")
+        return (*self.algorithm._report._fields, *LEARNER_METRICS)
 
     @property
     def gamma(self) -> float:

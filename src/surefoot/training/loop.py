@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from surefoot.config.criterion import Score
 from surefoot.config.run import Config, RandomStreams
+from surefoot.core.errors import SettingError
+from surefoot.envs.calls import EnvCall, first_failure
+from surefoot.envs.infos import means_of
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import summarise
+from surefoot.rollout.evaluation import EpisodeSettings, summarise
 from surefoot.training import hooks
 from surefoot.training.learner import Learner
+from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
-from surefoot.workers.local import Collector, Workers
+from surefoot.training.workers import WorkerGroup
+from surefoot.workers.local import Collector
 
 
 class TrainingLoop:
@@ -23,16 +30,17 @@ class TrainingLoop:
         config: Config,
         learner: Learner,
         collector: Collector,
-        evaluators: Workers | None,
+        workers: WorkerGroup | None,
         all_hooks: Sequence[hooks.Hook],
         progress: Progress,
     ) -> None:
         self._config, self._learner, self._hooks = config, learner, all_hooks
-        self._collector, self._evaluators = collector, evaluators
+        self._collector, self._workers = collector, workers
         self._eval_seeds = RandomStreams(config.run.seed).evaluation(config.run.eval_episodes)
         self._stopped, self._began = False, perf_counter()
         self.progress, self.policy = progress, Policy(learner.policy_state)
         self.best: Policy | None = None
+        self._has_ended = False
 
     def run(self) -> None:
         """Train. Every hook that saw the start sees the end, whatever happens in between."""
@@ -46,6 +54,37 @@ class TrainingLoop:
             self._end(started, error)
             raise
         self._end(started, None)
+
+    def stop(self) -> None:
+        """`Event.stop`."""
+        self._stopped = True
+
+    def record(self, name: str, value: float) -> None:
+        """`Event.record`."""
+        self._refuse_after_end("record")
+        number = checked_record(name, value)
+        for hook in self._hooks:
+            hook._on_record(name, number)
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """`Event.call`. A call that fails is kept too, since it may have changed something."""
+        assert self._workers is not None
+        self._refuse_after_end("call")
+        results, earlier = self._workers.call(self._learner.policy_state, call), self.progress.calls
+        self.progress = self.progress._replace(calls=(*earlier, call))
+        if failure := first_failure(results):
+            raise failure
+        alike = (old for old in reversed(earlier) if old.evaluation and old.name == call.name)
+        if call.evaluation and call != next(alike, None):  # Earlier scores no longer compare.
+            self.progress = self.progress._replace(best=None)
+        return results
+
+    def _refuse_after_end(self, method: str) -> None:
+        if self._has_ended:
+            raise SettingError(
+                f"The run is over, so {method} cannot be used in on_end or later. Use it in "
+                "on_update or on_evaluation."
+            )
 
     def _train(self) -> None:
         config, normaliser = self._config, self._learner.policy_state.normaliser
@@ -75,9 +114,16 @@ class TrainingLoop:
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
         buffer = self._collector.collect(self._learner.rollout_policy(), shares, episodes)
-        self.progress, seconds = self.progress.after(buffer), perf_counter() - began
-        mean_return = self.progress.mean_return
-        event = hooks.RolloutEvent(*self._event_fields(), buffer, mean_return, seconds)
+        self.progress, seconds = (
+            self.progress.after(buffer, self._config.run),
+            perf_counter() - began,
+        )
+        mean_return, infos = self.progress.mean_return, self.progress.infos
+        success_rate = infos.success_rate() if infos else None
+        info = means_of(infos.finished, self._config.run.info_keys) if infos else {}
+        event = hooks.RolloutEvent(
+            *self._event_fields(), buffer, mean_return, seconds, success_rate, info
+        )
         for hook in self._hooks:
             hook.on_rollout(event)
         return buffer
@@ -102,28 +148,34 @@ class TrainingLoop:
             self._evaluate()
 
     def _evaluate(self) -> None:
-        assert self._evaluators is not None
-        began, cap, best = perf_counter(), self._config.run.eval_max_steps, self.progress.best_mean
-        episodes = self._evaluators.run_episodes(self._learner.policy_state, self._eval_seeds, cap)
-        evaluation = summarise(episodes, cap)
-        is_best = best is None or evaluation.mean >= best  # Of equals, the later has learnt more.
+        assert self._workers is not None
+        began, run, progress = perf_counter(), self._config.run, self.progress
+        settings = EpisodeSettings(run.eval_max_steps, run.deterministic, run.info_keys)
+        episodes = self._workers.evaluators.run_episodes(
+            self._learner.policy_state, self._eval_seeds, settings
+        )
+        evaluation = summarise(episodes, settings)
+        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
+            evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
+
+        score, best = Score(run.criterion.value_in(evaluation), evaluation.mean), progress.best
+        is_best = best is None or run.criterion.is_as_good(score, best)
         if best is None or is_best:
-            self.best, best = self.policy, evaluation.mean
-        self.progress = self.progress._replace(evaluated_at=self.progress.steps, best_mean=best)
+            self.best, best = self.policy, score
+        self.progress = progress._replace(evaluated_at=progress.steps, best=best)
         seconds = perf_counter() - began
-        event = hooks.EvaluationEvent(*self._event_fields(), evaluation, best, is_best, seconds)
+        event = hooks.EvaluationEvent(
+            *self._event_fields(), evaluation, best.mean_return, is_best, seconds, best.value
+        )
         for hook in self._hooks:
             hook.on_evaluation(event)
 
     def _end(self, started: Sequence[hooks.Hook], error: BaseException | None) -> None:
-        event = hooks.EndEvent(*self._event_fields(), error)
+        event, self._has_ended = hooks.EndEvent(*self._event_fields(), error), True
         with ExitStack() as each:  # One hook's failure does not keep the others from their end.
             for hook in reversed(started):
                 each.callback(hook.on_end, event)
 
     def _event_fields(self) -> tuple[int, int, float, Policy, Any]:
         elapsed = perf_counter() - self._began
-        return self.progress.steps, self._config.run.steps, elapsed, self.policy, self._stop
-
-    def _stop(self) -> None:
-        self._stopped = True
+        return self.progress.steps, self._config.run.steps, elapsed, self.policy, self

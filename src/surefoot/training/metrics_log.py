@@ -1,14 +1,20 @@
 """The hook that writes metrics.csv, and reading that file."""
 
 import csv
+import io
 import math
 import os
-from collections.abc import Callable, Sequence
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from surefoot.core.errors import FileError
+from surefoot.algorithms import ALGORITHMS
+from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
+from surefoot.envs.infos import as_number
 from surefoot.training import hooks
+from surefoot.training.learner import LEARNER_METRICS
 from surefoot.training.progress import Progress
 from surefoot.training.run_folder import METRICS
 
@@ -16,18 +22,43 @@ Row = dict[str, float]
 
 _FIRST = ("steps", "episodes", "mean_return", "mean_length", "eval_mean", "eval_std", "eval_best")
 _LAST = ("rollout_seconds", "update_seconds", "eval_seconds", "elapsed_seconds")
+_OF_UPDATES = [name for algorithm in ALGORITHMS.values() for name in algorithm._report._fields]
+_OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, "success_rate", "eval_success_rate"}
+
+MAX_NAME_LENGTH = 200
+
+
+def is_recorded(column: str) -> bool:
+    """Whether this is a name for a hook's own number."""
+    return column not in _OWN and not column.startswith(("info/", "eval_info/"))
+
+
+def checked_record(name: object, value: object) -> float:
+    """The number that a hook records. A spreadsheet cannot take the name for a formula."""
+    is_text = isinstance(name, str) and name.isprintable() and len(name) <= MAX_NAME_LENGTH
+    if not (is_text and re.match(r"\w", str(name))):
+        raise SettingError(
+            f"record needs a name of at most {MAX_NAME_LENGTH} printable characters that starts "
+            f"with a letter or a digit, not {reprlib.repr(name)}."
+        )
+    if not is_recorded(str(name)):
+        raise SettingError(f"{name!r} is a name of Surefoot's own metrics. Record another.")
+    if (number := as_number(value)) is None:
+        raise SettingError(f"record needs one number for {name!r}, not {reprlib.repr(value)}.")
+    return number
 
 
 class MetricsLog(hooks.Hook):
     """One row for each update. A resumed run first drops the rows after its checkpoint.
 
-    `mirror` gets each row too.
+    `mirror` gets each row too. A column that not every run has is added with its first value.
     """
 
     def __init__(
         self, folder: Path, metrics: Sequence[str], start: Progress, mirror: Callable[[Row], None]
     ) -> None:
-        self._path, self._columns = folder / METRICS, (*_FIRST, *metrics, *_LAST)
+        self._path, self._metrics = folder / METRICS, metrics
+        self._columns: list[str] = []
         self._start, self._mirror = start, mirror
         self._row: Row = {}
         self._seconds_before = 0.0
@@ -36,11 +67,14 @@ class MetricsLog(hooks.Hook):
         earlier = read_metrics(self._path) if self._start.steps and self._path.exists() else []
         kept = [row for row in earlier if row["steps"] <= self._start.steps]
         self._seconds_before = kept[-1].get("elapsed_seconds", 0.0) if kept else 0.0
-        lines = [",".join(self._columns) + "\n", *map(self._line, kept)]
-        write_atomically(self._path, "".join(lines).encode())
+        self._rewrite(kept)
 
     def on_rollout(self, event: hooks.RolloutEvent) -> None:
         self._row["rollout_seconds"] = self._row.get("rollout_seconds", 0.0) + event.seconds
+        self._row |= _task_columns("", event.success_rate, event.info)
+
+    def _on_record(self, name: str, value: float) -> None:
+        self._row[name] = value
 
     def on_update(self, event: hooks.UpdateEvent) -> None:
         self._row |= {**event.metrics, "update_seconds": event.seconds}
@@ -52,6 +86,7 @@ class MetricsLog(hooks.Hook):
             "eval_best": event.best_mean,
             "eval_seconds": event.seconds,
         }
+        self._row |= _task_columns("eval_", event.evaluation.success_rate, event.evaluation.info)
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
         so_far = event.progress
@@ -74,12 +109,27 @@ class MetricsLog(hooks.Hook):
     def _write_row(self, event: hooks.Event) -> None:
         elapsed = self._seconds_before + event.elapsed
         row, self._row = {"steps": event.steps, "elapsed_seconds": elapsed} | self._row, {}
-        with writing(self._path), self._path.open("ab") as file:
-            file.write(self._line(row).encode())
+        if any(name not in self._columns and not math.isnan(row[name]) for name in row):
+            self._rewrite([*read_metrics(self._path), row])
+        else:
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(self._line(row).encode())
         self._mirror(row)
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        usual = (*_FIRST, *self._metrics)
+        others = {name for row in rows for name in row} - {*usual, *_LAST}
+        self._columns = [*usual, *sorted(others), *_LAST]
+        csv.writer(head := io.StringIO(), lineterminator="\n").writerow(self._columns)
+        write_atomically(self._path, "".join([head.getvalue(), *map(self._line, rows)]).encode())
 
     def _line(self, row: Row) -> str:
         return ",".join(_cell(row.get(column, math.nan)) for column in self._columns) + "\n"
+
+
+def _task_columns(prefix: str, success_rate: float | None, info: Mapping[str, float]) -> Row:
+    success = {} if success_rate is None else {f"{prefix}success_rate": success_rate}
+    return success | {f"{prefix}info/{name}": mean for name, mean in info.items()}
 
 
 def read_metrics(path: Path) -> list[Row]:

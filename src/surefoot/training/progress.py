@@ -4,10 +4,11 @@ import math
 import statistics
 from typing import NamedTuple
 
-from surefoot.config.run import Config
+from surefoot.config.criterion import Score
+from surefoot.config.run import Config, RunSettings
+from surefoot.envs.calls import EnvCall
 from surefoot.rollout.buffer import RolloutBuffer
-
-RECENT_EPISODES = 100
+from surefoot.training.recent_infos import RECENT_EPISODES, RecentInfos, infos_after
 
 
 class Progress(NamedTuple):
@@ -19,9 +20,11 @@ class Progress(NamedTuple):
     returns: tuple[float, ...] = ()  # of the latest training episodes
     lengths: tuple[int, ...] = ()
     evaluated_at: int | None = None  # the steps at the latest evaluation
-    best_mean: float | None = None
+    best: Score | None = None
+    infos: RecentInfos | None = None
+    calls: tuple[EnvCall, ...] = ()  # that hooks have made
 
-    def after(self, rollout: RolloutBuffer) -> "Progress":
+    def after(self, rollout: RolloutBuffer, run: RunSettings) -> "Progress":
         """With a rollout's steps and episodes counted."""
         returns = rollout.episode_returns.tolist()
         return self._replace(
@@ -29,6 +32,7 @@ class Progress(NamedTuple):
             episodes=self.episodes + len(returns),
             returns=(*self.returns, *returns)[-RECENT_EPISODES:],
             lengths=(*self.lengths, *rollout.episode_lengths.tolist())[-RECENT_EPISODES:],
+            infos=infos_after(self.infos, rollout, run.info_keys, run.n_envs, self.episodes),
         )
 
     @property

@@ -1,9 +1,10 @@
 """Deciding where a run's environments are stepped."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -12,8 +13,10 @@ from surefoot.config.run import RandomStreams, RunSettings
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.machine import usable_cores
 from surefoot.engines.architecture import DenseArchitecture
+from surefoot.envs.calls import EnvCall
 from surefoot.envs.factory import EnvFactory
 from surefoot.policy.state import PolicyState
+from surefoot.rollout.replay import EnvSnapshots
 from surefoot.rollout.threads import ThreadSettings
 from surefoot.workers import cluster
 from surefoot.workers.local import LocalWorker, Workers
@@ -28,6 +31,20 @@ class WorkerGroup(NamedTuple):
     collectors: Workers
     evaluators: Workers
     size: int
+
+    def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
+        """Each training environment's result or `CallFailure`."""
+        if self.evaluators is not self.collectors:
+            self.evaluators.call(policy, call)
+        return self.collectors.call(policy, call)
+
+    def restore(
+        self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
+    ) -> list[int]:
+        """Go back to a checkpoint. Returns the environments whose episodes are lost."""
+        if self.evaluators is not self.collectors:
+            self.evaluators.restore(policy, {}, calls)
+        return self.collectors.restore(policy, snapshots, calls)
 
 
 def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> WorkerGroup:

@@ -12,13 +12,22 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from surefoot.core.errors import EnvError
+from surefoot.envs.calls import EnvCall
 from surefoot.policy.state import PolicyState
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import Episode
+from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.workers.local import Seeds
-from surefoot.workers.server import Collect, Evaluate, Request, Restore, WorkerCall, WorkerStatus
+from surefoot.workers.server import (
+    CallEnvs,
+    Collect,
+    Evaluate,
+    Request,
+    Restore,
+    WorkerCall,
+    WorkerStatus,
+)
 
 SECONDS_TO_START = 120.0
 
@@ -63,6 +72,7 @@ class _Worker:
     call: WorkerCall | None = None  # that it is working on
     call_failed: bool = False
     silence: float = 0.0
+    env_calls: tuple[EnvCall, ...] = ()  # that its environments had had at the snapshots
 
 
 class WorkerPool:
@@ -96,7 +106,7 @@ class WorkerPool:
         return RolloutBuffer.concatenate([parts[worker] for worker in asked])
 
     def run_episodes(
-        self, policy: PolicyState, seeds: Sequence[int], max_steps: int | None
+        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
     ) -> list[Episode]:
         # Episodes differ in length, so each goes to whichever worker is free next.
         waiting, free = deque(enumerate(seeds)), list(self._workers)
@@ -106,19 +116,31 @@ class WorkerPool:
             while waiting and free:
                 worker = free.pop()
                 running[worker], seed = waiting.popleft()
-                self._send(worker, Evaluate(policy, seed, max_steps))
+                self._send(worker, Evaluate(policy, seed, settings))
             worker, episode = self._receive()
             episodes[running.pop(worker)] = episode
             free.append(worker)
         return [episodes[i] for i in range(len(seeds))]
 
+    def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
+        results = {}
+        for worker in self._workers:
+            self._send(worker, CallEnvs(policy, call))
+        for _ in self._workers:
+            worker, (results[worker], worker.snapshots) = self._receive()
+            worker.env_calls += (call,)
+        return [result for worker in self._workers for result in results[worker]]
+
     def snapshots(self) -> EnvSnapshots:
         return {i: snapshot for worker in self._workers for i, snapshot in worker.snapshots.items()}
 
-    def restore(self, policy: PolicyState, snapshots: EnvSnapshots) -> list[int]:
+    def restore(
+        self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
+    ) -> list[int]:
         for worker in self._workers:
             worker.snapshots = {i: snapshots.get(i, old) for i, old in worker.snapshots.items()}
-            self._send(worker, Restore(policy, worker.snapshots))
+            worker.env_calls = tuple(calls)
+            self._send(worker, Restore(policy, worker.snapshots, calls))
         return sorted(i for _ in self._workers for i in self._receive()[1])
 
     def close(self) -> None:
@@ -129,7 +151,10 @@ class WorkerPool:
 
     def _send(self, worker: _Worker, call: WorkerCall) -> None:
         worker.call, worker.silence = call, 0.0
-        worker.handle.send(Request(call, worker.snapshots if worker.is_replacement else None))
+        restore = None
+        if worker.is_replacement and not isinstance(call, Restore):
+            restore = Restore(call.policy, worker.snapshots, worker.env_calls)
+        worker.handle.send(Request(call, restore))
         worker.is_replacement = False
 
     def _receive(self) -> tuple[_Worker, Any]:

@@ -5,7 +5,7 @@ import logging
 import pickle
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gymnasium as gym
 
+from surefoot.core.errors import EnvError
+from surefoot.envs.calls import CallFailure, EnvCall
 from surefoot.envs.checks import sendable_error
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.user_code import folders_on_this_node
 from surefoot.policy.state import PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import Episode
+from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshots
 from surefoot.workers.local import LocalWorker, Seeds, warm_up
 
@@ -39,10 +41,10 @@ class Evaluate(NamedTuple):
 
     policy: PolicyState
     seed: int
-    max_steps: int | None
+    settings: EpisodeSettings
 
     def run(self, worker: LocalWorker) -> Episode:
-        return worker.run_episodes(self.policy, [self.seed], self.max_steps)[0]
+        return worker.run_episodes(self.policy, [self.seed], self.settings)[0]
 
 
 class Restore(NamedTuple):
@@ -50,19 +52,36 @@ class Restore(NamedTuple):
 
     policy: PolicyState
     snapshots: EnvSnapshots
+    calls: Sequence[EnvCall]
 
     def run(self, worker: LocalWorker) -> list[int]:
-        return worker.restore(self.policy, self.snapshots)
+        return worker.restore(self.policy, self.snapshots, self.calls)
 
 
-WorkerCall = Collect | Evaluate | Restore
+class CallEnvs(NamedTuple):
+    """A call of the environments' own method. The answer has the snapshots after it too."""
+
+    policy: PolicyState
+    call: EnvCall
+
+    def run(self, worker: LocalWorker) -> tuple[list[Any], EnvSnapshots]:
+        results = worker.call(self.policy, self.call)
+        try:
+            encode_message(results)
+        except Exception as error:
+            problem = f"The result of {self.call.name} cannot leave its worker ({error})."
+            results = [CallFailure(EnvError(f"{problem} Return plain data."))]
+        return results, worker.snapshots()
+
+
+WorkerCall = Collect | Evaluate | Restore | CallEnvs
 
 
 class Request(NamedTuple):
-    """A call as it is sent. A worker that replaces another first restores `snapshots`."""
+    """A call as it is sent. A worker that replaces another first restores its environments."""
 
     call: WorkerCall
-    snapshots: EnvSnapshots | None
+    restore: Restore | None
 
 
 class WorkerStatus(Enum):
@@ -119,8 +138,8 @@ class WorkerServer:
         if self._worker is None:
             return self._error
         try:
-            if request.snapshots is not None:
-                self._worker.restore(request.call.policy, request.snapshots)
+            if request.restore:
+                request.restore.run(self._worker)
             return request.call.run(self._worker)
         except Exception as error:
             return sendable_error(error)

@@ -1,6 +1,7 @@
 """`CompiledEnv`, and what it does as plain Python."""
 
 import inspect
+import math
 import numbers
 import re
 from functools import cache
@@ -12,6 +13,7 @@ from gymnasium.spaces import Box, Discrete
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError, suggestion
+from surefoot.envs.infos import SUCCESS_KEYS
 
 REQUIRED_METHODS = ("start", "advance", "observe")
 SIGNATURES = {
@@ -35,6 +37,7 @@ class CompiledEnv(gym.Env[Any, Any]):
 
     max_episode_steps: int | None = None
     _episode_steps = 0
+    _info_keys: tuple[str, ...] = ()  # the fields that a run has asked for
 
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
         """Give each instance a state of its own, whatever a subclass's `__init__` does."""
@@ -85,8 +88,13 @@ class CompiledEnv(gym.Env[Any, Any]):
                 f"{type(self).__name__}.advance must return (reward, terminated), not {result!r}."
             )
         self._episode_steps += 1
-        truncated = self._episode_steps == self.max_episode_steps
-        return self._observation(), float(result[0]), bool(result[1]), truncated, {}
+        truncated = self._episode_steps >= (self.max_episode_steps or math.inf)
+        fields, wanted = annotated_fields(self), (*SUCCESS_KEYS, *self._info_keys)
+        info = {name: getattr(self, name) for name in wanted if name in fields}
+        return self._observation(), float(result[0]), bool(result[1]), truncated, info
+
+    def _put_fields_in_info(self, names: tuple[str, ...]) -> None:
+        self._info_keys = names
 
     @property
     def _max_episode_steps(self) -> int | None:

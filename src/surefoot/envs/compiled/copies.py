@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.core.errors import EnvError, SettingError
+from surefoot.envs.calls import CallFailure, EnvCall, call_env
 from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.compiled.entry import entry_point_of
 from surefoot.envs.compiled.intrinsics import (
@@ -46,20 +48,13 @@ class EnvCopies:
     def __init__(self, sources: Sequence[CompiledSource]) -> None:
         self.envs = [source.env for source in sources]
         self.is_twin = isinstance(self.envs[0], Twin)
-        self.entry = entry_point_of(self.envs[0], is_twin=self.is_twin)
-        if not all(map(self._shares_the_code, self.envs[1:])):
-            raise NotCompiled("its copies differ in their class, or in their attributes' types")
-        layout = self.entry.layout
-        self.records = np.zeros(len(sources), layout.dtype)
-        self._tables = list(map(layout.write, self.envs, self.records))
-        self.records["_time_limit"] = [source.time_limit or 0 for source in sources]
+        self._write_records([source.time_limit for source in sources])
         self.simulators: list[Simulator] = []
         if isinstance(self.envs[0], Simulator):
             self.simulators = self.envs  # type: ignore[assignment]
-        self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
         self._initial = self._states.copy()
         # A saved state must not undo a change of the fields or of the values that they start with.
-        kind = zlib.crc32(repr(layout.state).encode())
+        kind = zlib.crc32(repr(self.entry.layout.state).encode())
         self._checksums = np.array([zlib.crc32(row.data, kind) for row in self._initial], "<u4")
 
     def __len__(self) -> int:
@@ -99,6 +94,38 @@ class EnvCopies:
         env.np_random.bit_generator.state = generator_state(record["_generator"])
         return env
 
+    def call(self, call: EnvCall) -> list[Any]:
+        """Call a method of each copy's Python form, and go on from what that has changed."""
+        if self.is_twin:
+            message = (
+                f"The environment runs as a compiled twin, so {call.name} cannot be called. Set "
+                "compile_env=False (--no-compile-env)."
+            )
+            return [CallFailure(SettingError(message))]
+        before, initial = self.records, self._initial_records()
+        results = [call_env(self.python_form(copy), call) for copy in range(len(self))]
+        try:
+            self._write_records([env.max_episode_steps for env in self.envs])
+        except NotCompiled as reason:
+            raise EnvError(
+                f"After {call.name}, the environment cannot run compiled, because {reason}. Keep "
+                "the types equal, or set compile_env=False (--no-compile-env)."
+            ) from None
+        self.records["_generator"] = [
+            generator_words(env.np_random.bit_generator.state) for env in self.envs
+        ]
+        for name in ("_episode_steps", "_observation"):
+            self.records[name] = before[name]
+
+        # A seeded episode starts from the first values, except for those that the call has set.
+        self._initial = self._states.copy()
+        updated = self._initial_records()
+        for name in updated.dtype.names or ():
+            if updated[name].shape == before[name].shape:
+                is_unchanged = (updated[name] == before[name]).reshape(len(self), -1).all(axis=1)
+                updated[name][is_unchanged] = initial[name][is_unchanged]
+        return results
+
     def reset(self, copy: int) -> Array:
         """Start an episode from Python. Returns the flat observation."""
         self.entry.call(RESET, self._address(copy), 0)
@@ -115,6 +142,21 @@ class EnvCopies:
         flags = np.ones(size, bool)
         self.entry.call(MASK, self._address(copy), flags.ctypes.data)
         return flags
+
+    def _write_records(self, time_limits: list[int | None]) -> None:
+        """Compile the sources as they are now, and fill new records from them."""
+        self.entry = entry_point_of(self.envs[0], is_twin=self.is_twin)
+        if not all(map(self._shares_the_code, self.envs[1:])):
+            raise NotCompiled("its copies differ in their class, or in their attributes' types")
+        layout = self.entry.layout
+        self.records = np.zeros(len(self.envs), layout.dtype)
+        self._tables = list(map(layout.write, self.envs, self.records))
+        self.records["_time_limit"] = [limit or 0 for limit in time_limits]
+        self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
+
+    def _initial_records(self) -> Array:
+        """A view of the first states, by field."""
+        return self._initial.view(self.entry.layout.state_dtype)[:, 0]
 
     def _address(self, copy: int) -> int:
         return int(self.records[copy:].ctypes.data)

@@ -142,7 +142,7 @@ def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
         earned, ended = env.advance(_read_action(data), rng)
         counts[EPISODE_STEPS_AT] += 1
         reward, terminated = float(earned), bool(ended)
-        truncated = counts[EPISODE_STEPS_AT] == counts[TIME_LIMIT_AT]
+        truncated = 0 < counts[TIME_LIMIT_AT] <= counts[EPISODE_STEPS_AT]
     observation = carray(_pointer(record + 8 * OBSERVATION_AT), _OBSERVATION_SIZE, np.float64)
     if _write(env.observe(), observation, 0) != _OBSERVATION_SIZE:
         raise ValueError("observe gave another count of numbers than observation_space has")

@@ -62,6 +62,16 @@ class RecordLayout:
         ]
         return np.dtype(parts, align=True)
 
+    @cached_property
+    def state_dtype(self) -> np.dtype[Any]:
+        """Only that first part."""
+        names = ["_generator", "_time_limit", "_episode_steps", "_observation"]
+        names += [field.name for field in self.state]
+        formats, offsets = [self.dtype[name] for name in names], list(map(self.offset, names))
+        return np.dtype(
+            {"names": names, "formats": formats, "offsets": offsets, "itemsize": self.state_bytes}
+        )
+
     @property
     def state_bytes(self) -> int:
         return self.offset("_end_of_state")
@@ -70,6 +80,11 @@ class RecordLayout:
         """In bytes."""
         assert self.dtype.fields is not None
         return int(self.dtype.fields[name][1])
+
+    def bytes_of(self, names: Iterable[str]) -> Array:
+        """Where each byte of these fields is, one field after another."""
+        spans = (range(self.offset(n), self.offset(n) + self.dtype[n].itemsize) for n in names)
+        return np.array([offset for span in spans for offset in span], np.intp)
 
     def write(self, env: CompiledEnv, record: Any) -> list[Array]:
         """Fill a record from an instance. Returns its tables, which must outlive the record."""

@@ -67,7 +67,7 @@ def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
     if factory.is_instance:
         raise NotCompiled("a ready environment is stepped itself. Give its class or its id")
     with ExitStack() as stack:
-        is_twin, made = _try_one(factory.open(stack, quiet=True), factory.label, masked)
+        is_twin, made = _try_one(factory.open(stack, quiet=True), factory, masked)
     if made() is not None and factory.is_users_function:
         gc.collect()
         if made() is not None:  # Whoever keeps it may read or change it during the run.
@@ -75,8 +75,10 @@ def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
     return is_twin
 
 
-def _try_one(env: Any, label: str, masked: bool) -> tuple[bool, "weakref.ref[Any]"]:
-    copies = EnvCopies([source_of(env)])
+def _try_one(env: Any, factory: EnvFactory, masked: bool) -> tuple[bool, "weakref.ref[Any]"]:
+    if factory.info_keys and not isinstance(env.unwrapped, CompiledEnv):
+        raise NotCompiled("info_keys needs its info")
+    copies, label = EnvCopies([source_of(env)]), factory.label
     try:
         difference = first_difference(env, copies, TRIAL_STEPS, seed=0, masked=masked)
     except FAILURES as error:

@@ -1,0 +1,125 @@
+"""A call of an environment's method, as data that can be sent to a worker and stored."""
+
+import json
+import reprlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from surefoot.core.errors import EnvError, SettingError, SurefootError, suggestion
+from surefoot.envs.checks import FAILURES, env_failure
+
+_RESERVED = ("step", "reset", "close", "start", "advance")
+
+
+class EnvCall(NamedTuple):
+    """The arguments are JSON text, so each environment gets its own copy of them."""
+
+    name: str
+    arguments: str
+    evaluation: bool  # whether evaluation environments get it too
+
+    def invoke(self, method: Callable[..., Any]) -> Any:
+        """Call this function with the arguments."""
+        positional, keywords = json.loads(self.arguments, object_hook=_decoded)
+        return method(*positional, **keywords)
+
+
+class CallFailure(NamedTuple):
+    """A result that stands for an error. It is not raised in a worker, which would be replaced."""
+
+    error: SurefootError
+
+
+def make_call(
+    name: object, positional: Sequence[Any], keywords: Mapping[str, Any], evaluation: bool
+) -> EnvCall:
+    """A hook's call, checked."""
+    if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+        raise SettingError(
+            f'call takes the name of a public method first, as in event.call("set_level", 3), not '
+            f"{reprlib.repr(name)}."
+        )
+    if name in _RESERVED:
+        raise SettingError(
+            f"Calling {name} would break the episodes that are under way. Call a method of your "
+            "own, and let the next episode use what it sets."
+        )
+    return EnvCall(name, json.dumps(_encoded([list(positional), dict(keywords)])), evaluation)
+
+
+def call_env(env: Any, call: EnvCall) -> Any:
+    """The result of the outermost wrapper's method of that name, or a `CallFailure`."""
+    inner = getattr(env, "unwrapped", env)
+    try:
+        method = (
+            env.get_wrapper_attr(call.name) if isinstance(env, Env) else getattr(env, call.name)
+        )
+    except AttributeError:
+        method = None
+    if not callable(method):
+        names = (name for name in dir(type(inner)) if callable(getattr(type(inner), name, None)))
+        hint = suggestion(call.name, (name for name in names if not name.startswith("_")))
+        return CallFailure(EnvError(f"{type(inner).__name__} has no method {call.name!r}. {hint}"))
+    try:
+        return call.invoke(method)
+    except FAILURES as error:
+        return CallFailure(env_failure(f"The environment failed in {call.name}", error))
+
+
+def call_vector_env(vector: Any, call: EnvCall) -> list[Any]:
+    """The same for each of its environments, or for itself if it is not made of single ones."""
+    inner = getattr(vector, "unwrapped", vector)
+    if isinstance(inner, SyncVectorEnv):
+        return [call_env(env, call) for env in inner.envs]
+    if not isinstance(inner, AsyncVectorEnv):
+        return [call_env(vector if hasattr(vector, call.name) else inner, call)]
+    try:
+        return list(call.invoke(partial(inner.call, call.name)))
+    except FAILURES as error:
+        return [CallFailure(env_failure(f"The environment failed in {call.name}", error))]
+
+
+def repeat_call(call_all: Callable[[EnvCall], list[Any]], call: EnvCall) -> None:
+    """Make an earlier call again, in environments that are new."""
+    if failure := first_failure(call_all(call)):
+        warnings.warn(
+            f"An earlier call of {call.name} could not be repeated. {failure}", stacklevel=1
+        )
+
+
+def first_failure(results: Sequence[Any]) -> SurefootError | None:
+    """The error of the first environment whose call failed."""
+    return next((result.error for result in results if isinstance(result, CallFailure)), None)
+
+
+def _encoded(value: Any) -> Any:
+    """JSON data in which every object says which type it stands for."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        return {"numpy": [value.ravel().tolist(), value.dtype.str, shape]}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return list(map(_encoded, value))
+    if type(value) is tuple:
+        return {"tuple": list(map(_encoded, value))}
+    if type(value) is dict:
+        return {"dict": [[_encoded(key), _encoded(item)] for key, item in value.items()]}
+    raise SettingError(
+        f"A call is stored with the run, so it cannot take a {type(value).__name__}. Give numbers, "
+        "text, None or arrays, or lists, tuples or dicts of those."
+    )
+
+
+def _decoded(tagged: dict[str, Any]) -> Any:
+    if "numpy" in tagged:
+        numbers, dtype, shape = tagged["numpy"]
+        array = np.array(numbers, dtype)
+        return array[0] if shape is None else array.reshape(shape)
+    return tuple(tagged["tuple"]) if "tuple" in tagged else dict(tagged["dict"])

@@ -1,0 +1,80 @@
+"""The hook that points out what a run's figures suggest is amiss."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+
+from surefoot.config.run import RunSettings
+from surefoot.report.text import number
+from surefoot.rollout.evaluation import Evaluation
+from surefoot.training import hooks
+from surefoot.training.progress import Progress
+
+_ENOUGH_EPISODES = 10
+
+
+class Notices(hooks.Hook):
+    """Tells of a figure that never appears, and of a policy that needs its randomness."""
+
+    def __init__(self, run: RunSettings) -> None:
+        self._run, self._progress, self._has_checked_keys = run, Progress(), False
+        self._evaluation: Evaluation | None = None
+
+    def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
+        self._evaluation = event.evaluation
+
+    def _on_round(self, event: hooks.RoundEvent) -> None:
+        self._progress = event.progress
+        if event.progress.episodes >= _ENOUGH_EPISODES:
+            self._check_keys()
+
+    def on_end(self, event: hooks.EndEvent) -> None:
+        if event.error is not None or not self._progress.steps:
+            return
+        self._check_keys()
+        if self._evaluation is None:
+            return
+        if self._run.criterion.name == "success_rate" and self._evaluation.success_rate is None:
+            warnings.warn(
+                "best_by is success_rate, but no episode's last info had is_success or success. So "
+                "the return chose the best policy.",
+                stacklevel=1,
+            )
+        if self._run.deterministic and self._run.eval_max_steps is None:
+            self._compare_returns(self._evaluation)
+
+    def _check_keys(self) -> None:
+        if self._progress.infos and not self._has_checked_keys:
+            self._has_checked_keys = True
+            seen = zip(self._run.info_keys, self._progress.infos.seen[1:], strict=True)
+            warn_of_absent_keys(key for key, was_seen in seen if not was_seen)
+
+    def _compare_returns(self, evaluation: Evaluation) -> None:
+        """The gap must be large, and more than three standard errors."""
+        training = np.array(self._progress.returns)
+        if len(training) < _ENOUGH_EPISODES:
+            return
+        variances = training.var() / len(training), evaluation.std**2 / len(evaluation.returns)
+        gap, size = (
+            training.mean() - evaluation.mean,
+            max(abs(training.mean()), abs(evaluation.mean)),
+        )
+        if gap > max(size / 3, 3 * math.sqrt(sum(variances))):
+            logging.getLogger("surefoot").warning(
+                f"The training return ({number(training.mean())}) is far above the evaluation's "
+                f"({number(evaluation.mean)}). If both are of the same task, it may have no good "
+                "deterministic policy. Evaluate with --stochastic (deterministic=False in Python)."
+            )
+
+
+def warn_of_absent_keys(keys: Iterable[str]) -> None:
+    """Warn of those `info_keys` that no step has had."""
+    for key in keys:
+        warnings.warn(
+            f"info_keys has {key!r}, which no step's info has had so far. Check its spelling. A "
+            "CompiledEnv needs an annotated field of that name, which holds one number.",
+            stacklevel=3,
+        )

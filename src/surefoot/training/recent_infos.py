@@ -1,0 +1,52 @@
+"""What the infos of the latest training episodes said."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.envs import infos
+from surefoot.rollout.buffer import RolloutBuffer
+
+RECENT_EPISODES = 100
+
+
+class RecentInfos(NamedTuple):
+    """Summaries, as `envs/infos.py` describes them."""
+
+    finished: Array  # of the latest episodes
+    unfinished: Array  # of each environment's episode so far
+    seen: Array  # for success and then each key: whether any step has had it
+
+    def success_rate(self) -> float | None:
+        """None until an episode has reported its success or failure."""
+        return infos.success_rate_of(self.finished) if self.seen[0] else None
+
+
+def infos_after(
+    before: RecentInfos | None,
+    rollout: RolloutBuffer,
+    keys: tuple[str, ...],
+    n_envs: int,
+    earlier_episodes: int,
+) -> RecentInfos | None:
+    """With a rollout's steps included. None as long as there is nothing to tell."""
+    ended = rollout.ends_an_episode()
+    has_success = not np.isnan(rollout.infos[rollout.segment_ends[ended] - 1, 0]).all()
+    if before is None:
+        if not (keys or has_success):
+            return None
+        silent = infos.no_summaries(min(earlier_episodes, RECENT_EPISODES), keys)
+        before = RecentInfos(
+            silent, infos.no_summaries(n_envs, keys), np.zeros(1 + len(keys), bool)
+        )
+
+    envs, unfinished = rollout.segment_envs, before.unfinished.copy()
+    carried = np.where(rollout.segment_is_first[:, None], np.nan, unfinished[envs])
+    summaries = infos.joined_summaries(
+        carried, infos.summaries_of(rollout.infos, rollout.segment_ends)
+    )
+    unfinished[envs[~ended]] = summaries[~ended]
+    finished = np.concatenate([before.finished, summaries[ended]])[-RECENT_EPISODES:]
+    has_keys = ~np.isnan(rollout.infos[:, 1:]).all(axis=0)
+    return RecentInfos(finished, unfinished, before.seen | np.append(has_success, has_keys))
