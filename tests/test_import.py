@@ -29,7 +29,7 @@ from torch import nn
 import surefoot as sf
 from surefoot.cli import main
 from surefoot.interchange import pickles
-from surefoot.interchange.sb3_model import PLAIN_SETTINGS, SCHEDULES, read_model, with_normalisation
+from surefoot.interchange.sb3_model import PLAIN_SETTINGS, SCHEDULES, read_model, read_normalisation
 from surefoot.sb3 import PPO, TRPO, MaskablePPO
 
 SMALL = {"n_steps": 32, "batch_size": 32, "learning_rate": 1e-2, "seed": 0}
@@ -368,7 +368,7 @@ def test_fuzzing_gives_a_model_or_a_file_error(files, tmp_path):
         (lambda: zipped(parts | {"data": mutated(parts["data"])}), read_model),
         (in_pickle, read_model),
         (in_tensors, read_model),
-        (lambda: mutated(files[1].read_bytes()), lambda file: with_normalisation(contents, file)),
+        (lambda: mutated(files[1].read_bytes()), lambda file: read_normalisation(file, contents, 1)),
     ]
     refused = 0
     for make, read in ways * 200:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from compiled_envs import Course
-from envs import Bandit, Constant, Interrupt, Recorder, train
+from envs import Constant, Interrupt, Recorder, train
 from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import given
@@ -227,7 +227,7 @@ class Alternate(sf.CompiledEnv):
         return 0.0
 
 
-def test_sampled_evaluation_is_seeded_and_the_same_in_each_form(caplog):
+def test_sampled_evaluation_is_seeded_and_the_same_in_each_form():
     job = SHORT | {"steps": 200, "eval_every": 200, "deterministic": False}
     returns = []
     for form in ({}, {"compile_env": False}, {"compile_env": False, "workers": 2}):
@@ -247,7 +247,7 @@ def test_sampled_evaluation_is_seeded_and_the_same_in_each_form(caplog):
 def test_a_task_with_no_good_deterministic_policy_is_pointed_out(caplog):
     job = SHORT | {"steps": 1000, "eval_every": 1000, "env_kwargs": {"max_episode_steps": 20}}
     train(Alternate, deterministic=False, **job)
-    train(Bandit, **job | {"env_kwargs": {}})
+    train(Constant, **job | {"env_kwargs": {}})
     assert not caplog.text
     train(Alternate, **job)
     assert "--stochastic" in caplog.text

@@ -30,7 +30,7 @@ from test_import import members, with_pickle, zipped
 import surefoot as sf
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.interchange.archives import TorchFile
-from surefoot.interchange.sb3_model import read_model, with_normalisation
+from surefoot.interchange.sb3_model import read_model, read_normalisation
 from surefoot.policy.container import StoredData, pack, unpack
 from surefoot.policy.env_spec import WRAPPERS, EnvName, WrapperSpec, parse
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
@@ -180,7 +180,7 @@ def test_the_pickle_of_vecnormalize(sb3_files, tmp_path):
 
     def read(content):
         (tmp_path / "mutated.pkl").write_bytes(content)
-        assert 0 < with_normalisation(state, tmp_path / "mutated.pkl").value_scale < np.inf
+        assert 0 < read_normalisation(tmp_path / "mutated.pkl", state, 1).reward_scale < np.inf
 
     check_reader(read, lambda rng: mutated_pickle(whole, rng), 60)
 

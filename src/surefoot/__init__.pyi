@@ -2,6 +2,7 @@ from . import theory as theory
 from .algorithms import PPO as PPO
 from .algorithms import TRPO as TRPO
 from .algorithms import PolicyGradient as PolicyGradient
+from .api.imitate import imitate as imitate
 from .api.policies import evaluate as evaluate
 from .api.policies import export as export
 from .api.policies import load as load

@@ -199,8 +199,13 @@ def video(
 
 
 def export(policy: Policy, out: PathLike) -> None:
-    """Write one ONNX graph from a batch of raw observations to the likeliest actions."""
-    from surefoot.interchange.onnx_policy import onnx_model
+    """Write the map from raw observations to the likeliest actions, as .onnx or as a C99 .h."""
+    path, state = output_path(out, ".onnx", ".h"), state_of(checked_policy(policy))
+    if path.suffix.lower() == ".h":
+        from surefoot.interchange.c_header import c_header
 
-    path = output_path(out, ".onnx")
-    write_atomically(path, onnx_model(state_of(checked_policy(policy))).SerializeToString())
+        write_atomically(path, c_header(state).encode())
+    else:
+        from surefoot.interchange.onnx_policy import onnx_model
+
+        write_atomically(path, onnx_model(state).SerializeToString())

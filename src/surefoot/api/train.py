@@ -27,6 +27,10 @@ from surefoot.training.progress import Progress
 # A saved critic's unit counts as this many samples of the new run's returns.
 _WEIGHT_OF_OLD_UNIT = 10_000
 
+# A trained actor has little noise, so a full step would be a huge KL. A steered rate starts at
+# this share, and has risen to what suits it by the time that the critic has adjusted.
+_FIRST_RATE_FACTOR = 0.03
+
 
 def train(
     env: EnvLike,
@@ -118,7 +122,9 @@ def train(
 
     first = PolicyFile(plan.policy)
     if start:
-        first = first.adding({"returns": [_WEIGHT_OF_OLD_UNIT, 0.0, start.value_scale**2]}, {})
+        returns = [_WEIGHT_OF_OLD_UNIT, 0.0, start.value_scale**2]
+        coefficients = {"rate_factor": _FIRST_RATE_FACTOR}
+        first = first.adding({"returns": returns, "coefficients": coefficients}, {})
     origin = origin_of(plan, eval_env, path)
     with ExitStack() as stack:
 

@@ -2,15 +2,22 @@
 
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
-from surefoot.cli.flags import File, Id, Json, Switch
-from surefoot.core.errors import SettingError
+from gymnasium.spaces import Box
+
+from surefoot.cli.flags import Count, File, Id, Json, Switch, Text
+from surefoot.core.arrays import Array
+from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import as_path, output_path
 from surefoot.core.validators import KEYWORDS
 from surefoot.envs.factory import make_factory
+from surefoot.envs.frames import ConcatenateFrames
 from surefoot.envs.probe import check_spaces, probe
-from surefoot.interchange.sb3_model import read_model, with_normalisation
-from surefoot.policy.file import PolicyFile, write_policy_file
+from surefoot.interchange.sb3_model import ImportedModel, read_model, read_normalisation
+from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
+from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
+from surefoot.policy.state import PolicyState
 from surefoot.report.text import printable
 
 
@@ -22,6 +29,8 @@ def import_model(
     vecnormalize: File = None,
     env: Id = None,
     env_kwargs: Json = None,
+    wrappers: Text = None,
+    frame_stack: Count = None,
     overwrite: Switch = False,
 ) -> None:
     """Convert a Stable-Baselines3 model with an MLP or LSTM policy into a policy file.
@@ -34,24 +43,33 @@ def import_model(
         vecnormalize: The file that VecNormalize.save wrote, if it was trained inside one.
         env: The Gymnasium id to record, which SB3's files leave out.
         env_kwargs: Keyword arguments for that environment.
+        wrappers: The Gymnasium wrappers that it was trained with, innermost first.
+        frame_stack: The n_stack of the VecFrameStack that it was trained with.
         overwrite: Replace the policy file if it exists.
     """
     path = as_path("The model", model)
     if not path.suffix and not path.is_file():
         path = as_path("The model", f"{path}.zip")
-    imported = read_model(path)
+    named = WRAPPERS.read("wrappers", wrappers or ())
+    frames = FRAME_STACK.read("frame_stack", frame_stack or 1)
+    imported = _read_either_format(path)
     target = output_path(out or path.with_suffix(".safetensors"), overwrite=overwrite)
-    state = imported.policy_state
+    state, frame_mean = imported.policy_state, None
     if vecnormalize is not None:
-        state = with_normalisation(state, as_path("--vecnormalize", vecnormalize))
+        file = as_path("--vecnormalize", vecnormalize)
+        normaliser, scale, frame_mean = read_normalisation(file, state, frames)
+        state = replace(state, normaliser=normaliser, value_scale=scale)
     elif imported.was_normalised:
         warnings.warn(
             "The model was trained inside a VecNormalize, whose statistics are in another file. "
             "Give that with --vecnormalize, or the policy will expect normalised observations.",
             stacklevel=1,
         )
+    if frames > 1:
+        named += (_stacking(state, frames, frame_mean),)
+    state = replace(state, wrapping=WrapperSpec(named))
     if env is not None:
-        factory = make_factory(env, KEYWORDS.read("env_kwargs", env_kwargs or {}))
+        factory = make_factory(env, KEYWORDS.read("env_kwargs", env_kwargs or {}), state.wrapping)
         check_spaces(state, env, probe(factory, needs_copies=False))
         state = replace(state, env=factory.name)
     elif env_kwargs:
@@ -70,3 +88,30 @@ def import_model(
         print("The policy is recurrent, so in Python it acts with step, not with predict.")
     if env is None:
         print("SB3 does not record the environment, so name it with --env here or in eval.")
+
+
+def _read_either_format(path: Path) -> ImportedModel:
+    """A model that SB3 saved, or one that `surefoot.sb3` did, which is a policy file already."""
+    try:
+        state = read_policy_file(path).policy_state
+    except FileError:
+        return read_model(path)
+    if state.normaliser or state.wrapping != WrapperSpec():
+        raise SettingError(f"{path} is a whole policy file already. Use it as it is.")
+    return ImportedModel(state, "other", {}, None, {}, was_normalised=False)
+
+
+def _stacking(state: PolicyState, frames: int, padding: Array | None) -> str:
+    """The wrapper that stacks frames as `VecFrameStack` did. Gymnasium's has another layout."""
+    space = state.observations.space
+    if not (isinstance(space, Box) and space.shape and space.shape[-1] % frames == 0):
+        raise SettingError(
+            f"The model's observations are {space}, which is not a Box of {frames} frames. Give "
+            "--frame-stack the n_stack of its VecFrameStack."
+        )
+    if padding is None:
+        return f"{ConcatenateFrames.__name__}({frames})"
+    if space.dtype not in ("float32", "float64"):
+        raise SettingError("Frames that were normalised and then stacked must be floats.")
+    text = f"{ConcatenateFrames.__name__}({frames}, {padding.tolist()})"
+    return str(WRAPPERS.read("The padding of the frames", text)[0])

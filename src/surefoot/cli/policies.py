@@ -107,11 +107,11 @@ def video(
 
 
 def export(path: str, /, *, out: File = "policy.onnx") -> None:
-    """Write a policy as one ONNX graph, from raw observations to actions within their space.
+    """Write a policy as ONNX or as C, from raw observations to actions within their space.
 
     Args:
         path: A policy file, or a run folder for its best policy.
-        out: The .onnx file to write.
+        out: An .onnx file, or a .h file for one C99 header.
     """
     api.export(api.load(path), as_path("out", out))
     print(printable(f"Wrote {out}"))

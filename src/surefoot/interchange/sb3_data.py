@@ -3,11 +3,12 @@
 import base64
 import math
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from surefoot.core.arrays import Array
 from surefoot.interchange import pickles
 from surefoot.interchange.pickles import Node, array, mapping, number
 from surefoot.policy.normaliser import Normaliser, RunningMoments
@@ -91,8 +92,17 @@ def schedule_in(value: Any) -> float | list[float] | None:
     return None
 
 
-def normalisation_in(content: bytes, layout: ObservationLayout) -> tuple[Normaliser | None, float]:
-    """A pickled `VecNormalize`'s observation statistics, and what it divides rewards by."""
+class Normalisation(NamedTuple):
+    """What a `VecNormalize` did."""
+
+    normaliser: Normaliser | None
+    reward_scale: float
+    # If frames were stacked after it: the raw frame that it made zeros of, which pad a stack.
+    frame_mean: Array | None = None
+
+
+def normalisation_in(content: bytes, layout: ObservationLayout, frames: int = 1) -> Normalisation:
+    """A pickled `VecNormalize`, inside or outside a `VecFrameStack` of so many `frames`."""
     state = mapping(pickles.read(content).state)
     epsilon, scale = number(state["epsilon"]), 1.0
     if state["norm_reward"]:
@@ -100,20 +110,26 @@ def normalisation_in(content: bytes, layout: ObservationLayout) -> tuple[Normali
     if not 0 < scale < math.inf:
         raise ValueError("its reward statistics are out of range")
     if not state["norm_obs"]:
-        return None, scale
+        return Normalisation(None, scale)
 
     mean, variance, samples = np.zeros(layout.size), np.ones(layout.size), 1
-    skipped = np.ones(layout.size, bool)
+    skipped, frame_mean = np.ones(layout.size, bool), None
     by_key = isinstance(layout.space, spaces.Dict)
     found = mapping(state["obs_rms"]) if by_key else {None: state["obs_rms"]}
     parts = {part.leaf.path[0] if by_key else None: part for part in layout.parts}
     for key, moments in found.items():
         part, own = parts.get(key), mapping(moments.state)
-        if part is None or array(own["mean"]).shape != part.leaf.shape:
-            raise ValueError("its statistics are for other observations than the model's")
-        mean[part.columns] = array(own["mean"]).ravel()
-        variance[part.columns] = array(own["var"]).ravel()
+        means, variances = array(own["mean"]), array(own["var"])
+        if part and frames > 1 and means.shape != part.leaf.shape:
+            frame_mean, means, variances = means, np.tile(means, frames), np.tile(variances, frames)
+        if part is None or means.shape != part.leaf.shape:
+            raise ValueError(
+                "its statistics are for other observations than the model's, as when a "
+                "VecFrameStack is not named by --frame-stack"
+            )
+        mean[part.columns], variance[part.columns] = means.ravel(), variances.ravel()
         samples, skipped[part.columns] = max(1, round(number(own["count"]))), False
     columns = tuple(np.flatnonzero(skipped & layout.continuous).tolist())
     moments = RunningMoments(samples, mean, variance)
-    return Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked(), scale
+    normaliser = Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked()
+    return Normalisation(normaliser, scale, frame_mean)

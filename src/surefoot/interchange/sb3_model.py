@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
 from surefoot.interchange.archives import MAX_BYTES, Archive, TorchFile
 from surefoot.interchange.pickles import Node, mapping, number
 from surefoot.interchange.sb3_data import (
+    Normalisation,
     decoded,
     normalisation_in,
     plain_value,
@@ -84,7 +84,7 @@ class _Unsupported(Exception):
 
 def read_model(path: Path) -> ImportedModel:
     """Read a `.zip` that SB3's `save` wrote."""
-    with _reading(path, "a Stable-Baselines3 model") as content:
+    with reading(path, "a Stable-Baselines3 model") as content:
         archive = Archive(content)
         data = mapping(json.loads(archive.read("data", MAX_DATA_BYTES)))
         activation = _activation(data)
@@ -104,15 +104,15 @@ def read_model(path: Path) -> ImportedModel:
         return ImportedModel(state, algo, settings, optimiser.adam, lost, normalised)
 
 
-def with_normalisation(state: PolicyState, path: Path) -> PolicyState:
-    """The policy with the statistics of a file that `VecNormalize.save` wrote."""
-    with _reading(path, "this model's VecNormalize") as content:
-        normaliser, scale = normalisation_in(content, state.observations)
-    return replace(state, normaliser=normaliser, value_scale=scale)
+def read_normalisation(path: Path, state: PolicyState, frames: int) -> Normalisation:
+    """Read the file that `VecNormalize.save` wrote for this policy."""
+    with reading(path, "this model's VecNormalize") as content:
+        return normalisation_in(content, state.observations, frames)
 
 
 @contextmanager
-def _reading(path: Path, what: str) -> Iterator[bytes]:
+def reading(path: Path, what: str) -> Iterator[bytes]:
+    """A file's bytes. Whatever fails within this is reported as the file not being `what`."""
     content = bytearray()
     try:
         with path.open("rb") as file:  # in parts, since read(n) allocates n bytes for any file

@@ -3,8 +3,6 @@
 import inspect
 import io
 import math
-import random
-import sys
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -29,7 +27,8 @@ from surefoot.policy.file import PolicyFile
 from surefoot.rollout.vector import VectorCollector
 from surefoot.sb3 import images, networks, storage
 from surefoot.sb3.common.callbacks import as_callback
-from surefoot.sb3.common.vec_env import normalising_layers, pass_as_sb3s
+from surefoot.sb3.common.utils import set_random_seed
+from surefoot.sb3.common.vec_env.base_vec_env import normalising_layers, pass_as_sb3s
 from surefoot.sb3.environments import BatchedVecEnv, spaces_of, vectorised
 from surefoot.sb3.learn_call import UNLIMITED_STEPS, LearnCall
 from surefoot.sb3.logger import AbsentError, Logger, open_logger, record_progress
@@ -105,7 +104,7 @@ class OnPolicyAlgorithm:
         self._cwd = Path.cwd()  # The environment may change it later.
         self.start_time, self.n_envs = time.time_ns(), 1
         self._clear_episodes()
-        self.logger: Any = Logger(self.verbose)
+        self.logger: Any = Logger(None, ["stdout"] if self.verbose else [])
         self.env: Any = None
         self._own_logger = True
         self._collector: VectorCollector[BatchedVecEnv] | None = None
@@ -267,7 +266,7 @@ class OnPolicyAlgorithm:
         self._start_collector()
 
     def set_logger(self, logger: Any) -> None:
-        """Use this logger, such as one from SB3's `configure`, in place of the model's own."""
+        """Use this logger, such as one from `configure`, in place of the model's own."""
         self.logger, self._own_logger = logger, False
 
     def dump_logs(self, iteration: int = 0) -> None:
@@ -423,10 +422,7 @@ class OnPolicyAlgorithm:
             self._seed = int(np.random.randint(2**31))  # noqa: NPY002
         else:
             self._seed = whole(0, 2**32 - 1).read("seed", self.seed)
-            random.seed(self._seed)
-            np.random.seed(self._seed)  # noqa: NPY002
-            if torch := sys.modules.get("torch"):
-                torch.manual_seed(self._seed)
+            set_random_seed(self._seed)
             if self.env is not None:
                 self.env.seed(self._seed)
                 self.env.action_space.seed(self._seed)

@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from surefoot.sb3.common.vec_env import layers_of
+from surefoot.sb3.common.vec_env.base_vec_env import layers_of
 
 
 class CallCounter:

@@ -16,7 +16,8 @@ from surefoot.rollout.vector import EpisodeEnd, VectorStep
 from surefoot.sb3.common.env_util import make_env
 from surefoot.sb3.common.maskable.utils import check_masking
 from surefoot.sb3.common.monitor import Monitor, is_monitored
-from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, normalising_layers
+from surefoot.sb3.common.vec_env import DummyVecEnv
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env, normalising_layers
 from surefoot.sb3.env_use import CallCounter, StateWatch
 from surefoot.sb3.images import channels_first, converter
 from surefoot.sb3.masks import read_env_masks

@@ -1,6 +1,9 @@
 """`model.logger`: the table that `verbose` prints, and `tensorboard_log`."""
 
+import csv
+import io
 import itertools
+import json
 import numbers
 import os
 import re
@@ -9,17 +12,21 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.errors import SettingError
-from surefoot.core.files import as_path, writing
+from surefoot.core.files import as_path, write_atomically, writing
 from surefoot.report.output import say
 from surefoot.report.tensorboard import EventFile
 
 Formats = str | tuple[str, ...] | None
+
+FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
+_FILES = {"log": "log.txt", "csv": "progress.csv", "json": "progress.json"}
 
 _USE_SB3S_LOGGER = (
     "Before learn, call model.set_logger(stable_baselines3.common.logger.configure(folder, "
@@ -32,12 +39,17 @@ class AbsentError(SettingError, AttributeError):
 
 
 class Logger:
-    """Gathers values until `dump` writes them."""
+    """Gathers values until `dump` writes them, in each of its `FORMATS`."""
 
-    def __init__(self, verbose: int = 0, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, formats: Sequence[str] = ()) -> None:
         self.dir = None if folder is None else str(folder)
         self.name_to_value: dict[str, Any] = defaultdict(float)
-        self._verbose, self._events = verbose, None if folder is None else EventFile(folder)
+        self._verbose = "stdout" in formats
+        self._events = EventFile(folder) if folder and "tensorboard" in formats else None
+        self._files = {name: folder / _FILES[name] for name in _FILES if folder and name in formats}
+        for path in self._files.values():
+            write_atomically(path, b"")
+        self._columns: list[str] = []
         self._excluded: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()
 
@@ -47,7 +59,7 @@ class Logger:
         raise AbsentError(f"Only SB3's logger has output_formats. {_USE_SB3S_LOGGER}")
 
     def record(self, key: str, value: Any, exclude: Formats = None) -> None:
-        """Keep a number or a text. `exclude` may name "stdout" and "tensorboard"."""
+        """Keep a number or a text. `exclude` may name formats."""
         if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
             value = value.item()
         if not (value is None or isinstance(value, str | numbers.Real)):
@@ -55,7 +67,8 @@ class Logger:
                 f"This logger takes numbers and text, and {key!r} is a {type(value).__name__}. "
                 "Give the model SB3's own logger, with set_logger."
             )
-        self.name_to_value[key], self._excluded[key] = value, exclude or ()
+        self.name_to_value[key] = value
+        self._excluded[key] = (exclude,) if isinstance(exclude, str) else exclude or ()
 
     def record_mean(self, key: str, value: float | None, exclude: Formats = None) -> None:
         """Keep the mean of the values since the last `dump`."""
@@ -68,19 +81,28 @@ class Logger:
         """Write what was recorded, and forget it."""
         if self._verbose and (shown := self._values_for("stdout")):
             say(_table(shown))
+        if "log" in self._files and (shown := self._values_for("log")):
+            self._append("log", f"{_table(shown)}\n")
+        if "json" in self._files:
+            self._append("json", f"{json.dumps(self._values_for('json'), default=float)}\n")
+        if "csv" in self._files:
+            self._add_row(self._values_for("csv"))
         if self._events:
             self._events.write(step, self._values_for("tensorboard"))
         self.name_to_value.clear()
         self._counts.clear()
 
     def get_dir(self) -> str | None:
-        """The folder of TensorBoard's events."""
+        """The folder of its files."""
         return self.dir
 
     def info(self, *words: Any) -> None:
-        """Print, if the model is verbose."""
+        """Print, if the model is verbose, and add to any log.txt."""
+        line = " ".join(map(str, words))
         if self._verbose:
-            say(" ".join(map(str, words)))
+            say(line)
+        if "log" in self._files:
+            self._append("log", f"{line}\n")
 
     log = warn = error = info
 
@@ -90,6 +112,25 @@ class Logger:
     def close(self) -> None:
         """No file is kept open, so there is nothing to do."""
 
+    def _append(self, output: str, text: str) -> None:
+        path = self._files[output]
+        with writing(path), path.open("a", encoding="utf-8", newline="") as file:
+            file.write(text)
+
+    def _add_row(self, row: dict[str, Any]) -> None:
+        """A row with a new key has the file written again, with that column."""
+        path, new = self._files["csv"], [key for key in row if key not in self._columns]
+        self._columns += new
+        table = csv.DictWriter(text := io.StringIO(), self._columns)
+        if new:
+            with writing(path), path.open(encoding="utf-8", newline="") as file:
+                table.writeheader()
+                table.writerows([*csv.DictReader(file), row])
+            write_atomically(path, text.getvalue().encode())
+        elif row:
+            table.writerow(row)
+            self._append("csv", text.getvalue())
+
     def _values_for(self, output: str) -> dict[str, Any]:
         named = self.name_to_value.items()
         return {k: v for k, v in named if v is not None and output not in self._excluded.get(k, ())}
@@ -97,8 +138,9 @@ class Logger:
 
 def open_logger(verbose: int, tensorboard_log: Any, name: str, *, new: bool, cwd: Path) -> Logger:
     """The logger for one call of `learn`. A relative `tensorboard_log` starts at `cwd`."""
+    printed = ["stdout"] if verbose else []
     if tensorboard_log is None:
-        return Logger(verbose)
+        return Logger(None, printed)
     as_path("tensorboard_log", tensorboard_log)  # refuses what is not a path
     if getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard"):
         warnings.warn(
@@ -107,7 +149,7 @@ def open_logger(verbose: int, tensorboard_log: Any, name: str, *, new: bool, cwd
         )
     parent = cwd / os.path.expanduser(tensorboard_log)  # noqa: PTH111
     folder = _numbered_folder(parent, name, new=new)
-    logger = Logger(verbose, folder)
+    logger = Logger(folder, [*printed, "tensorboard"])
     logger.info(f"Logging to {folder}")
     return logger
 

@@ -11,12 +11,26 @@ from gymnasium.spaces import Space, flatdim
 from torch import Tensor, nn
 
 from surefoot.core.errors import SettingError
+from surefoot.core.validators import whole
 from surefoot.engines.architecture import ACTOR_GAIN, CRITIC_GAIN, HIDDEN_GAIN
 from surefoot.engines.networks import Modules
 from surefoot.engines.torch.cnn import LARGE, LEAST_SIDE_FOR_LARGE
 from surefoot.sb3.images import is_image, parts_of
 from surefoot.sb3.policy_kwargs import PolicyKwargs
 from surefoot.spaces import observations
+
+
+class BaseFeaturesExtractor(nn.Module):
+    """The base of a user's extractor, whose `forward` gives `features_dim` numbers for each row."""
+
+    def __init__(self, observation_space: Space[Any], features_dim: int = 0) -> None:
+        super().__init__()
+        self._observation_space = observation_space
+        self._features_dim = whole(1).read("features_dim", features_dim)
+
+    @property
+    def features_dim(self) -> int:
+        return int(self._features_dim)
 
 
 class FlattenExtractor(nn.Flatten):
@@ -91,8 +105,8 @@ class Extracting(nn.Module):
 
     def forward(self, observation: Any) -> Any:
         for key in self.unscaled:
-            whole = (255 * (observation if key is None else observation[key])).round()
-            observation = whole if key is None else observation | {key: whole}
+            pixels = (255 * (observation if key is None else observation[key])).round()
+            observation = pixels if key is None else observation | {key: pixels}
         return self.extractor(observation)
 
 

@@ -1,6 +1,5 @@
 """Callbacks that `learn` calls at each step."""
 
-import copy
 import io
 import math
 from collections.abc import Callable, Sequence
@@ -13,9 +12,20 @@ from surefoot.core.files import PathLike, as_path, write_atomically
 from surefoot.core.validators import whole
 from surefoot.report.output import say
 from surefoot.sb3.common.evaluation import evaluate_policy
-from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, normalising_layers
+from surefoot.sb3.common.vec_env import DummyVecEnv, sync_envs_normalization
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env
 
-__all__ = ["BaseCallback", "CallbackList", "CheckpointCallback", "EvalCallback"]
+__all__ = [
+    "BaseCallback",
+    "CallbackList",
+    "CheckpointCallback",
+    "EvalCallback",
+    "EventCallback",
+    "EveryNTimesteps",
+    "StopTrainingOnMaxEpisodes",
+    "StopTrainingOnNoModelImprovement",
+    "StopTrainingOnRewardThreshold",
+]
 
 Names = dict[str, Any]
 
@@ -123,6 +133,39 @@ class CallbackList(BaseCallback):
         return [getattr(callback, method)() for callback in self.callbacks]
 
 
+class EventCallback(BaseCallback):
+    """Has a `callback`, whose `on_step` a subclass triggers with `_on_event`."""
+
+    def __init__(self, callback: Any = None, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.callback = callback
+        if callback is not None:
+            callback.parent = self
+
+    def _children(self) -> Sequence[Any]:
+        return () if self.callback is None else (self.callback,)
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_event(self) -> bool:
+        return self.callback is None or bool(self.callback.on_step())
+
+
+class EveryNTimesteps(EventCallback):
+    """Triggers `callback` once `n_steps` steps have passed since it last did."""
+
+    def __init__(self, n_steps: int, callback: Any) -> None:
+        super().__init__(callback)
+        self.n_steps, self.last_time_trigger = n_steps, 0
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps < self.last_time_trigger + self.n_steps:
+            return True
+        self.last_time_trigger = self.num_timesteps
+        return self._on_event()
+
+
 class CheckpointCallback(BaseCallback):
     """Saves the model at every `save_freq`-th call. There is no replay buffer to save."""
 
@@ -189,7 +232,7 @@ class EvalCallback(BaseCallback):
     def _on_step(self) -> bool:
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
-        self._share_statistics()
+        sync_envs_normalization(self.training_env, self.eval_env)
         self.last_mean_reward, go_on = self._evaluate(), True
         if self.last_mean_reward > self.best_mean_reward:
             self.best_mean_reward = self.last_mean_reward
@@ -198,14 +241,6 @@ class EvalCallback(BaseCallback):
                 self.model.save(folder / "best_model.zip")
             go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
         return go_on and (self.callback is None or self.callback.on_step())
-
-    def _share_statistics(self) -> None:
-        ours, theirs = normalising_layers(self.training_env), normalising_layers(self.eval_env)
-        if len(theirs) < len(ours):
-            raise SettingError("The training env has a VecNormalize, so give eval_env one too.")
-        for source, target in zip(ours, theirs, strict=False):
-            for name in {"obs_rms", "ret_rms"} & vars(source).keys():
-                setattr(target, name, copy.deepcopy(getattr(source, name)))
 
     def _evaluate(self) -> float:
         successes = []
@@ -250,6 +285,72 @@ class EvalCallback(BaseCallback):
             np.savez(content := io.BytesIO(), **arrays)
             folder = as_path("log_path", self.log_path)
             write_atomically(folder / "evaluations.npz", content.getvalue())
+
+
+class _Stopping(BaseCallback):
+    """A callback that may end the training."""
+
+    def _stop(self, reason: str) -> bool:
+        if self.verbose:
+            say(f"Training stops at {self.num_timesteps} steps, because {reason}.")
+        return False
+
+    @property
+    def _best(self) -> float:
+        if not hasattr(self.parent, "best_mean_reward"):
+            raise SettingError(
+                f"{type(self).__name__} needs evaluations. Give it to an EvalCallback, as "
+                "callback_on_new_best or callback_after_eval."
+            )
+        return float(self.parent.best_mean_reward)
+
+
+class StopTrainingOnRewardThreshold(_Stopping):
+    """For an `EvalCallback`: stops once the best mean return has reached the threshold."""
+
+    def __init__(self, reward_threshold: float, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.reward_threshold = reward_threshold
+
+    def _on_step(self) -> bool:
+        if self._best < self.reward_threshold:
+            return True
+        return self._stop(f"the mean return {self._best:.2f} has reached {self.reward_threshold}")
+
+
+class StopTrainingOnNoModelImprovement(_Stopping):
+    """For an `EvalCallback`: stops after more than so many evaluations without a new best.
+
+    The first `min_evals` do not count.
+    """
+
+    def __init__(self, max_no_improvement_evals: int, min_evals: int = 0, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.max_no_improvement_evals, self.min_evals = max_no_improvement_evals, min_evals
+        self.last_best_mean_reward, self.no_improvement_evals = -math.inf, 0
+
+    def _on_step(self) -> bool:
+        has_improved, self.last_best_mean_reward = self._best > self.last_best_mean_reward, self._best
+        if self.n_calls > self.min_evals:
+            self.no_improvement_evals = 0 if has_improved else self.no_improvement_evals + 1
+        if self.no_improvement_evals <= self.max_no_improvement_evals:
+            return True
+        return self._stop(f"{self.no_improvement_evals} evaluations found no better model")
+
+
+class StopTrainingOnMaxEpisodes(_Stopping):
+    """Stops after a mean of `max_episodes` episodes for each environment."""
+
+    def __init__(self, max_episodes: int, verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.max_episodes, self.n_episodes = max_episodes, 0
+
+    def _on_step(self) -> bool:
+        dones = self.locals["dones"]
+        self.n_episodes += int(np.sum(dones))
+        if self.n_episodes < self.max_episodes * len(dones):
+            return True
+        return self._stop(f"{self.n_episodes} episodes have ended")
 
 
 class _Function(BaseCallback):

@@ -8,7 +8,8 @@ import numpy as np
 
 from surefoot.core.validators import whole
 from surefoot.sb3.common.monitor import Monitor, reported_episode
-from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env, layers_of
+from surefoot.sb3.common.vec_env import DummyVecEnv
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env, layers_of
 
 __all__ = ["evaluate_policy"]
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from surefoot.sb3.common import evaluation
 from surefoot.sb3.common.maskable.utils import check_masking, get_action_masks
-from surefoot.sb3.common.vec_env import DummyVecEnv, is_vec_env
+from surefoot.sb3.common.vec_env import DummyVecEnv
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env
 
 __all__ = ["evaluate_policy"]
 

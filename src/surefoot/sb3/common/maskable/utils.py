@@ -6,7 +6,7 @@ import numpy as np
 
 from surefoot.core.errors import SettingError
 from surefoot.envs.masks import METHOD, mask_method
-from surefoot.sb3.common.vec_env import is_vec_env
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env
 
 __all__ = ["get_action_masks", "is_masking_supported"]
 

@@ -1,0 +1,151 @@
+"""`imitate`."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from surefoot.algorithms import PPO
+from surefoot.config.plan import Plan, as_network, make_plan
+from surefoot.config.run import RandomStreams
+from surefoot.core import settings
+from surefoot.core.errors import SettingError
+from surefoot.engines.networks import MLP, Network
+from surefoot.envs.factory import EnvLike, is_vector, time_limit
+from surefoot.envs.wrappers import Env
+from surefoot.policy.actor import Actor
+from surefoot.policy.policy import Policy
+from surefoot.policy.state import PolicyState
+from surefoot.rollout.evaluation import DEFAULT_CAP, EpisodeSettings, run_episodes
+from surefoot.training import cloning
+from surefoot.training.demonstrations import Demonstrations, Expert, play, read_recording
+from surefoot.workers.local import LocalWorker
+
+ROUNDS = 5
+SCORED_EPISODES = 20
+MOST_HALVINGS = 5
+# Shares of what a policy gains over an untrained one: how much of it the noise may cost, and how
+# much of the expert's gain a clone may lack without a warning.
+NOISE_COST, SHORTFALL = 0.1, 0.25
+
+
+def imitate(
+    env: EnvLike,
+    expert: Callable[..., Any] | tuple[Any, Any],
+    *,
+    steps: int | float | str = 20_000,
+    seed: int | None = None,
+    network: Any = None,
+    gamma: float | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: str | Sequence[str | type] | None = None,
+    frame_stack: int | None = None,
+    verbose: bool = True,
+) -> Policy:
+    """A policy that acts as `expert` does, and is ready for `train(start_from=...)`.
+
+    `expert` is a function from an observation to an action, or a recording as the pair
+    (observations, actions). The actor is fitted over `steps` steps of `env`, and the critic over
+    as many again. Give the `gamma` that you will train with, if that is not the default.
+    """
+    given = settings.without_none(
+        steps=steps, seed=seed, env_kwargs=env_kwargs, wrappers=wrappers, frame_stack=frame_stack
+    )
+    algorithm = PPO(**settings.without_none(gamma=gamma))
+    plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, _as_mlp(network))
+    streams = RandomStreams(plan.config.run.seed)
+    function = Expert(expert, plan.policy.actions) if callable(expert) else None
+    recording = None if function else read_recording(plan.policy, expert)
+    with ExitStack() as stack:
+        made = plan.factory.open(stack, quiet=True)
+        if is_vector(made):
+            raise SettingError("imitate asks the expert step by step. Give one Env, not a vector.")
+        *scored, first_seed = streams.evaluation(SCORED_EPISODES + 1)
+        clone = _clone(made, plan, function, recording, itertools.count(first_seed))
+        untrained = _mean_return(made, plan.policy, scored, deterministic=False)
+        cloned = _mean_return(made, clone, scored, deterministic=True)
+        tolerated = cloned - NOISE_COST * abs(cloned - untrained)
+        policy, noisy = _with_most_noise(made, clone, scored, tolerated)
+        report = f"The clone returns {cloned:,.5g}, and {noisy:,.5g} with its noise."
+        if function:
+            own = _experts_return(made, clone, function, scored)
+            report = f"The expert returns {own:,.5g}. {report}"
+            if cloned < own - SHORTFALL * abs(own - untrained):
+                warnings.warn(
+                    f"{report} The expert must depend on nothing but the observation. If it does, "
+                    "give more steps or a larger network.",
+                    stacklevel=2,
+                )
+    with closing(LocalWorker(plan.factory, streams.envs(plan.config.run.n_envs), None)) as worker:
+        policy = cloning.fit_critic(policy, plan.config, worker)
+    if verbose:
+        print(report)
+    return Policy(policy)
+
+
+def _as_mlp(network: object) -> MLP:
+    asked = as_network(network)
+    if type(asked) not in (Network, MLP) or asked.cell or asked._shared:
+        raise SettingError(
+            "imitate fits an MLP with a separate critic and no recurrent cell. Give "
+            "surefoot.MLP(...) without shared_layers, and frame_stack for a short memory."
+        )
+    return MLP(**settings.given(asked))
+
+
+def _clone(
+    env: Env,
+    plan: Plan,
+    expert: Expert | None,
+    recording: Demonstrations | None,
+    seeds: Iterator[int],
+) -> PolicyState:
+    """DAgger (Ross et al. 2011, arXiv 1011.0686): the expert plays first, and then the clone.
+
+    A recording cannot label the clone's states, so those serve only the normaliser.
+    """
+    policy, run = plan.policy, plan.config.run
+    rng, labelled = RandomStreams(run.seed).updates(), []
+    for index in range(ROUNDS):
+        if recording and index == 0:
+            seen = recording
+        else:
+            episodes = (play(env, policy, expert, seed, expert_acts=index == 0) for seed in seeds)
+            steps = itertools.islice(
+                itertools.chain.from_iterable(episodes), math.ceil(run.steps / ROUNDS)
+            )
+            seen = Demonstrations.joined([step.seen for step in steps])
+        if expert or index == 0:
+            labelled.append(seen)
+        if policy.normaliser:
+            policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations.numbers))
+        policy = cloning.fit_actor(policy, Demonstrations.joined(labelled), rng)
+    return policy
+
+
+def _with_most_noise(
+    env: Env, clone: PolicyState, seeds: list[int], tolerated: float
+) -> tuple[PolicyState, float]:
+    """The noisiest form of the clone that still returns `tolerated`, and its return."""
+    for halvings in range(MOST_HALVINGS + 1):
+        policy = cloning.with_noise(clone, halvings)
+        mean = _mean_return(env, policy, seeds, deterministic=False)
+        if mean >= tolerated:
+            break
+    return policy, mean
+
+
+def _mean_return(env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool) -> float:
+    played = EpisodeSettings(time_limit(env) or DEFAULT_CAP, deterministic, ())
+    episodes = run_episodes(env, Actor(policy), seeds, played)
+    return float(np.mean([episode.total_reward for episode in episodes]))
+
+
+def _experts_return(env: Env, policy: PolicyState, expert: Expert, seeds: list[int]) -> float:
+    episodes = (play(env, policy, expert, seed, expert_acts=True) for seed in seeds)
+    return float(np.mean([sum(step.reward for step in episode) for episode in episodes]))

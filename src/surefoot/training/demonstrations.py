@@ -1,0 +1,148 @@
+"""An expert's actions in some states: from a recording, or from asking a function."""
+
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array, invalid_indices
+from surefoot.core.errors import DataError, SettingError
+from surefoot.envs.checks import FAILURES, as_reward, checked_reset, step_failure
+from surefoot.envs.factory import time_limit
+from surefoot.envs.masks import mask_reader
+from surefoot.envs.wrappers import Env
+from surefoot.maths.distributions import HeadKind, spans
+from surefoot.policy.acting import ALL_VALID
+from surefoot.policy.actor import Actor
+from surefoot.policy.state import PolicyState
+from surefoot.rollout.evaluation import DEFAULT_CAP, noise_generator
+from surefoot.spaces import Observations
+from surefoot.spaces.actions import ActionLayout
+
+
+class Demonstrations(NamedTuple):
+    """N raw observations, and the expert's action in each, as a network's sample."""
+
+    observations: Observations
+    samples: Array
+
+    @classmethod
+    def joined(cls, parts: list["Demonstrations"]) -> "Demonstrations":
+        """All the rows of these parts, in order."""
+        columns = zip(*(part.observations for part in parts), strict=True)
+        samples = np.concatenate([part.samples for part in parts])
+        return cls(Observations(*map(np.concatenate, columns)), samples)
+
+
+def read_recording(policy: PolicyState, recording: Any) -> Demonstrations:
+    """A user's pair of observations and actions."""
+    if not (isinstance(recording, tuple | list) and len(recording) == 2):
+        raise SettingError(
+            "expert must be a function from an observation to an action, such as policy.predict, "
+            f"or the pair (observations, actions), not {reprlib.repr(recording)}."
+        )
+    raw, samples = policy.observations.read(recording[0])[0], _samples(policy.actions, recording[1])
+    if len(raw.numbers) != len(samples) or not len(samples):
+        raise SettingError(
+            f"The recording has {len(raw.numbers):,} observations and {len(samples):,} actions. "
+            "Give one action for each observation, and leave out each episode's last observation."
+        )
+    for row in policy.observations.invalid_rows(raw.numbers):
+        fault = policy.observations.describe_invalid(raw.numbers[row])
+        raise SettingError(f"In row {row} of the recording, the {fault}.")
+    return Demonstrations(raw, samples)
+
+
+def _samples(layout: ActionLayout, actions: Any) -> Array:
+    """Actions as samples. Those beyond a Box's bounds are clipped, as a policy's are."""
+    samples = layout.samples_of(actions)
+    if len(invalid_indices(samples)):
+        raise SettingError("The expert's actions must be finite numbers.")
+    low, high = (np.stack([layout.low, layout.high]) - layout.offset) / layout.scale
+    clipped: Array = samples.clip(low, high)
+    return clipped
+
+
+class Expert:
+    """A user's function. If it has an `action_masks` argument, it gets the flags too."""
+
+    def __init__(self, function: Callable[..., Any], layout: ActionLayout) -> None:
+        self._function, self._layout = function, layout
+        self._wants_masks = (
+            layout.masked and "action_masks" in inspect.signature(function).parameters
+        )
+
+    def sample(self, observation: Any, flags: Array) -> Array:
+        """Its action, as one row of samples."""
+        keywords = {"action_masks": flags.copy()} if self._wants_masks else {}
+        action = self._function(observation, **keywords)
+        returned = f"The expert returned {reprlib.repr(action)}"
+        try:
+            sample = _samples(self._layout, action)
+        except SettingError as error:
+            raise SettingError(f"{returned}. {error}") from None
+        if len(sample) != 1:
+            raise SettingError(f"{returned}, and must return one action of {self._layout.space}.")
+        if len(flags) and not _is_allowed(self._layout, sample[0], flags):
+            raise SettingError(
+                f"{returned}, which the action mask forbids. To see the mask, it can take the "
+                "argument action_masks."
+            )
+        return sample
+
+
+def _is_allowed(layout: ActionLayout, sample: Array, flags: Array) -> bool:
+    for span in spans(layout.heads):
+        if span.kind != HeadKind.GAUSSIAN:
+            chosen = sample[span.action].astype(int)
+            choices = flags[span.mask].reshape(len(chosen), -1)
+            if not choices[np.arange(len(chosen)), chosen].all():
+                return False
+    return True
+
+
+class Step(NamedTuple):
+    """One step of `play`. Without an expert, `seen` has the student's sample."""
+
+    seen: Demonstrations
+    reward: float
+
+
+def play(
+    env: Env, student: PolicyState, expert: Expert | None, seed: int, *, expert_acts: bool = False
+) -> Iterator[Step]:
+    """One episode with the student's sampled actions or the expert's. The expert labels it."""
+    actor, layout, who = Actor(student), student.actions, f"The episode with seed {seed}"
+    read_mask, rng = mask_reader(env, layout), noise_generator(seed)
+    try:
+        observation, info = checked_reset(env, student.observations, seed)
+    except FAILURES as error:
+        raise step_failure(who, 0, error) from error
+    for t in range(time_limit(env) or DEFAULT_CAP):
+        raw, sample = actor.empty_observations(1), np.empty((1, actor.action_size), np.float32)
+        act, env_actions = actor.bind(raw, rng, sample)
+        try:
+            student.observations.writer(raw)(0, observation)
+            if read_mask:
+                raw.masks[0] = read_mask(info)
+            if act(0, 1) != ALL_VALID:
+                raise DataError(actor.describe_invalid(raw, 0))
+        except FAILURES as error:
+            raise step_failure(who, t, error) from error
+        label = expert.sample(observation, raw.masks[0]) if expert else sample
+        if expert_acts:
+            env_actions[:] = (layout.offset + layout.scale * label).clip(layout.low, layout.high)
+        try:
+            observation, given, terminated, truncated, info = env.step(
+                layout.reader(env_actions)(0)
+            )
+            if not math.isfinite(reward := as_reward(given)):
+                raise DataError(f"reward is {reward}")
+        except FAILURES as error:
+            raise step_failure(who, t + 1, error) from error
+        yield Step(Demonstrations(raw, label), reward)
+        if terminated or truncated:
+            return
