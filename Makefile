@@ -43,6 +43,7 @@ benchmark: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/torch_engine.py
 	$(BIN)/python benchmarks/switch.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/c_header.py
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/cluster.py
@@ -52,6 +53,7 @@ returns: .venv/has-test
 		$(BIN)/surefoot compare --config $$file --out runs/returns/$$(basename $$file .toml) $(FLAGS) || exit; \
 	done
 	$(BIN)/python benchmarks/hidden.py
+	$(BIN)/python benchmarks/imitation.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite

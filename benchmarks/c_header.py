@@ -68,7 +68,11 @@ def main() -> None:
             in_c = min(float(output("./timer")) for _ in range(3))
         timer = timeit.Timer("step(x)", globals={"step": policy.step, "x": np.zeros(17)})
         times = in_c, min(timer.repeat(3, CALLS))
-        row(name, *(f"{n / 1e3:.0f} kB" for n in sizes), *(f"{1e6 * t / CALLS:.1f} µs" for t in times))
+        row(
+            name,
+            *(f"{n / 1e3:.0f} kB" for n in sizes),
+            *(f"{1e6 * t / CALLS:.1f} µs" for t in times),
+        )
 
 
 if __name__ == "__main__":

@@ -39,9 +39,7 @@ def varied(env, network=None, **changes):
 def compiled(policy, folder):
     sf.export(policy, folder / "policy.h")
     # Twice, for the guard. The pointer gives the static function an address that can be found.
-    source = (
-        '#include "policy.h"\n#include "policy.h"\nvoid (*act)(void) = (void (*)(void))policy_act;\n'
-    )
+    source = '#include "policy.h"\n#include "policy.h"\nvoid (*act)(void) = (void (*)(void))policy_act;\n'
     (folder / "use.c").write_text(source)
     command = ["cc", "-std=c99", *STRICT, "-O1", "-shared", "-fPIC", "use.c", "-o", "use.so", "-lm"]
     subprocess.run(command, cwd=folder, check=True)
@@ -132,7 +130,9 @@ def test_two_policies_in_one_file_do_not_compile(tmp_path):
 
 def test_a_cnn_is_refused_by_the_command(tmp_path, capsys):
     image = Box(0, 255, (16, 16, 1), np.uint8)
-    train(lambda: Sampled(image, Discrete(2)), steps=8, out=tmp_path, network=sf.CNN(cnn_features=4))
+    train(
+        lambda: Sampled(image, Discrete(2)), steps=8, out=tmp_path, network=sf.CNN(cnn_features=4)
+    )
     assert main(["export", str(tmp_path), "--out", str(tmp_path / "p.h")]) == 1
     assert ".onnx" in capsys.readouterr().err
     assert not (tmp_path / "p.h").exists()

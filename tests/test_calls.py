@@ -71,16 +71,16 @@ class Climbs(Constant):
         self.gust = self.np_random.random()
 
     def reset(self, **options):
-        self.t, self.gust = 0, 0.0
+        self.gust = 0.0
         return super().reset(**options)
 
     def step(self, action):
         if self.level > 2 and self.dies_once and not self.dies_once.exists():
             self.dies_once.touch()
             os._exit(1)
-        self.t += 1
+        observation = super().step(action)[0]
         reward = self.level + self.gust + self.np_random.random()
-        return super().step(action)[0], reward, self.t == 47, False, {}
+        return observation, reward, self.t == 47, False, {}
 
 
 CLIMB = {steps: ("climb", {"by": np.ones(1)}) for steps in range(40, 200, 40)}

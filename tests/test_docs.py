@@ -1,8 +1,13 @@
 """The manual matches the code."""
 
+import csv
+import os
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -83,11 +88,33 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert names["run"].steps < 100_000  # the hook stopped it
 
 
-@pytest.mark.parametrize("name", ["own_environment", "own_network"])
-def test_an_example_learns_its_task(name, tmp_path, monkeypatch):
+def test_the_example_with_its_own_network_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    score = runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")["score"]
-    assert score.mean > {"own_environment": -6, "own_network": 300}[name]
+    score = runpy.run_path(ROOT / "examples/own_network.py", run_name="__main__")["score"]
+    assert score.mean > 300
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_tutorial_does_what_it_says(tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
+    printed = ""
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text("docs/tutorial.md"), re.DOTALL):
+        if language == "sh":
+            printed += subprocess.check_output(["sh", "-ec", block], **options)
+        else:
+            (tmp_path / block.split()[1]).write_text(block)
+
+    with (tmp_path / "runs/plain/metrics.csv").open() as file:
+        *_, last = csv.DictReader(file)
+    assert float(last["eval_success_rate"]) == 0
+    rates = re.findall(r"^Success rate: ([\d.]+)", printed, re.MULTILINE)
+    assert len(rates) >= 3
+    assert min(map(float, rates[-3:])) > 0.9
+    cloned, improved = map(float, re.findall(r"Fuel: ([\d.]+)", printed))
+    assert improved < 0.8 * cloned
+    assert "The environment runs compiled" in printed
+    assert "Docked after" in printed
 
 
 def test_the_optuna_example_prunes_and_finds_a_working_rate():

@@ -368,7 +368,10 @@ def test_fuzzing_gives_a_model_or_a_file_error(files, tmp_path):
         (lambda: zipped(parts | {"data": mutated(parts["data"])}), read_model),
         (in_pickle, read_model),
         (in_tensors, read_model),
-        (lambda: mutated(files[1].read_bytes()), lambda file: read_normalisation(file, contents, 1)),
+        (
+            lambda: mutated(files[1].read_bytes()),
+            lambda file: read_normalisation(file, contents, 1),
+        ),
     ]
     refused = 0
     for make, read in ways * 200:

@@ -224,7 +224,7 @@ def test_an_import_with_stacked_frames_plays_the_same_episode(library, stacked_f
         observations, rewards, *_ = vector.step(model.predict(observations, deterministic=True)[0])
         total += rewards[0]
 
-    command = "import model.zip --vecnormalize statistics.pkl --env Pendulum-v1".split()
+    command = ["import", "model.zip", "--vecnormalize", "statistics.pkl", "--env", "Pendulum-v1"]
     assert main(command) == 1
     assert main([*command, "--frame-stack", "3", "--wrappers", "TimeLimit(12)"]) == 0
     assert sf.evaluate(sf.load("model.safetensors"), episodes=1).mean == pytest.approx(total, 1e-5)

@@ -330,7 +330,10 @@ class StopTrainingOnNoModelImprovement(_Stopping):
         self.last_best_mean_reward, self.no_improvement_evals = -math.inf, 0
 
     def _on_step(self) -> bool:
-        has_improved, self.last_best_mean_reward = self._best > self.last_best_mean_reward, self._best
+        has_improved, self.last_best_mean_reward = (
+            self._best > self.last_best_mean_reward,
+            self._best,
+        )
         if self.n_calls > self.min_evals:
             self.no_improvement_evals = 0 if has_improved else self.no_improvement_evals + 1
         if self.no_improvement_evals <= self.max_no_improvement_evals:

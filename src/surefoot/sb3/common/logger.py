@@ -11,7 +11,9 @@ from surefoot.sb3.logger import FORMATS, Logger
 __all__ = ["Logger", "configure"]
 
 
-def configure(folder: PathLike | None = None, format_strings: Sequence[str] | None = None) -> Logger:
+def configure(
+    folder: PathLike | None = None, format_strings: Sequence[str] | None = None
+) -> Logger:
     """Log to stdout, log.txt and progress.csv, or to those of `FORMATS` that are named."""
     if format_strings is None:
         format_strings = os.environ.get("SB3_LOG_FORMAT", "stdout,log,csv").split(",")

@@ -121,7 +121,7 @@ def _start_time(path: Path) -> float:
             return float(json.loads(file.readline().removeprefix("#"))["t_start"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise FileError(
-            f"{path} does not begin with a Monitor's line #{{\"t_start\": ...}}. Move it away."
+            f'{path} does not begin with a Monitor\'s line #{{"t_start": ...}}. Move it away.'
         ) from error
 
 
