@@ -219,3 +219,22 @@ class Catch(gym.Env):
         cells = np.zeros((8, 8, 1), np.uint8)
         cells[self.row, self.ball], cells[7, self.paddle] = 255, 128
         return cells.repeat(2, axis=0).repeat(2, axis=1)
+
+
+class Seeded(gym.Env):
+    """Random observations of a space, random rewards and random ends, all from its seed."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, space):
+        self.observation_space, self.level = copy.deepcopy(space), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        reward, ends = self.np_random.normal(3 * action, 40), self.np_random.random(2) < 0.1
+        return self.observation_space.sample(), reward, *map(bool, ends), {}

@@ -29,9 +29,9 @@ class Masked(Sampled):
         return np.ones(9, bool)
 
 
-def varied(env, network=None, **changes):
+def varied(make, network=None, **changes):
     """Noise makes an untrained policy depend on what it sees."""
-    state = train(env, steps=256, network=network or sf.MLP(**SMALL)).policy._state
+    state = train(make, steps=256, network=network or sf.MLP(**SMALL)).policy._state
     noise = np.random.default_rng(0).normal(0, 0.4, state.parameters.shape).astype(np.float32)
     return sf.Policy(replace(state, parameters=state.parameters + noise, **changes))
 
@@ -39,8 +39,8 @@ def varied(env, network=None, **changes):
 def compiled(policy, folder):
     sf.export(policy, folder / "policy.h")
     # Twice, for the guard. The pointer gives the static function an address that can be found.
-    source = '#include "policy.h"\n#include "policy.h"\nvoid (*act)(void) = (void (*)(void))policy_act;\n'
-    (folder / "use.c").write_text(source)
+    pointer = "void (*act)(void) = (void (*)(void))policy_act;\n"
+    (folder / "use.c").write_text(2 * '#include "policy.h"\n' + pointer)
     command = ["cc", "-std=c99", *STRICT, "-O1", "-shared", "-fPIC", "use.c", "-o", "use.so", "-lm"]
     subprocess.run(command, cwd=folder, check=True)
     address = ctypes.c_void_p.in_dll(ctypes.CDLL(folder / "use.so"), "act").value

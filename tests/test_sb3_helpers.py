@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
-from envs import Constant
+from envs import Constant, Seeded
 from gymnasium.spaces import Box, Dict, Discrete
 from stable_baselines3.common import callbacks as their_callbacks
 from stable_baselines3.common import monitor as their_monitor
@@ -39,23 +39,6 @@ VECTOR, IMAGE = Box(3, 90, (2, 3)), Box(0, 255, (5, 6, 2), np.uint8)
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-class Seeded(gym.Env):
-    action_space = Discrete(2)
-
-    def __init__(self, space):
-        self.observation_space, self.level = copy.deepcopy(space), 0
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        if seed is not None:
-            self.observation_space.seed(seed)
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        reward, ends = self.np_random.normal(3 * action, 40), self.np_random.random(2) < 0.1
-        return self.observation_space.sample(), reward, *map(bool, ends), {}
 
 
 def transcript(vector):

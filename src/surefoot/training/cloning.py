@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from surefoot.algorithms import PPO
 from surefoot.config.run import Config
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import DenseArchitecture
@@ -102,6 +103,7 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
 
 def fit_critic(policy: PolicyState, config: Config, collector: Collector) -> PolicyState:
     """Evaluate the noisy actor: PPO's updates with the actor and the normaliser held still."""
+    assert isinstance(config.algorithm, PPO)
     frozen = replace(
         config.algorithm, learning_rate=0.0, min_std_ratio=None, max_std_ratio=None, desired_kl=None
     )

@@ -19,7 +19,7 @@ _ENDING = "monitor.csv"
 
 
 class EpisodeReporter:
-    """Makes each finished episode's `info["episode"]`, and adds it to a CSV file if there is one."""
+    """Makes each finished episode's `info["episode"]`, and adds it to any CSV file."""
 
     def __init__(
         self,

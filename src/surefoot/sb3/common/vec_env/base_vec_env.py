@@ -135,7 +135,8 @@ class VecEnvWrapper(VecEnv):
 def pass_as_sb3s() -> None:
     """If SB3 is loaded, make its `isinstance` checks accept our class of each name."""
     if theirs := sys.modules.get("stable_baselines3.common.vec_env"):
-        for ours in (VecEnv, *VecEnv.__subclasses__(), *VecEnvWrapper.__subclasses__()):
+        classes: list[type] = [VecEnv, *VecEnv.__subclasses__(), *VecEnvWrapper.__subclasses__()]
+        for ours in classes:
             if ours.__module__.startswith(f"{__package__}."):
                 getattr(theirs, ours.__name__).register(ours)
 

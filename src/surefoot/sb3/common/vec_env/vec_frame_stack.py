@@ -41,7 +41,7 @@ class VecFrameStack(VecEnvWrapper):
 
     def step_wait(self) -> StepResult:
         observations, rewards, dones, infos = self.venv.step_wait()
-        for i in np.flatnonzero(dones):
+        for i in np.flatnonzero(dones).tolist():
             if (final := infos[i].get("terminal_observation")) is not None:
                 parts = {k: s.final(i, _part(final, k)) for k, s in self._stacks.items()}
                 infos[i]["terminal_observation"] = parts.get(None, parts)

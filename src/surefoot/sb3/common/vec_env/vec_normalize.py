@@ -35,13 +35,14 @@ class RunningMeanStd:
     count: Any = 1e-4  # the weight of SB3's prior, a standard normal
 
     def update(self, rows: Array) -> None:
-        self.count, self.mean, self.var = RunningMoments(self.count, self.mean, self.var).merged(
-            rows
-        )
+        shape, flat = np.shape(self.mean), np.reshape(rows, (len(rows), -1))
+        moments = RunningMoments(self.count, np.ravel(self.mean), np.ravel(self.var))
+        self.count, mean, variance = moments.merged(flat)
+        self.mean, self.var = mean.reshape(shape), variance.reshape(shape)
 
 
 class VecNormalize(VecEnvWrapper):
-    """Observations get a mean of 0 and a variance of 1. So does the discounted return's spread."""
+    """Standardises observations, and divides rewards by the spread of the discounted return."""
 
     def __init__(
         self,
