@@ -41,6 +41,16 @@ def test_seeds_are_grouped_and_labelled_by_what_differs(tmp_path):
     assert {"clip_fraction", "cg_residual", "entropy"} <= set(re.findall(r">(\w+)<", sheet))
 
 
+def test_eight_variants_have_short_labels_and_a_repeated_seed_is_not_averaged(tmp_path):
+    variants = [(length, gamma) for length in (3, 4) for gamma in (0.6, 0.7, 0.8, 0.9)]
+    for name, (length, gamma) in [*enumerate(variants), ("again", variants[0])]:
+        job = {"steps": 300, "env_kwargs": {"max_episode_steps": length}, "compile_env": False}
+        train("CartPole-v1", sf.PPO(gamma=gamma), out=f"runs/{name}", **job)
+    labels = [f"gamma={gamma} env.max_episode_steps={length}" for length, gamma in variants]
+    wanted = {*labels[1:], f"{labels[0]} in 0", f"{labels[0]} in again"}
+    assert set(grouped(find_histories([tmp_path]))["CartPole-v1"]) == wanted
+
+
 def test_a_run_is_drawn_while_it_goes_and_its_text_stays_text(tmp_path):
     class Painter(sf.Hook):
         def on_rollout(self, event):

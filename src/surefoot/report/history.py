@@ -1,5 +1,6 @@
 """What run folders have recorded, grouped so that only the seeds differ within a group."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +62,21 @@ def grouped(histories: Sequence[RunHistory]) -> Groups:
         env = _env(history)
         peers = [other for other in histories if _env(other) == env]
         groups.setdefault(env, {}).setdefault(_label(history, peers), []).append(history)
-    return groups
+    return {env: _split_repeated_seeds(by_label) for env, by_label in groups.items()}
+
+
+def _split_repeated_seeds(by_label: dict[str, list[RunHistory]]) -> dict[str, list[RunHistory]]:
+    """Runs with the same settings and seed differ in their code or hooks, and are not averaged."""
+    split = {}
+    for label, histories in by_label.items():
+        if len({one.settings.get("seed") for one in histories}) == len(histories):
+            split[label] = histories
+            continue
+        folders = [one.folder.resolve() for one in histories]
+        common = os.path.commonpath([folder.parent for folder in folders])
+        for folder, one in zip(folders, histories, strict=True):
+            split[f"{label} in {folder.relative_to(common)}"] = [one]
+    return split
 
 
 def _env(history: RunHistory) -> str:
