@@ -9,6 +9,7 @@ import pickle
 import sys
 import zipfile
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -363,15 +364,16 @@ def test_fuzzing_gives_a_model_or_a_file_error(files, tmp_path):
         inner["archive/data.pkl"] = mutated(inner["archive/data.pkl"])
         return zipped(parts | {name: zipped(inner)})
 
+    def with_normalisation(file):
+        normaliser, scale, _ = read_normalisation(file, contents, 1)
+        return replace(contents, normaliser=normaliser, value_scale=scale)
+
     ways = [
         (lambda: mutated(whole), read_model),
         (lambda: zipped(parts | {"data": mutated(parts["data"])}), read_model),
         (in_pickle, read_model),
         (in_tensors, read_model),
-        (
-            lambda: mutated(files[1].read_bytes()),
-            lambda file: read_normalisation(file, contents, 1),
-        ),
+        (lambda: mutated(files[1].read_bytes()), with_normalisation),
     ]
     refused = 0
     for make, read in ways * 200:

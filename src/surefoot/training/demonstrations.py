@@ -104,7 +104,7 @@ def _is_allowed(layout: ActionLayout, sample: Array, flags: Array) -> bool:
     return True
 
 
-class Step(NamedTuple):
+class PlayedStep(NamedTuple):
     """One step of `play`. Without an expert, `seen` has the student's sample."""
 
     seen: Demonstrations
@@ -113,7 +113,7 @@ class Step(NamedTuple):
 
 def play(
     env: Env, student: PolicyState, expert: Expert | None, seed: int, *, expert_acts: bool = False
-) -> Iterator[Step]:
+) -> Iterator[PlayedStep]:
     """One episode with the student's sampled actions or the expert's. The expert labels it."""
     actor, layout, who = Actor(student), student.actions, f"The episode with seed {seed}"
     read_mask, rng = mask_reader(env, layout), noise_generator(seed)
@@ -143,6 +143,6 @@ def play(
                 raise DataError(f"reward is {reward}")
         except FAILURES as error:
             raise step_failure(who, t + 1, error) from error
-        yield Step(Demonstrations(raw, label), reward)
+        yield PlayedStep(Demonstrations(raw, label), reward)
         if terminated or truncated:
             return
