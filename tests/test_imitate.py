@@ -72,6 +72,7 @@ def test_the_noise_suits_the_task_and_training_keeps_the_score():
     assert 0.03 < np.exp(clone._state.architecture.network.log_std_init) < 0.15
     train(narrow, steps=10_000, start_from=clone, hooks=seen)
     assert seen.metric("kl").max() < 0.1
+    assert seen.metric("learning_rate")[0] == pytest.approx(0.03 * 1e-3)
     for event in seen.of(sf.UpdateEvent):
         assert sf.evaluate(event.policy, narrow, episodes=50).mean == 1
 

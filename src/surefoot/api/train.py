@@ -27,8 +27,8 @@ from surefoot.training.progress import Progress
 # A saved critic's unit counts as this many samples of the new run's returns.
 _WEIGHT_OF_OLD_UNIT = 10_000
 
-# A trained actor has little noise, so a full step would be a huge KL. A steered rate starts at
-# this share, and has risen to what suits it by the time that the critic has adjusted.
+# The less noise an actor has, the larger the KL of a step. So for a trained one, a steered rate
+# starts at this share, and rises while the critic adjusts.
 _FIRST_RATE_FACTOR = 0.03
 
 
