@@ -16,12 +16,13 @@ from surefoot.config.run import RandomStreams
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import MLP, Network
-from surefoot.envs.factory import EnvLike, is_vector, time_limit
+from surefoot.envs.factory import EnvLike, is_vector
 from surefoot.envs.wrappers import Env
 from surefoot.policy.actor import Actor
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
-from surefoot.rollout.evaluation import DEFAULT_CAP, EpisodeSettings, run_episodes
+from surefoot.report.output import say
+from surefoot.rollout.evaluation import EpisodeSettings, run_episodes
 from surefoot.training import cloning
 from surefoot.training.demonstrations import Demonstrations, Expert, play, read_recording
 from surefoot.workers.local import LocalWorker
@@ -84,7 +85,7 @@ def imitate(
     with closing(LocalWorker(plan.factory, streams.envs(plan.config.run.n_envs), None)) as worker:
         policy = cloning.fit_critic(policy, plan.config, worker)
     if verbose:
-        print(report)
+        say(report)
     return Policy(policy)
 
 
@@ -141,8 +142,7 @@ def _with_most_noise(
 
 
 def _mean_return(env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool) -> float:
-    played = EpisodeSettings(time_limit(env) or DEFAULT_CAP, deterministic, ())
-    episodes = run_episodes(env, Actor(policy), seeds, played)
+    episodes = run_episodes(env, Actor(policy), seeds, EpisodeSettings(None, deterministic, ()))
     return float(np.mean([episode.total_reward for episode in episodes]))
 
 

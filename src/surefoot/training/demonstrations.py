@@ -117,10 +117,7 @@ def play(
     """One episode with the student's sampled actions or the expert's. The expert labels it."""
     actor, layout, who = Actor(student), student.actions, f"The episode with seed {seed}"
     read_mask, rng = mask_reader(env, layout), noise_generator(seed)
-    try:
-        observation, info = checked_reset(env, student.observations, seed)
-    except FAILURES as error:
-        raise step_failure(who, 0, error) from error
+    observation, info = checked_reset(env, student.observations, seed)
     for t in range(time_limit(env) or DEFAULT_CAP):
         raw, sample = actor.empty_observations(1), np.empty((1, actor.action_size), np.float32)
         act, env_actions = actor.bind(raw, rng, sample)

@@ -29,7 +29,8 @@ class VecEnv(ABC):
         self.num_envs = num_envs
         self.observation_space, self.action_space = observation_space, action_space
         self.reset_infos: list[dict[str, Any]] = [{} for _ in range(num_envs)]
-        self._take_starts()
+        self._seeds: list[int | None] = [None] * num_envs
+        self._options: list[Any] = [None] * num_envs
         pass_as_sb3s()
 
     @property
@@ -59,7 +60,7 @@ class VecEnv(ABC):
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Seed the next reset: environment i gets `seed` + i."""
         first = secrets.randbits(31) if seed is None else int(seed)
-        self._seeds: list[int | None] = list(range(first, first + self.num_envs))
+        self._seeds = list(range(first, first + self.num_envs))
         return self._seeds
 
     def set_options(self, options: Any = None) -> None:
@@ -83,9 +84,9 @@ class VecEnv(ABC):
 
     def _take_starts(self) -> list[tuple[int | None, Any]]:
         """Each environment's seed and options, which serve one reset."""
-        starts = zip(vars(self).get("_seeds", ()), vars(self).get("_options", ()), strict=True)
+        starts = list(zip(self._seeds, self._options, strict=True))
         self._seeds, self._options = [None] * self.num_envs, [None] * self.num_envs
-        return list(starts)
+        return starts
 
     def _get_indices(self, indices: Indices) -> list[int]:
         if indices is None:
