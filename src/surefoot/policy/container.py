@@ -15,7 +15,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError, SurefootError
 
 # The newest that can be read. A file has version 1 unless its header gives a later one.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "surefoot"
 
 

@@ -30,6 +30,10 @@ _TRAINING = "training."
 # The network's settings that came with version 2. A network that uses none is stored as version 1.
 _SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
 
+# The header's entries that came with version 3, and what an older file means by their absence. A
+# policy that has all these values is stored in an older version.
+_SINCE_VERSION_3: dict[str, Any] = {"deterministic": True}
+
 
 class PolicyFile(NamedTuple):
     """A policy, and whatever its trainer keeps beside it."""
@@ -55,7 +59,13 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
     settings = storable_values(network)
-    version = 2 if any(settings[name] for name in _SINCE_VERSION_2) else 1
+    newest = {"deterministic": state.deterministic}
+    if newest != _SINCE_VERSION_3:
+        version = 3
+    elif any(settings[name] for name in _SINCE_VERSION_2):
+        version = 2
+    else:
+        version = 1
     header: dict[str, Any] = {
         "format_version": version,
         "observation_space": describe(state.observations.space),
@@ -69,6 +79,8 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
         "wrappers": state.wrapping.wrappers,
         "frame_stack": state.wrapping.frame_stack,
     }
+    if version == 3:
+        header |= newest
     if state.normaliser:
         samples, mean, variance = state.normaliser.moments
         header["normaliser"] = {
@@ -92,6 +104,8 @@ def read_policy_file(path: Path, network: Network | None = None) -> PolicyFile:
 def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> PolicyFile:
     """The same for a file that is already unpacked."""
     header = stored.header
+    if header["format_version"] < 3:
+        header = header | _SINCE_VERSION_3
     with as_file_error(path):
         network = _network(path, header["network"], header["format_version"], given)
         observation_space, action_space = read_spaces(stored)
@@ -122,6 +136,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
                 WRAPPERS.read("wrappers", header["wrappers"]),
                 FRAME_STACK.read("frame_stack", header["frame_stack"]),
             ),
+            deterministic=bool(header["deterministic"]),
         )
         return PolicyFile(state, read_training_data(stored))
 

@@ -52,15 +52,23 @@ class Policy:
         """The keyword arguments that go with `env_id`."""
         return copy.deepcopy(self._state.env.kwargs) if self._state.env else {}
 
+    @property
+    def deterministic(self) -> bool:
+        """Whether it plays its likeliest actions, unless told otherwise. If not, it samples."""
+        return self._state.deterministic
+
     def predict(
         self,
         observation: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_masks: Any = None,
         rng: np.random.Generator | None = None,
     ) -> Any:
-        """The likeliest allowed action, or with `deterministic=False` one drawn from `rng`."""
+        """The likeliest allowed action if `deterministic`, and otherwise one drawn from `rng`.
+
+        With None, the policy's own `deterministic` decides.
+        """
         self._refuse_if_recurrent("predict")
         return self._act(*self._read(observation, action_masks), None, deterministic, rng)
 
@@ -69,7 +77,7 @@ class Policy:
         observation: Any,
         state: Array | None = None,
         *,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         action_masks: Any = None,
         rng: np.random.Generator | None = None,
     ) -> tuple[Any, Array]:
@@ -154,9 +162,11 @@ class Policy:
         raw: Observations,
         single: bool,
         states: Array | None,
-        deterministic: bool,
+        deterministic: bool | None,
         rng: np.random.Generator | None,
     ) -> Any:
+        if deterministic is None:
+            deterministic = self.deterministic
         generator = None if deterministic else np.random.default_rng(rng)
         act, env_actions = self._actor.bind(raw, generator, states=states)
         if len(raw.numbers):

@@ -24,6 +24,7 @@ class PolicyState:
     value_scale: float  # the critic's unit, in the environment's rewards
     env: EnvName | None
     wrapping: WrapperSpec
+    deterministic: bool = True  # False if it is meant to be played by sampling its actions
     # These are set only for collecting a rollout, and never stored.
     noise_exponent: float = 0.0
     carried_states: Array | None = None  # a recurrent actor's, for each environment of the run
