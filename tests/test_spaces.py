@@ -222,7 +222,7 @@ def test_predict_and_log_prob_keep_to_a_mask(engine, tmp_path):
     assert policy.predict([[0], [0]], False, action_masks=masks).tolist() == [12, 2004]
     assert policy.predict([0], action_masks=masks[0].tolist()) == 12
     assert policy.log_prob([[0], [0]], [12, 12], action_masks=masks).tolist() == [0, -np.inf]
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(sf.SettingError, match="trained with action masks"):
         policy.predict([0])
     for mask, message in ((masks[0] & False, "allows no action"), ([1, 0], "2 flags.*needs 2,000")):
         for ask in (policy.predict, lambda o, **mask: policy.log_prob(o, 5, **mask)):

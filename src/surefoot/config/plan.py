@@ -29,6 +29,7 @@ from surefoot.policy.env_spec import EnvName
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import mask_columns
 from surefoot.spaces.observations import ObservationLayout, height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
 
@@ -71,12 +72,20 @@ def make_plan(
     algorithm: Algorithm,
     network: object,
     start: PolicyState | None = None,
+    *,
+    resuming: bool = False,
 ) -> Plan:
-    """Look at the environment, resolve the settings and make a policy, or fit `start` to them."""
+    """Look at the environment, resolve the settings and make a policy, or fit `start` to them.
+
+    With `resuming`, `start` is a stored run's policy, and that run goes on as it was.
+    """
     run, asked = resolve_run(given, algorithm), as_network(network)
     factory = make_factory(env, run.env_kwargs, run.wrapping, run.info_keys)
     needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
     env_info = probe(factory, needs_copies=needs_copies, wants_masks=run.action_masks)
+    if resuming and start and env_info.mask_key and not start.actions.masked:
+        env_info = env_info._replace(masked=False, mask_key=None)
+        given = {**given, "action_masks": False}
     if factory.is_instance or env_info.vector_size:
         can_evaluate = eval_env is not None or not factory.is_instance
         given = settings_for_fixed_envs(given, env_info.vector_size or 1, can_evaluate=can_evaluate)
@@ -89,6 +98,7 @@ def make_plan(
         policy = make_initial_policy(config, env_info, factory.name)
         if "rescale_actions" not in given:
             _warn_of_placeholder_bounds(policy.actions)
+    mask_columns(policy.observations, policy.actions)  # which refuses a mask that does not fit
     factory, env_form = _choose_form(factory, env_info, config.run, policy)
     eval_factory = _make_eval_factory(factory, eval_env, config.run)
     if eval_factory and eval_factory is not factory:
@@ -130,9 +140,9 @@ def _choose_form(
 def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) -> PolicyState:
     """An untrained policy for these spaces."""
     run, network = config.run, config.network
-    observation_space, action_space, masked, *_ = env_info
-    observations = observation_layout(observation_space, network)
-    actions = ActionLayout(action_space, rescale=run.rescale_actions, masked=masked)
+    observations = observation_layout(env_info.observation_space, network)
+    actions = ActionLayout(env_info.action_space, rescale=run.rescale_actions)
+    actions = actions.with_masks(env_info.masked, env_info.mask_key)
     architecture = make_architecture(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
     check_memory(config, observations, architecture)
@@ -160,8 +170,7 @@ def _adapt_policy(
     check_spaces(start, factory.label, env_info)
     config.algorithm._check_actor(start.architecture)
     check_memory(config, start.observations, start.architecture)
-    space, rescale = start.actions.space, start.actions.rescale
-    actions = ActionLayout(space, rescale=rescale, masked=env_info.masked)
+    actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
     return replace(start, actions=actions, env=factory.name, wrapping=config.run.wrapping)
 
 

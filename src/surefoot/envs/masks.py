@@ -1,4 +1,7 @@
-"""Getting action masks from an environment: from `action_masks()`, or else from its info."""
+"""Getting action masks from an environment: from `action_masks()`, or else from its info.
+
+A mask inside the observation needs nothing from here: `ObservationLayout` copies it with the rest.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,8 +38,8 @@ def missing_mask() -> MaskError:
 
 
 def mask_reader(env: Any, layout: ActionLayout) -> Callable[[Any], Array] | None:
-    """A function from the latest info to the flags of that state, if the policy uses masks."""
-    if not layout.masked:
+    """A function from the latest info to the flags of that state, if the policy needs one."""
+    if not layout.masked or layout.mask_key is not None:
         return None
     method = mask_method(env)
     return lambda info: flat_mask(layout, method() if method else mask_in_info(info))

@@ -26,6 +26,7 @@ class EnvInfo(NamedTuple):
     module: str = ""  # the one in gymnasium.envs that defines it or a base of it
     may_compile: bool = False  # It is a `CompiledEnv`, or a task that has a twin.
     time_limit: int | None = None
+    mask_key: str | None = None  # the entry of its observation that holds the masks, if one does
 
 
 def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False) -> EnvInfo:
@@ -45,10 +46,13 @@ def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False)
         leaves = leaves_of(actions, "action")
         maskable = any(not isinstance(leaf.space, gym.spaces.Box) for leaf in leaves)
         masked = wants_masks and maskable and _gives_masks(env, factory)
+        mask_key = None
+        if wants_masks and maskable and not masked and _has_mask_entry(observations):
+            masked, mask_key = True, INFO_KEY
         size = int(env.num_envs) if is_vector(env) else None
         may_compile = isinstance(unwrapped(env), CompiledEnv) or has_twin(unwrapped(env))
         module, limit = _gymnasium_module(env), time_limit(env)
-        return EnvInfo(observations, actions, masked, size, module, may_compile, limit)
+        return EnvInfo(observations, actions, masked, size, module, may_compile, limit, mask_key)
 
 
 def spaces_of(env: Any, factory: EnvFactory) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -112,6 +116,10 @@ def _gives_masks(env: Any, factory: EnvFactory) -> bool:
         raise env_failure(f"{factory.label} failed in reset(seed=0)", error) from error
     info = result[1] if isinstance(result, tuple) and len(result) == 2 else None
     return isinstance(info, dict) and INFO_KEY in info
+
+
+def _has_mask_entry(space: Any) -> bool:
+    return isinstance(space, gym.spaces.Dict) and INFO_KEY in space.spaces
 
 
 def _brief(space: gym.Space[Any]) -> str:

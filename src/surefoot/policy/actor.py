@@ -32,7 +32,8 @@ class Actor:
     """The part of a policy that acts."""
 
     def __init__(self, state: PolicyState, backend: Backend = AUTO_ON_CPU) -> None:
-        self.observations, self.actions = state.observations, state.actions
+        self.observations = state.observations.with_mask_at(state.mask_columns)
+        self.actions = state.actions
         self.action_size, self.outputs = state.architecture.action_size, state.architecture.outputs
         self.state_size = state.architecture.state_size
         self._state, self._backend = state, backend

@@ -23,6 +23,7 @@ from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, EnvName, WrapperSpec
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import mask_columns
 from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, describe, rebuild
 
 _TRAINING = "training."
@@ -32,7 +33,7 @@ _SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
 
 # The header's entries that came with version 3, and what an older file means by their absence. A
 # policy that has all these values is stored in an older version.
-_SINCE_VERSION_3: dict[str, Any] = {"deterministic": True}
+_SINCE_VERSION_3: dict[str, Any] = {"deterministic": True, "mask_key": None}
 
 
 class PolicyFile(NamedTuple):
@@ -59,7 +60,7 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
     settings = storable_values(network)
-    newest = {"deterministic": state.deterministic}
+    newest = {"deterministic": state.deterministic, "mask_key": state.actions.mask_key}
     if newest != _SINCE_VERSION_3:
         version = 3
     elif any(settings[name] for name in _SINCE_VERSION_2):
@@ -98,7 +99,10 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
 
 def read_policy_file(path: Path, network: Network | None = None) -> PolicyFile:
     """Read and check a policy file. `network` has the modules that it needs."""
-    return parse_policy_file(path, unpack(path), network)
+    file = parse_policy_file(path, unpack(path), network)
+    if file.training and (reason := file.training.header.get("incomplete")):  # from surefoot.sb3
+        raise FileError(f"{path} is not a whole policy. {str(reason)[:1000]}")
+    return file
 
 
 def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> PolicyFile:
@@ -110,8 +114,9 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
         network = _network(path, header["network"], header["format_version"], given)
         observation_space, action_space = read_spaces(stored)
         observations = observation_layout(observation_space, network)
-        rescale, masked = bool(header["rescale_actions"]), bool(header["action_masks"])
-        actions = ActionLayout(action_space, rescale=rescale, masked=masked)
+        actions = ActionLayout(action_space, rescale=bool(header["rescale_actions"]))
+        actions = actions.with_masks(bool(header["action_masks"]), header["mask_key"])
+        mask_columns(observations, actions)  # which refuses a key that holds no mask
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
     with nullcontext() if isinstance(network, Modules) else as_file_error(path):
         architecture = make_architecture(network, observations, actions.heads)

@@ -2,7 +2,6 @@
 
 import copy
 import reprlib
-import warnings
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -107,13 +106,13 @@ class Policy:
         samples = layout.samples_of(action)
         if len(samples) != len(raw.numbers):
             raise SettingError(f"Got {len(raw.numbers)} observations and {len(samples)} actions.")
-        if action_masks is not None:
+        if raw.masks.size:
             for row, flags in enumerate(raw.masks):
                 if describe_invalid_mask(layout, flags):
                     self._actor.check(raw, row)
         outputs, log_std = self._actor.engine.distribution(self._actor.inputs(raw))
         densities = log_probabilities(layout.heads, outputs, log_std, samples)
-        if action_masks is not None:
+        if raw.masks.size:
             densities[densities < MASKED / 2] = -np.inf
         densities -= np.log(layout.scale).sum()
         return float(densities[0]) if single else densities
@@ -179,18 +178,22 @@ class Policy:
         raw, single = self._actor.observations.read(observation)
         layout = self._state.actions
         if mask is None:
-            if layout.masked:
-                warnings.warn(
-                    "This policy was trained with action masks, so without action_masks it may "
-                    "choose an action that is not allowed.",
-                    stacklevel=3,
+            if layout.masked and layout.mask_key is None:
+                raise SettingError(
+                    "This policy was trained with action masks, so without one it would choose "
+                    "actions that are not allowed. Give action_masks=, with the flags from "
+                    f"env.action_masks() or info['action_mask']: {layout.mask_size:,} for each "
+                    "observation, all true if every action is allowed."
                 )
             return raw, single
         try:
             flags = flat_mask(layout, mask, () if single else (len(raw.numbers),))
         except MaskError as error:
             raise SettingError(f"The {error}.") from None
-        return raw._replace(masks=np.array(flags, order="C", ndmin=2)), single
+        masks = np.array(flags, order="C", ndmin=2)
+        if layout.mask_key is not None:
+            masks &= raw.masks
+        return raw._replace(masks=masks), single
 
 
 def _new_state(given: Any, shape: tuple[int, ...]) -> Array:

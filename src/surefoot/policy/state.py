@@ -8,6 +8,7 @@ from surefoot.engines.architecture import Architecture
 from surefoot.policy.env_spec import EnvName, WrapperSpec
 from surefoot.policy.normaliser import Normaliser
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import mask_columns
 from surefoot.spaces.observations import ObservationLayout
 
 
@@ -28,3 +29,8 @@ class PolicyState:
     # These are set only for collecting a rollout, and never stored.
     noise_exponent: float = 0.0
     carried_states: Array | None = None  # a recurrent actor's, for each environment of the run
+
+    @property
+    def mask_columns(self) -> Array | None:
+        """Which of a raw observation's numbers are the action mask's flags, if it is there."""
+        return mask_columns(self.observations, self.actions)

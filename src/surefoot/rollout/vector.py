@@ -92,8 +92,9 @@ class BatchedGymEnv:
 
     def reset(self, actor: Actor, seed: int) -> None:
         self._layout, self._actions, self._resetting = actor.observations, actor.actions, []
+        asks_for_masks = actor.actions.masked and actor.actions.mask_key is None
         with self._as_env_error():
-            self._mask_method = vector_mask_method(self._env) if actor.actions.masked else None
+            self._mask_method = vector_mask_method(self._env) if asks_for_masks else None
             self.observations, info = checked_reset(self._env, self._layout, seed, (self.size,))
             self.masks = actor.empty_observations(self.size).masks if actor.actions.masked else None
             self._read_masks(info, np.ones(self.size, bool))
@@ -150,6 +151,11 @@ class BatchedGymEnv:
     def _read_masks(self, info: Any, wanted: Array) -> None:
         """Replace the masks of the `wanted` environments. A final state's mask is never needed."""
         if self.masks is None or not wanted.any():
+            return
+        if self._actions.mask_key is not None:
+            rows = self._layout.empty(self.size, self._actions.mask_size)
+            self._layout.writer(rows)(slice(None), self.observations)
+            self.masks[wanted] = rows.masks[wanted]
             return
         if self._mask_method:
             asked = self._mask_method()

@@ -1,5 +1,6 @@
 """From a network's samples to the actions that an environment takes."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,11 @@ class ActionLayout(SpaceLayout):
     """The environment gets clip(offset + scale · sample, low, high), in the space's own types.
 
     With `rescale`, a sample's [-1, 1] covers each bounded dimension of a Box, and reaches the one
-    bound of a half-bounded dimension. `masked` says that the environment gives action masks.
+    bound of a half-bounded dimension. `masked` says that the environment gives action masks, and
+    `mask_key` names the entry of a Dict observation that holds them, if that is how.
     """
+
+    mask_key: str | None = None
 
     def __init__(self, space: Space[Any], *, rescale: bool, masked: bool = False) -> None:
         super().__init__(space, "action")
@@ -31,6 +35,13 @@ class ActionLayout(SpaceLayout):
         self.offset, self.scale, self.low, self.high = self.table
         edges = np.cumsum([0, *(leaf.size for leaf in self.leaves)]).tolist()
         self._columns = list(map(slice, edges[:-1], edges[1:]))
+
+    def with_masks(self, masked: bool, mask_key: str | None = None) -> "ActionLayout":
+        """The same actions, for an environment that gives its masks so."""
+        layout = copy.copy(self)
+        layout.masked = masked
+        layout.mask_key = mask_key
+        return layout
 
     def _accepts_leaf(self, leaf: Leaf, space: Any) -> bool:
         if isinstance(leaf.space, Box) and isinstance(space, Box) and space.shape == leaf.shape:

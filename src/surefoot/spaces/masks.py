@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Dict, MultiBinary
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import DataError
+from surefoot.core.errors import DataError, EnvError, SettingError
 from surefoot.maths.distributions import HeadKind, spans
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.observations import ObservationLayout, ObservationPart
 from surefoot.spaces.tree import Leaf
 
 
@@ -33,6 +34,37 @@ def flat_mask(layout: ActionLayout, mask: Any, batch: tuple[int, ...] = ()) -> A
             f"{layout.mask_size:,}: one for each choice, and two for each bit"
         )
     return flags
+
+
+def mask_columns(observations: ObservationLayout, actions: ActionLayout) -> Array | None:
+    """For each flag, its column among a raw observation's numbers. None if the mask is not there.
+
+    Of stacked frames, the last one's mask counts.
+    """
+    key = actions.mask_key
+    if key is None:
+        return None
+    parts = [part for part in observations.parts if part.leaf.path[:1] == (key,)]
+    if not all(observations.reaches_actor(part.leaf) for part in parts):
+        raise SettingError(f"The policy needs {key!r} in order to act. Remove it from critic_only.")
+    if isinstance(actions.space, Dict):  # The two Dicts may list their keys in different orders.
+        order = {(key, *leaf.path): index for index, leaf in enumerate(actions.leaves)}
+        if all(part.leaf.path in order for part in parts):
+            parts.sort(key=lambda part: order[part.leaf.path])
+    size = sum(part.leaf.size for part in parts if not part.in_pixels)
+    frames = size // actions.mask_size
+    is_stack = frames > 1 and all(part.leaf.shape[:1] == (frames,) for part in parts)
+    if size != actions.mask_size * (frames if is_stack else 1):
+        raise EnvError(
+            f"The observation's {key!r} has {size:,} flags, but {actions.space} needs "
+            f"{actions.mask_size:,}: one for each choice, and two for each bit. If it is no mask "
+            "of these actions, set action_masks=False."
+        )
+    return np.concatenate([_last_frame(part, frames) for part in parts if not part.in_pixels])
+
+
+def _last_frame(part: ObservationPart, frames: int) -> Array:
+    return np.arange(part.columns.stop - part.leaf.size // frames, part.columns.stop)
 
 
 def describe_invalid_mask(layout: ActionLayout, flags: Array) -> str | None:

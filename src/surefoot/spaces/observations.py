@@ -63,6 +63,8 @@ class ObservationLayout(SpaceLayout):
     `critic_only` entries come after the `actor_width` others.
     """
 
+    _mask_columns: Array | None = None
+
     def __init__(
         self, space: Space[Any], *, images: bool = False, critic_only: tuple[str, ...] = ()
     ) -> None:
@@ -121,6 +123,14 @@ class ObservationLayout(SpaceLayout):
         acting.leaves = [part.leaf for part in acting.parts]
         return acting
 
+    def with_mask_at(self, columns: Array | None) -> "ObservationLayout":
+        """The same layout, which also fills a row's action mask from these of its numbers."""
+        if columns is None:
+            return self
+        layout = copy.copy(self)
+        layout._mask_columns = columns
+        return layout
+
     def accepts(self, space: Space[Any]) -> bool:
         return super().accepts(
             self.without_critic_only(space) if self._ignores_critic_only else space
@@ -155,6 +165,7 @@ class ObservationLayout(SpaceLayout):
         writers = [_leaf_writer(part, target) for part in self.parts]
         if not self.leaves[0].path:
             return writers[0]
+        fills_masks = self._mask_columns is not None and target.masks.shape[1] > 0
 
         def write(rows: Rows, observation: Any) -> None:
             for leaf, write_leaf in zip(self.leaves, writers, strict=True):
@@ -163,8 +174,20 @@ class ObservationLayout(SpaceLayout):
                 except (LookupError, TypeError):
                     raise DataError(f"observation has no entry{leaf.label}") from None
                 write_leaf(rows, part)
+            if fills_masks:
+                target.masks[rows] = self._flags_in(target.numbers[rows])
 
         return write
+
+    def _flags_in(self, numbers: Array) -> Array:
+        given = numbers.take(self._mask_columns, axis=-1)
+        flags: Array = given == 1
+        if (given != flags).any():
+            raise DataError(
+                f"observation's action mask holds {given[given != flags][0]:g}, but a flag must "
+                "be 1 for an allowed choice, and otherwise 0"
+            )
+        return flags
 
     def placeholder(self) -> Observations:
         """One valid row, to stand for an observation that is never used."""
@@ -197,6 +220,11 @@ class ObservationLayout(SpaceLayout):
                     "image as the environment does."
                 )
             (rows.pixels if in_pixels else rows.numbers)[:, columns] = array
+        if self._mask_columns is not None:
+            try:
+                rows = rows._replace(masks=self._flags_in(rows.numbers))
+            except DataError as error:
+                raise SettingError(f"The {error}.") from None
         return rows, single
 
     def invalid_rows(self, numbers: Array) -> Array:

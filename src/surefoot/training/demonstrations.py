@@ -122,7 +122,7 @@ def play(
         raw, sample = actor.empty_observations(1), np.empty((1, actor.action_size), np.float32)
         act, env_actions = actor.bind(raw, rng, sample)
         try:
-            student.observations.writer(raw)(0, observation)
+            actor.observations.writer(raw)(0, observation)
             if read_mask:
                 raw.masks[0] = read_mask(info)
             if act(0, 1) != ALL_VALID:
