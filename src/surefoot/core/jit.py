@@ -1,6 +1,5 @@
 """How functions are compiled and cached."""
 
-import glob
 import hashlib
 import inspect
 import logging
@@ -12,8 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import numba
-from numba.core import caching, event
-from numba.core.runtime import rtsys
+from numba.core import event
 
 from surefoot.core.errors import SettingError
 
@@ -26,10 +24,6 @@ _IMPORT = re.compile(r"^ *(?:from|import) surefoot\.([\w.]+)", re.MULTILINE)
 # Full fastmath would let LLVM delete the checks for NaN, so only fused multiply-add is allowed.
 # Kernels allocate nothing, so they need no reference counts (`_nrt`).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
-
-
-# The quick load leans on Numba's internals, so it serves only versions that it was tested with.
-_QUICK_LOAD_VERSIONS = {(0, 68)}
 
 # A cast for compiled code. Without it, Numba compiles a callee anew for each literal argument.
 as_int = cast(Callable[[int], int], numba.intp)
@@ -89,9 +83,15 @@ def cached(
         _refuse_to_interpret()
     function.__qualname__ += f"_{_source_digest(inspect.getfile(function))}"
     dispatcher = numba.njit(**options)(function)
-    with suppress(RuntimeError):  # No folder is writable: compile in every process instead.
+    try:
         dispatcher.enable_caching()
-        dispatcher._cache = _KernelCache(function, quick_load, options.get("_nrt", True))
+    except RuntimeError:  # No folder is writable: compile in every process instead.
+        return dispatcher
+    with suppress(ImportError, AttributeError):  # If a private name has moved, Numba's own serves.
+        from surefoot.core.kernel_cache import KernelCache
+
+        allocates = options.get("_nrt", True)
+        dispatcher._cache = KernelCache(function, quick_load=quick_load, allocates=allocates)
     return dispatcher
 
 
@@ -99,47 +99,6 @@ def _refuse_to_interpret(*_arguments: Any, **_keywords: Any) -> NoReturn:
     raise SettingError(
         "NUMBA_DISABLE_JIT is set, and Surefoot's kernels run only when compiled. Unset it. To "
         "debug a Numba function of your own, call its py_func."
-    )
-
-
-class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache, where a file that cannot be read or written only costs a compilation."""
-
-    def __init__(self, function: Callable[..., Any], quick_load: bool, allocates: bool) -> None:
-        super().__init__(function)
-        self._allocates = allocates
-        self._quick_load = quick_load and numba.version_info.short in _QUICK_LOAD_VERSIONS
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            if self._quick_load:
-                # This skips setting up the whole compiler, at 0.3 s in each process.
-                if self._allocates:
-                    rtsys.initialize(context)
-                return self._load_overload(signature, context)
-            return super().load_overload(signature, context)
-        except Exception:  # Unpickling a damaged file can raise anything.
-            self._remove_files()
-            return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        try:
-            super().save_overload(signature, compiled)
-        except Exception as error:
-            self._remove_files()  # The index is written first, and may now point at older code.
-            _warn_of_no_cache(getattr(error, "strerror", None) or type(error).__name__)
-
-    def _remove_files(self) -> None:
-        with suppress(OSError):
-            for file in Path(self.cache_path).glob(f"{glob.escape(self._impl.filename_base)}.*"):
-                file.unlink(missing_ok=True)
-
-
-@cache  # so that it is said once
-def _warn_of_no_cache(cause: str) -> None:
-    logging.getLogger("surefoot").warning(
-        f"Cannot cache the compiled engine ({cause}), so each process compiles it again. Set "
-        "NUMBA_CACHE_DIR to a writable folder with free space."
     )
 
 

@@ -24,6 +24,11 @@ SIGNATURES = {
 }
 
 _NUMBER_TYPES = {"float": float, "int": int, "bool": bool}
+_CONVERTED_TO: dict[type | None, tuple[type, ...]] = {
+    float: (float, int, np.floating, np.integer, np.bool_),
+    int: (int, np.integer, np.bool_),
+    bool: (np.bool_,),
+}
 _NUMBER_ANNOTATION = re.compile(r"(?:np\.|numpy\.)?u?(float|int|bool)[\d_]*")
 
 
@@ -60,6 +65,13 @@ class CompiledEnv(gym.Env[Any, Any]):
             elif isinstance(getattr(self, name, None), tuple):
                 value = _as_tuple(value)
             setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A field keeps its type. Given a float32, a `float` does not go on in single precision."""
+        kind = annotated_fields(self).get(name)
+        if type(value) is not kind and isinstance(value, _CONVERTED_TO.get(kind, ())):
+            value = kind(value)  # type: ignore[misc]
+        object.__setattr__(self, name, value)
 
     def start(self, rng: np.random.Generator) -> None:
         """Set the state for a new episode."""
@@ -107,10 +119,29 @@ class CompiledEnv(gym.Env[Any, Any]):
             raise nested_space_error(self)
         if flat.size != (size := int(np.prod(space.shape))):
             raise DataError(f"observation has {flat.size} numbers, and its space has {size}")
-        # What an integer cannot hold stays a float, so that it is seen and not rounded away.
-        if np.dtype(space.dtype).kind == "f" or (flat == flat.round()).all():
+        if np.dtype(space.dtype).kind == "f":
             flat = flat.astype(space.dtype)
+        else:
+            low, high = integer_range(space.dtype)
+            if (outside := flat[(flat < low) | (flat > high)]).size:
+                raise DataError(
+                    f"observation has {outside[0]:g}, which its space's {space.dtype} cannot hold"
+                )
+            if (flat == flat.round()).all():  # A fraction stays, so that it is seen.
+                flat = flat.astype(space.dtype)
         return flat[0] if isinstance(space, Discrete) else flat.reshape(space.shape)
+
+
+def integer_range(dtype: Any) -> tuple[int, int]:
+    """The lowest and the highest value of an integer or boolean dtype."""
+    if np.dtype(dtype).kind == "b":
+        return 0, 1
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def state_bytes(env: CompiledEnv) -> int:
+    """The size of one copy's fields. Tables do not count, since all copies share them."""
+    return sum(np.asarray(getattr(env, name, 0)).nbytes for name in annotated_fields(env))
 
 
 def missing_method_error(env: CompiledEnv, name: str) -> EnvError:

@@ -1,5 +1,6 @@
 """What compiled environments need in LLVM's own terms: calls by address, and a random generator."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,31 +49,6 @@ def call_c(typing_context: Any, function: Any, first: Any, second: Any) -> Any:
     return types.none(types.intp, types.intp, types.intp), emit
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def require_broadcast(typing_context: Any, given: Any, target: Any) -> Any:
-    """If both are arrays, raise unless `given` broadcasts to the shape of `target`."""
-    if isinstance(target, types.Array) and not target.mutable:
-        # After a TypingError Numba would go on, and fail with a message that means nothing.
-        raise TypeError("readonly array")
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if all(isinstance(kind, types.Array) for kind in signature.args):
-            given_shape, target_shape = (
-                cgutils.unpack_tuple(
-                    builder, context.make_array(kind)(context, builder, array).shape
-                )
-                for kind, array in zip(signature.args, arguments, strict=True)
-            )
-            for size, room in zip(given_shape[::-1], target_shape[::-1], strict=False):
-                differs = [builder.icmp_signed("!=", size, other) for other in (room, room.type(1))]
-                with cgutils.if_unlikely(builder, builder.and_(*differs)):
-                    message = "an operand does not have the shape of the array that it changes"
-                    context.call_conv.return_user_exc(builder, ValueError, (message,))
-        return context.get_dummy_value()
-
-    return types.none(given, target), emit
-
-
 def address_as(pointer_type: Any) -> Any:
     """A compiled function from an address to a value of a type that is held as a pointer."""
 
@@ -108,32 +84,45 @@ def generator_state(words: Array) -> dict[str, Any]:
     return {"bit_generator": "PCG64", "state": state, "has_uint32": has_half, "uinteger": half}
 
 
-class GeneratorType(types.NumPyRandomGeneratorType):  # type: ignore[misc]
-    """The type of `rng`. It is a subclass, so that `numpy_calls.py` can widen its methods."""
+@cache
+def generator_class() -> Any:
+    """The class of `rng`'s type: a subclass of Numba's, so that we can widen its methods.
+
+    It is made at first use, so that importing this file needs none of Numba's private names.
+    """
+
+    class GeneratorType(types.NumPyRandomGeneratorType):  # type: ignore[misc]
+        def __reduce__(self) -> Any:
+            return _generator_type, ()
+
+    @register_model(GeneratorType)
+    class GeneratorModel(models.StructModel):  # type: ignore[misc]
+        def __init__(self, manager: Any, kind: GeneratorType) -> None:
+            inherited = manager.lookup(_numbas_generator_type())
+            members = zip(inherited._fields, inherited._members, strict=True)
+            super().__init__(manager, kind, list(members))
+
+    return GeneratorType
 
 
-@register_model(GeneratorType)
-class _GeneratorModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: GeneratorType) -> None:
-        inherited = manager.lookup(_NUMBAS_GENERATOR)
-        super().__init__(
-            manager, kind, list(zip(inherited._fields, inherited._members, strict=True))
-        )
+def _generator_type() -> Any:
+    return generator_class()("rng")
 
 
-_NUMBAS_GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
+def _numbas_generator_type() -> Any:
+    return types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def as_numbas_generator(typing_context: Any, rng: Any) -> Any:
     """The same generator, with Numba's own methods. It owns no memory, so it needs no count."""
-    return _NUMBAS_GENERATOR(rng), lambda context, builder, signature, arguments: arguments[0]
+    return _numbas_generator_type()(rng), lambda context, builder, signature, given: given[0]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def generator_at(typing_context: Any, address: Any) -> Any:
     """A `np.random.Generator` whose state is the words at `address`."""
-    kind = GeneratorType("rng")
+    kind = _generator_type()
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         generator = cgutils.create_struct_proxy(kind)(context, builder)

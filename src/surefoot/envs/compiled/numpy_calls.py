@@ -6,7 +6,9 @@ import numpy as np
 from numba import types
 from numba.extending import overload, overload_method
 
-from surefoot.envs.compiled.intrinsics import GeneratorType, as_numbas_generator
+from surefoot.envs.compiled.intrinsics import as_numbas_generator, generator_class
+
+GeneratorType = generator_class()
 
 
 def clip(a: Any, a_min: Any, a_max: Any) -> Any:

@@ -8,13 +8,39 @@ import operator
 from typing import Any
 
 import numpy as np
-from numba.core import ir, ir_utils, rewrites
+from numba import types
+from numba.core import cgutils, ir, ir_utils, rewrites
+from numba.extending import intrinsic
 
-from surefoot.envs.compiled.intrinsics import require_broadcast
 from surefoot.envs.compiled.numpy_calls import dot
 
 # A function is changed if its globals have this as their `__name__`.
 MODULE_OF_COPIES = __name__
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def require_broadcast(typing_context: Any, given: Any, target: Any) -> Any:
+    """If both are arrays, raise unless `given` broadcasts to the shape of `target`."""
+    if isinstance(target, types.Array) and not target.mutable:
+        # After a TypingError Numba would go on, and fail with a message that means nothing.
+        raise TypeError("readonly array")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if all(isinstance(kind, types.Array) for kind in signature.args):
+            given_shape, target_shape = (
+                cgutils.unpack_tuple(
+                    builder, context.make_array(kind)(context, builder, array).shape
+                )
+                for kind, array in zip(signature.args, arguments, strict=True)
+            )
+            for size, room in zip(given_shape[::-1], target_shape[::-1], strict=False):
+                differs = [builder.icmp_signed("!=", size, other) for other in (room, room.type(1))]
+                with cgutils.if_unlikely(builder, builder.and_(*differs)):
+                    message = "an operand does not have the shape of the array that it changes"
+                    context.call_conv.return_user_exc(builder, ValueError, (message,))
+        return context.get_dummy_value()
+
+    return types.none(given, target), emit
 
 
 @rewrites.register_rewrite("before-inference")

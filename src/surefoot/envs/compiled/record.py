@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
-from surefoot.envs.compiled.base import CompiledEnv, annotated_fields, as_field
+from surefoot.envs.compiled.base import CompiledEnv, annotated_fields, as_field, state_bytes
 from surefoot.envs.compiled.intrinsics import GENERATOR_WORDS
 
 MAX_STATE_BYTES = 10_000_000
@@ -122,7 +122,7 @@ def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
             tables.append(Table(name, value.dtype.str, value.ndim, writable, contiguous))
     size = math.prod(env.observation_space.shape or ())
     layout = RecordLayout(size, tuple(state), tuple(constants), tuple(tables))
-    if sum(np.asarray(getattr(env, name)).nbytes for name in fields) > MAX_STATE_BYTES:
+    if state_bytes(env) > MAX_STATE_BYTES:
         raise EnvError(
             f"The state of {type(env).__name__} is over {MAX_STATE_BYTES:,} bytes. Remove the "
             "annotation of each array that never changes, so that all copies share it."
@@ -131,6 +131,11 @@ def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
 
 
 def _field(name: str, value: Any) -> Field:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise EnvError(
+            f"self.{name} is {value}, and an int has 64 bits in compiled code. Make it a float, or "
+            "set compile_env=False (--no-compile-env)."
+        )
     array = np.asarray(value, np.int64 if type(value) is int else None)
     return Field(name, array.dtype.str, array.shape if isinstance(value, np.ndarray) else None)
 
