@@ -14,7 +14,7 @@ from surefoot.compare.schedule import score_of, task_figures_of
 from surefoot.core.files import write_atomically
 from surefoot.maths.intervals import bootstrap_interval, interquartile_mean
 from surefoot.report.history import Groups, read_history
-from surefoot.report.text import markdown_table, number, printable
+from surefoot.report.text import markdown_table, number, printable, spreadsheet_text
 from surefoot.training.run_folder import METRICS
 
 MARKDOWN, CSV, PLOT = "results.md", "results.csv", "curves.png"
@@ -95,8 +95,7 @@ def _csv(results: Sequence[Result]) -> str:
         columns + [f"seed_{seed}" for seed in seeds] + (others := _figure_names(results))
     )
     for result in results:
-        # A spreadsheet would take these signs for the start of a formula.
-        names = [re.sub(r"^(?=\s*[=+\-@])", "'", _line(name)) for name in result[:2]]
+        names = [spreadsheet_text(_line(name)) for name in result[:2]]
         scores = list(result.scores.values())
         failed = scores.count(None)
         figures = [*result.summary(), *scores, *map(result.mean_of, others)]

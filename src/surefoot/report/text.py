@@ -16,6 +16,11 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def spreadsheet_text(text: str) -> str:
+    """With an apostrophe before a sign that a spreadsheet would take for the start of a formula."""
+    return re.sub(r"^(?='*\s*[=+\-@])", "'", text)
+
+
 def number(value: float) -> str:
     """A return, to about the precision that matters."""
     if math.isnan(value):
