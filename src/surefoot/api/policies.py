@@ -116,7 +116,7 @@ def factory_for(
     recorded = NO_WRAPPERS if is_vector(env) else state_of(policy).wrapping
     if env is None:
         env = recorded_id(policy.env_id, "policy", recorded.wrappers if wrappers is None else ())
-    if isinstance(env, str) and same_env(env, policy.env_id):
+    if isinstance(env, str) and policy.env_id and same_env(env, policy.env_id):
         kwargs = policy.env_kwargs | kwargs
     return make_factory(env, kwargs, wrapping_over(recorded, wrappers, frame_stack), info_keys)
 

@@ -1,17 +1,16 @@
 """A call of an environment's method, as data that can be sent to a worker and stored."""
 
-import json
 import reprlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from surefoot.core.errors import EnvError, SettingError, SurefootError, suggestion
+from surefoot.core.plain_data import PLAIN_DATA, NotPlainData, from_json, to_json
 from surefoot.envs.checks import FAILURES, env_failure
 
 _RESERVED = ("step", "reset", "close", "start", "advance")
@@ -23,10 +22,11 @@ class EnvCall(NamedTuple):
     name: str
     arguments: str
     evaluation: bool  # whether evaluation environments get it too
+    may_fail: bool = False  # when it is repeated, as one does that failed the first time
 
     def invoke(self, method: Callable[..., Any]) -> Any:
         """Call this function with the arguments."""
-        positional, keywords = json.loads(self.arguments, object_hook=_decoded)
+        positional, keywords = from_json(self.arguments)
         return method(*positional, **keywords)
 
 
@@ -50,7 +50,12 @@ def make_call(
             f"Calling {name} would break the episodes that are under way. Call a method of your "
             "own, and let the next episode use what it sets."
         )
-    return EnvCall(name, json.dumps(_encoded([list(positional), dict(keywords)])), evaluation)
+    try:
+        return EnvCall(name, to_json([list(positional), dict(keywords)]), evaluation)
+    except NotPlainData as kind:
+        raise SettingError(
+            f"A call is stored with the run, so it cannot take a {kind}. Give {PLAIN_DATA}."
+        ) from None
 
 
 def call_env(env: Any, call: EnvCall) -> Any:
@@ -96,30 +101,3 @@ def repeat_call(call_all: Callable[[EnvCall], list[Any]], call: EnvCall) -> None
 def first_failure(results: Sequence[Any]) -> SurefootError | None:
     """The error of the first environment whose call failed."""
     return next((result.error for result in results if isinstance(result, CallFailure)), None)
-
-
-def _encoded(value: Any) -> Any:
-    """JSON data in which every object says which type it stands for."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
-        shape = value.shape if isinstance(value, np.ndarray) else None
-        return {"numpy": [value.ravel().tolist(), value.dtype.str, shape]}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) is list:
-        return list(map(_encoded, value))
-    if type(value) is tuple:
-        return {"tuple": list(map(_encoded, value))}
-    if type(value) is dict:
-        return {"dict": [[_encoded(key), _encoded(item)] for key, item in value.items()]}
-    raise SettingError(
-        f"A call is stored with the run, so it cannot take a {type(value).__name__}. Give numbers, "
-        "text, None or arrays, or lists, tuples or dicts of those."
-    )
-
-
-def _decoded(tagged: dict[str, Any]) -> Any:
-    if "numpy" in tagged:
-        numbers, dtype, shape = tagged["numpy"]
-        array = np.array(numbers, dtype)
-        return array[0] if shape is None else array.reshape(shape)
-    return tuple(tagged["tuple"]) if "tuple" in tagged else dict(tagged["dict"])

@@ -1,9 +1,10 @@
 """Where environments come from: an id, a file, a factory, or a ready environment or vector."""
 
+import inspect
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, parse
 VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., Env | VectorEnv] | Env | VectorEnv
 
+_LIMIT = "_max_episode_steps"  # of a TimeLimit
 _NAMES_FUNCTION = re.compile(r":\w+$")
 
 
@@ -30,12 +32,38 @@ def is_vector(env: object) -> bool:
 
 
 def time_limit(env: Any) -> int | None:
-    """The most steps of an episode, if the environment or a wrapper declares them."""
+    """The most steps of an episode, if the environment or its wrappers declare them."""
+    if is_vector(env):
+        return _vector_time_limit(unwrapped(env))
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper):
+        layers.append(layers[-1].env)
+    limits = (_as_limit(getattr(layer, _LIMIT, None)) for layer in layers)
+    return min(filter(None, limits), default=None)
+
+
+def _vector_time_limit(vector: Any) -> int | None:
+    """The longest among its environments, if each has one."""
+    if isinstance(vector, gym.vector.SyncVectorEnv):
+        limits = [time_limit(env) for env in vector.envs]
+    elif isinstance(vector, gym.vector.AsyncVectorEnv):
+        # To ask for an attribute that is missing would end the worker.
+        if not all(vector.call("has_wrapper_attr", _LIMIT)):
+            return None
+        limits = [_as_limit(limit) for limit in vector.get_attr(_LIMIT)]
+    else:
+        # `make_vec` puts a limit that it is given in the spec's kwargs, beside the registry's.
+        spec = getattr(vector, "spec", None)
+        registered = getattr(spec, "max_episode_steps", None)
+        given = getattr(spec, "kwargs", {}).get("max_episode_steps", registered)
+        limits = [_as_limit(getattr(vector, "max_episode_steps", given))]
+    return None if None in limits else max(filter(None, limits))
+
+
+def _as_limit(value: Any) -> int | None:
     try:
-        if is_vector(env):
-            return int(env.spec.max_episode_steps)
-        return int(env.get_wrapper_attr("_max_episode_steps"))
-    except (AttributeError, TypeError, ValueError, OverflowError):
+        return int(value) if value >= 1 else None
+    except (TypeError, ValueError, OverflowError):
         return None
 
 
@@ -108,14 +136,39 @@ def make_factory(
     factory = partial(EnvFactory, kwargs=kwargs, wrapping=wrapping, code=code, info_keys=info_keys)
     if isinstance(env, str):
         return factory(partial(_make_by_name, env, code), label=env, env_id=env)
-    if callable(env) and not (isinstance(env, gym.Env) or is_vector(env)):
-        label = str(getattr(env, "__name__", type(env).__name__))
+    if callable(env) and (label := name_of(env)):
         return factory(partial(_call, env, label), label=label)
     _check_type(env)
     if kwargs:
         raise SettingError("env_kwargs cannot change a ready Env. Give an id or a factory.")
     label = str(getattr(getattr(env, "spec", None), "id", type(unwrapped(env)).__name__))
     return factory(lambda _: env, label=label, is_instance=True)
+
+
+def name_of(env: EnvLike) -> str | None:
+    """An id itself, or the name of a class or a function. A ready environment has none."""
+    if isinstance(env, str):
+        return env
+    if not callable(env) or isinstance(env, gym.Env) or is_vector(env):
+        return None
+    function = env.func if isinstance(env, partial) else env
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def kwargs_taken_by(env: EnvLike, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of them for an id. For a class or a function, those that it takes and has not bound."""
+    if isinstance(env, str):
+        return dict(kwargs)
+    if not (kwargs and callable(env) and name_of(env)):
+        return {}
+    parameters = inspect.signature(env).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    bound = env.keywords if isinstance(env, partial) else {}
+    return {
+        key: value
+        for key, value in kwargs.items()
+        if (takes_any or key in parameters) and key not in bound
+    }
 
 
 def named_modules(env: EnvLike, wrapping: WrapperSpec) -> list[str]:

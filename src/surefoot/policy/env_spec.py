@@ -1,12 +1,15 @@
 """An environment as a flag or a file names it: an id, and wrappers such as "ClipReward(-1, 1)"."""
 
 import ast
+import json
 import re
+from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import SettingError
-from surefoot.core.validators import Validator, whole
+from surefoot.core.plain_data import from_json, stored_json, to_json
+from surefoot.core.validators import KEYWORDS, Validator, whole
 
 MAX_TEXT = 10_000
 MAX_DEPTH = 50
@@ -19,18 +22,78 @@ _PACKAGE = re.compile(f"{_STRING}|{_OWNER}", re.DOTALL)
 
 
 class EnvName(NamedTuple):
-    """What `gymnasium.make` needs to make an environment again."""
+    """What a policy was trained on: a name, and the keyword arguments that went with it."""
 
     id: str
-    kwargs: dict[str, Any]
+    kwargs: dict[str, Any]  # those that a file can hold
+    is_id: bool = True  # If not, `id` is the bare name of a class or a function.
+    unstored: tuple[str, ...] = ()  # the names of the other keyword arguments
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether this is all that it takes to make the environment again."""
+        return self.is_id and not self.unstored
+
+    def as_json(self) -> "EnvName | None":
+        """With its tuples as lists, or None unless an id and JSON kwargs can describe it."""
+        if self.is_complete and _is_json(self.kwargs):
+            return EnvName(self.id, json.loads(json.dumps(self.kwargs)))
+        return None
 
 
-def same_env(first: str | None, second: str | None) -> bool:
-    """Whether two names mean one environment. A file's path depends on the working folder."""
-    names = [
-        PureWindowsPath(name).name if name and ".py:" in name else name for name in (first, second)
-    ]
-    return names[0] == names[1]
+def name_env(name: str, kwargs: Mapping[str, Any], *, is_id: bool) -> EnvName:
+    """A record with copies of the keyword arguments that a file can hold."""
+    texts = {key: stored_json(value) for key, value in kwargs.items()}
+    stored = {key: from_json(text) for key, text in texts.items() if text is not None}
+    return EnvName(name, stored, is_id, tuple(key for key in kwargs if key not in stored))
+
+
+def env_entries(env: EnvName | None) -> dict[str, Any]:
+    """A policy file's entries for its environment. `env_source` tells what `env` cannot."""
+    simple = env.as_json() if env else None
+    entries: dict[str, Any] = {"env": None}
+    if simple:
+        entries["env"] = {"id": simple.id, "kwargs": simple.kwargs}
+    if env and (simple is None or simple.kwargs != env.kwargs):
+        entries["env_source"] = {
+            "name": env.id,
+            "is_id": env.is_id,
+            "kwargs": to_json(env.kwargs),
+            "unstored": env.unstored,
+        }
+    return entries
+
+
+def read_env_entries(header: Mapping[str, Any]) -> EnvName | None:
+    """The environment that `env_entries` has described."""
+    if source := header.get("env_source"):
+        kwargs = KEYWORDS.convert(from_json(source["kwargs"]))
+        unstored = tuple(map(str, source["unstored"]))
+        return EnvName(str(source["name"]), kwargs, bool(source["is_id"]), unstored)
+    env = header["env"]
+    return EnvName(str(env["id"]), dict(env["kwargs"])) if env else None
+
+
+def _is_json(value: object) -> bool:
+    """Whether JSON gives the value back, tuples as lists. It would turn a key 1 into "1"."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def same_env(first: str, second: str) -> bool:
+    """Whether two names mean one environment, as Arm, arm.py:Arm and robots.arm:Arm do."""
+    first_owner, _, first_name = first.rpartition(":")
+    second_owner, _, second_name = second.rpartition(":")
+    modules = {_module_of(owner) for owner in (first_owner, second_owner) if owner}
+    return first_name == second_name and len(modules) <= 1
+
+
+def _module_of(owner: str) -> str:
+    """Without its folder or package, since those depend on the working folder."""
+    return PureWindowsPath(owner).stem if owner.endswith(".py") else owner.rpartition(".")[2]
 
 
 class WrapperSpec(NamedTuple):

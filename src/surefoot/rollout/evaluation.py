@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,8 +26,18 @@ from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.vector import BatchedGymEnv
 
-# Where an episode is cut if the environment has no TimeLimit and the user gave no cap.
+# Where an episode is cut if the user gave no cap, and no longer one is declared or known to end.
 DEFAULT_CAP = 10_000
+# How far one episode is played, to tell a long one from an endless one.
+TRIAL_CAP = 100_000
+
+
+def default_cap(longest_episode: int) -> int:
+    """A cap with room for the longest episode that has ended. It doubles, so it seldom changes."""
+    cap = DEFAULT_CAP
+    while 4 * cap < 5 * longest_episode:
+        cap *= 2
+    return cap
 
 
 class EpisodeSettings(NamedTuple):
@@ -36,6 +46,11 @@ class EpisodeSettings(NamedTuple):
     max_steps: int | None
     deterministic: bool
     info_keys: tuple[str, ...]
+    longest_episode: int = 0  # that is known to have ended
+
+    def cap(self, time_limit: int | None) -> int:
+        """Where an episode is cut, in an environment that declares this time limit."""
+        return self.max_steps or max(time_limit or 0, default_cap(self.longest_episode))
 
 
 class Episode(NamedTuple):
@@ -45,6 +60,9 @@ class Episode(NamedTuple):
     length: int
     capped: bool  # cut by the step cap, not ended by the environment
     info: Array  # its summary, as `envs/infos.py` describes it
+
+
+Play = Callable[[Sequence[int], EpisodeSettings], list[Episode]]  # one episode for each seed
 
 
 @dataclass(frozen=True)
@@ -86,6 +104,12 @@ def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluat
     )
 
 
+def trial_length(play: Play, seed: int, settings: EpisodeSettings) -> int:
+    """The length of one episode, or 0 if it does not end within `TRIAL_CAP` steps."""
+    (episode,) = play([seed], settings._replace(max_steps=TRIAL_CAP))
+    return 0 if episode.capped else episode.length
+
+
 def noise_generator(seed: int) -> np.random.Generator:
     """For the sampled actions of the episode with this seed. It is not the environment's stream."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
@@ -95,7 +119,7 @@ def run_episodes(
     env: Any, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
 ) -> list[Episode]:
     """One episode for each seed, until it ends or hits the cap."""
-    cap = settings.max_steps or time_limit(env) or DEFAULT_CAP
+    cap = settings.cap(time_limit(env))
     with actor.repeatable():
         if not is_vector(env):
             return [_run_episode(env, actor, seed, cap, settings) for seed in seeds]
