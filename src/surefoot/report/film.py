@@ -2,6 +2,7 @@
 
 import io
 import math
+import reprlib
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +14,7 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
-from surefoot.core.errors import SettingError
+from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import write_atomically, writing
 
 # Faster environments skip frames, so that the film plays in real time.
@@ -42,10 +43,24 @@ class Camera(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _shoot(self) -> None:
-        frame = Image.fromarray(np.asarray(self.env.render(), np.uint8)).convert("RGB")
+        frame = _picture(self.env.render())
         width = self._width or frame.width
         size = [side + side % 2 for side in (width, max(1, frame.height * width // frame.width))]
         self._sink(frame.resize((size[0], size[1]), Image.Resampling.LANCZOS))  # H.264 needs even
+
+
+def _picture(rendered: Any) -> Image.Image:
+    """What `render` returned. Floats that are all within [0, 1] are shares of full brightness."""
+    pixels = np.asarray(rendered)
+    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if not (is_image and pixels.size and pixels.dtype.kind in "biuf"):
+        found = f"shape {pixels.shape}" if pixels.ndim else reprlib.repr(rendered)
+        raise EnvError(f"render must return pixels of shape (height, width, 3), not {found}.")
+    if pixels.dtype.kind in "bf" and pixels.max() <= 1:
+        pixels = np.rint(255 * pixels)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
 
 
 @contextmanager
@@ -53,7 +68,7 @@ def filming(env: Any, path: Path, width: int | None) -> Iterator[Camera]:
     """The environment before a camera. The file appears only if all goes well."""
     rate, kind = env.metadata.get("render_fps") or 30, path.suffix.lower()
     stride = math.ceil(rate / MAX_FRAME_RATE[kind])
-    with (_gif if kind == ".gif" else _mp4)(path, rate / stride) as sink:
+    with (_gif if kind == ".gif" else mp4_writer)(path, rate / stride) as sink:
         yield Camera(env, sink, stride, width)
 
 
@@ -79,7 +94,8 @@ def _gif(path: Path, rate: float) -> Iterator[Sink]:
 
 
 @contextmanager
-def _mp4(path: Path, rate: float) -> Iterator[Sink]:
+def mp4_writer(path: Path, rate: float) -> Iterator[Sink]:
+    """A sink for frames with even sides, which play at `rate` a second."""
     with writing(path), tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "film.mp4")  # so that FFmpeg never reads a user's text
 

@@ -1,10 +1,12 @@
 """Getting MuJoCo to draw: a back end that works, and a camera that follows the body."""
 
+import importlib
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from surefoot.core.errors import EnvError
@@ -25,21 +27,43 @@ def has_screen() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Make and film an environment within this, in case it draws with MuJoCo.
+
+    It may open a `mujoco.Renderer` as soon as it is made, so the back end is chosen beforehand.
+    """
+    try:
+        choose_back_end()
+        lacking = None
+    except EnvError as error:
+        lacking = error  # Other environments do without one.
+    try:
+        yield
+    except Exception as error:
+        if lacking and _comes_from_mujoco(error):
+            raise lacking from error
+        raise
+
+
 def choose_back_end() -> None:
-    """Set MUJOCO_GL to the first back end that works. One that the user has set is the only one."""
+    """Make MuJoCo use the first back end that works. One that MUJOCO_GL names is the only one."""
     if sys.platform != "linux":
         return
     chosen = os.environ.get("MUJOCO_GL")
     usual = ["glfw", "egl", "osmesa"] if has_screen() else ["egl", "osmesa"]
     candidates = [chosen] if chosen else usual
-    if working := next(filter(_works, candidates), None):
-        os.environ["MUJOCO_GL"] = working
-        return
-    advice = "Unset MUJOCO_GL. " if chosen else ""
-    raise EnvError(
-        f"MuJoCo cannot draw with {' or '.join(candidates)}. {advice}"
-        "Without a screen it needs EGL or OSMesa: on Debian or Ubuntu, apt install libosmesa6."
-    )
+    working = next(filter(_works, candidates), None)
+    if not working:
+        advice = "Unset MUJOCO_GL. " if chosen else ""
+        raise EnvError(
+            f"MuJoCo cannot draw with {' or '.join(candidates)}. {advice}"
+            "Without a screen it needs EGL or OSMesa: on Debian or Ubuntu, apt install libosmesa6."
+        )
+    os.environ["MUJOCO_GL"] = working
+    if mujoco := sys.modules.get("mujoco"):  # It read MUJOCO_GL when it was imported.
+        contexts = importlib.reload(sys.modules[mujoco.Renderer.__module__].gl_context)
+        vars(mujoco)["GLContext"] = contexts.GLContext
 
 
 def follow_body(env: Any, kwargs: Mapping[str, Any]) -> None:
@@ -55,6 +79,14 @@ def follow_body(env: Any, kwargs: Mapping[str, Any]) -> None:
         renderer.default_cam_config = {"type": _FIXED, "fixedcamid": renderer.camera_id}
 
 
+def _comes_from_mujoco(error: BaseException | None) -> bool:
+    """Whether this or one of its causes is MuJoCo's own error, as when it has no OpenGL context."""
+    if error is None:
+        return False
+    return type(error).__module__ == "mujoco" or _comes_from_mujoco(error.__cause__)
+
+
+@cache
 def _works(name: str) -> bool:
     """A back end that fails can abort its process, so each is tried in a process of its own."""
     command, variables = [sys.executable, "-P", "-c", _TRIAL], os.environ | {"MUJOCO_GL": name}
