@@ -52,6 +52,18 @@ def as_number(value: Any) -> float | None:
     return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
 
 
+def batched_info(info: Any) -> Any:
+    """A vector environment's info as one dict, also if it is a list with each environment's."""
+    if not isinstance(info, list | tuple | np.ndarray):
+        return info
+    own = [one if isinstance(one, Mapping) else {} for one in info]
+    batched: dict[str, Any] = {}
+    for key in set().union(*own):
+        batched[key] = [one.get(key) for one in own]
+        batched[f"_{key}"] = np.array([key in one for one in own])
+    return batched
+
+
 def step_in_batch(batched: Any, env: int, keys: Sequence[str]) -> list[float]:
     """One environment's step in a vector environment's info, where "_key" tells who gave "key"."""
     info = {}

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
+from surefoot.envs.autoreset import FinalObservationCheck, autoreset_mode
 from surefoot.envs.calls import EnvCall, call_vector_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
@@ -20,7 +21,7 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import unwrapped
-from surefoot.envs.infos import step_in_batch
+from surefoot.envs.infos import batched_info, step_in_batch
 from surefoot.envs.masks import INFO_KEY, mask_in_info, missing_mask, vector_mask_method
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
@@ -65,8 +66,7 @@ class BatchedGymEnv:
 
     def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
         self._env, self.size, self._info_keys = env, int(env.num_envs), info_keys
-        declared = getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(declared)
+        self._mode = autoreset_mode(env)
         self._envs = [unwrapped(one) for one in getattr(unwrapped(env), "envs", ())]
         if len(set(map(id, self._envs))) < len(self._envs):
             raise EnvError(
@@ -92,17 +92,19 @@ class BatchedGymEnv:
 
     def reset(self, actor: Actor, seed: int) -> None:
         self._layout, self._actions, self._resetting = actor.observations, actor.actions, []
+        self._final_check = FinalObservationCheck(self._env, self._layout)
         asks_for_masks = actor.actions.masked and actor.actions.mask_key is None
         with self._as_env_error():
             self._mask_method = vector_mask_method(self._env) if asks_for_masks else None
             self.observations, info = checked_reset(self._env, self._layout, seed, (self.size,))
             self.masks = actor.empty_observations(self.size).masks if actor.actions.masked else None
-            self._read_masks(info, np.ones(self.size, bool))
+            self._read_masks(batched_info(info), np.ones(self.size, bool))
 
     def step(self, actions: Any, samples: Array) -> VectorStep:
         self._steps += 1
         with self._as_env_error():
             self.observations, rewards, terminated, truncated, info = self._env.step(actions)
+            info = batched_info(info)
             rewards, over = as_rewards(rewards, self.size), np.logical_or(terminated, truncated)
             ended = over.nonzero()[0].tolist()
             finals = self._finals(ended, terminated, info) if ended else []
@@ -110,12 +112,14 @@ class BatchedGymEnv:
                 i: (SegmentEnd.TERMINATED if terminated[i] else SegmentEnd.TRUNCATED, final)
                 for i, final in zip(ended, finals, strict=True)
             }
+            cut = {i: final for i, (_, final) in episode_ends.items() if not terminated[i]}
+            self._final_check.observe(self.observations, cut)
             infos = self._read_infos(info, ended)
             if self.masks is not None:
                 self._read_masks(info, ~over | (self._mode == AutoresetMode.SAME_STEP))
             if ended and self._mode == AutoresetMode.DISABLED:
                 self.observations, info = self._env.reset(options={"reset_mask": over.copy()})
-                self._read_masks(info, over)
+                self._read_masks(batched_info(info), over)
         resets = self._resetting
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else []
         return VectorStep(rewards, episode_ends, resets, infos=infos)
@@ -123,7 +127,8 @@ class BatchedGymEnv:
     def _read_infos(self, info: Any, ended: list[int]) -> dict[int, list[float]]:
         keys = self._info_keys
         steps = {i: step_in_batch(info, i, keys) for i in range(self.size if keys else 0)}
-        final = info.get("final_info") if self._mode == AutoresetMode.SAME_STEP else info
+        same_step = self._mode == AutoresetMode.SAME_STEP
+        final = batched_info(info.get("final_info")) if same_step else info
         return steps | {i: step_in_batch(final, i, keys) for i in ended}
 
     def _finals(self, ended: list[int], terminated: Any, info: Any) -> list[Observations]:
