@@ -173,6 +173,9 @@ class Masked(Constant):
     def __init__(self, by="method", action_space=None, stuck_at=None):
         super().__init__(terminates=True, action_space=action_space or Discrete(2000, start=5))
         self.by, self.stuck_at = by, stuck_at
+        if by == "observation":
+            flags = Box(0, 1, (2000,), np.int8)
+            self.observation_space = Dict(action_mask=flags, observation=self.observation_space)
         if by == "method":
             self.action_masks = lambda: self.mask
 
@@ -184,15 +187,23 @@ class Masked(Constant):
         )
         return {"action_mask": self.mask} if self.by == "info" else {}
 
+    def seen(self, observation):
+        if self.by == "observation":
+            return {"action_mask": self.mask, "observation": observation}
+        return observation
+
     def reset(self, **options):
-        return super().reset(**options)[0], self.draw()
+        observation, info = super().reset(**options)[0], self.draw()
+        return self.seen(observation), info
 
     def step(self, action):
         assert self.mask[action - 5], "a masked action was taken"
-        return *super().step(action)[:4], self.draw()
+        observation, *rest, _ = super().step(action)
+        info = self.draw()
+        return self.seen(observation), *rest, info
 
 
-@pytest.mark.parametrize("by", ["method", "info"])
+@pytest.mark.parametrize("by", ["method", "info", "observation"])
 @pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
 def test_no_masked_action_is_taken_in_training_or_evaluation(by, mode):
     def env():
@@ -249,6 +260,50 @@ def test_a_mask_that_allows_nothing_is_a_named_error():
         train(lambda: Masked(stuck_at=3), steps=1000)
 
 
-def test_masks_can_be_ignored():
+@pytest.mark.parametrize("by", ["method", "observation"])
+def test_masks_can_be_ignored(by):
     with pytest.raises(sf.EnvError, match="a masked action was taken"):
-        train(Masked, steps=100, action_masks=False)
+        train(lambda: Masked(by), steps=100, action_masks=False)
+
+
+TINY = sf.MLP(actor_layers=[4], critic_layers=[4])
+
+
+def test_a_saved_policy_reads_the_mask_from_the_observation(tmp_path):
+    train(lambda: Masked("observation"), steps=20, network=TINY, out=tmp_path)
+    policy, masks = sf.load(tmp_path), np.eye(2000)[[7, 1999]]
+    batch = {"action_mask": masks, "observation": [[0], [0]]}
+    assert policy.predict(batch, False).tolist() == policy.step(batch)[0].tolist() == [12, 2004]
+    assert policy.log_prob(batch, [12, 12]).tolist() == [0, -np.inf]
+    two = {"action_mask": masks.sum(axis=0), "observation": [0]}
+    assert policy.predict(two, False, action_masks=np.arange(2000) > 7) == 2004  # Both apply.
+    for flags, message in ((0 * masks, "allows no action"), (masks - 1, "mask holds -1")):
+        with pytest.raises(sf.SettingError, match=message):
+            policy.predict(batch | {"action_mask": flags})
+
+
+def test_of_stacked_frames_the_latest_mask_counts():
+    run = train(lambda: Masked("observation"), steps=40, network=TINY, frame_stack=2)
+    stacked = {"action_mask": np.eye(2000)[[7, 1999]], "observation": [[0], [0]]}
+    assert run.policy.predict(stacked, False) == 2004
+
+
+def test_a_nested_mask_in_the_observation_goes_by_its_keys():
+    actions = Dict([("b", Discrete(3)), ("c", Box(-1, 1, (1,))), ("a", Discrete(2))])
+    space = Dict(action_mask=Dict([("a", MultiBinary(2)), ("b", MultiBinary(3))]))
+    seen = {"action_mask": {"a": [1, 0], "b": [0, 0, 1]}}
+    env = Bandit(space, actions, lambda _: seen, lambda _, took: (took["a"], took["b"]) == (0, 2))
+    assert sf.evaluate(train(env, steps=10).policy, env, deterministic=False).mean == 1
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ({"action_space": Discrete(3)}, {}, "2,000 flags.*needs 3.*action_masks=False"),
+        ({}, {"wrappers": "FlattenObservation"}, "flattens or drops.*action_masks=False"),
+        ({}, {"network": sf.MLP(critic_only=["action_mask"])}, "Remove it from critic_only"),
+    ],
+)
+def test_a_mask_in_the_observation_that_cannot_be_used_is_refused(env, settings, message):
+    with pytest.raises(sf.SurefootError, match=message):
+        train(lambda: Masked("observation", **env), steps=10, **settings)

@@ -1,16 +1,19 @@
 """What users' environments really return and do. Each gives the right result or a named error."""
 
+import itertools
 import os
 import signal
 import sys
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Bandit, Constant, Recorder, Sampled, train, weights
+from envs import Bandit, Constant, Counter, Recorder, Sampled, train, weights
 from gymnasium.spaces import Box, Dict, Discrete, Text
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
+from gymnasium.wrappers.vector import DictInfoToList
 
 import surefoot as sf
 from surefoot.policy.normaliser import Normaliser, ObservationEncoder, RunningMoments
@@ -18,6 +21,7 @@ from surefoot.spaces.observations import ObservationLayout
 from surefoot.training.checkpoints import read_checkpoint
 
 THREE = Box(-1, 1, (3,))
+RAW = {"norm_obs": False, "norm_reward": False}  # so that no first rollout only takes statistics
 
 
 class Edited(gym.Wrapper):
@@ -137,17 +141,19 @@ def test_a_constant_column_stays_near_zero_when_it_is_rounded_later():
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "warns"),
+    ("low", "high", "refused"),
     [(-1e10, 1e10, True), (-9999, 9999, True), (0, 1e6, True), (-1e10, np.inf, True),
      (0, 2000, False), (0, np.inf, False), (-np.inf, np.inf, False),
      (-3e38, 3e38, False), (1e7, 1e7 + 64, False)],
 )  # fmt: skip
-def test_bounds_that_look_like_placeholders_are_warned_of(low, high, warns, recwarn):
+def test_bounds_that_look_like_placeholders_are_refused(low, high, refused, tmp_path):
     make = lambda: Constant(action_space=Box(low, high, (1,)))  # noqa: E731
-    train(make, steps=8, rescale_actions=True)
     train(make, steps=8, rescale_actions=False)
-    train(make, steps=8)
-    assert sum("rescale_actions" in str(one.message) for one in recwarn) == warns
+    train(make, steps=8, rescale_actions=True, out=tmp_path)
+    assert sf.resume(tmp_path, env=make, steps=16, verbose=False).steps == 16
+    refusal = pytest.raises(sf.SettingError, match="set rescale_actions=False")
+    with refusal if refused else nullcontext():
+        train(make, steps=8)
 
 
 class Holder(Constant):
@@ -166,9 +172,80 @@ class Holder(Constant):
         (Holder, "norm_obs"),
     ],
 )
-def test_a_normalising_wrapper_is_warned_of_at_any_depth(make, setting):
-    with pytest.warns(UserWarning, match=f"not saved with the policy.*{setting}"):
+def test_a_normalising_wrapper_is_refused_at_any_depth(make, setting):
+    with pytest.raises(sf.EnvError, match=f"not be saved with the policy.*{setting}"):
         train(make, steps=16)
+    with pytest.raises(sf.EnvError, match=setting):
+        train(Constant, steps=16, eval_every=8, eval_env=make)
+
+
+def frozen():
+    env = NormalizeObservation(Constant())
+    env.update_running_mean = False
+    return env
+
+
+def test_frozen_statistics_are_a_fixed_transform_which_is_allowed():
+    assert train(frozen, steps=16).steps == 16
+    assert train(lambda: AsyncVectorEnv([frozen]), steps=16).steps == 16
+    with pytest.raises(sf.EnvError, match="norm_obs"):
+        train(lambda: AsyncVectorEnv([lambda: NormalizeObservation(Constant())]), steps=16)
+
+
+class Succeeding(Counter):
+    """Succeeds in each episode, burns 2 fuel a step, and allows only action 1."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0].copy(), {"action_mask": np.array([0, 1])}
+
+    def step(self, action):
+        assert action == 1
+        observation, *rest, _ = super().step(action)
+        info = {"action_mask": np.array([0, 1]), "fuel": 2.0, "is_success": self.t == self.length}
+        return observation.copy(), *rest, info
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_list_of_infos_gives_success_numbers_masks_and_final_observations(mode):
+    def make():
+        return DictInfoToList(SyncVectorEnv([Succeeding] * 2, autoreset_mode=mode))
+
+    seen = Recorder()
+    run = train(make, sf.PPO(n_steps=20), steps=40, info_keys="fuel", hooks=seen, **RAW)
+    assert set(seen.rollouts[0].final_observations[:, 0]) == {5}
+    update = seen.of(sf.UpdateEvent)[-1]
+    assert (update.success_rate, update.info["fuel_sum"]) == (1, 10)
+    result = sf.evaluate(run.policy, make, episodes=2, info_keys="fuel")
+    assert (result.success_rate, result.info["fuel_sum"]) == (1, 10)
+
+
+@pytest.mark.parametrize(("own", "other"), list(itertools.permutations(AutoresetMode, 2)))
+def test_a_vector_environment_keeps_its_mode_when_another_overwrites_the_metadata(own, other):
+    env, seen = SyncVectorEnv([Succeeding], autoreset_mode=own), Recorder()
+    env.metadata = env.metadata | {"autoreset_mode": other}  # as Gymnasium did up to 1.3
+    train(gym.vector.VectorWrapper(env), sf.PPO(n_steps=10), steps=10, hooks=seen, **RAW)
+    assert seen.rollouts[0].observations[:, 0].tolist() == [0, 1, 2, 3, 4] * 2
+    assert seen.rollouts[0].rewards.tolist() == [1] * 10
+
+
+def test_final_observations_that_a_reset_overwrites_are_refused():
+    def same_step(env):
+        return SyncVectorEnv([env] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    for harmless in (Constant, Succeeding, lambda: Counter(terminates=True)):
+        train(same_step(harmless), steps=200)
+    with pytest.raises(sf.EnvError, match="reuses one array"):
+        train(same_step(Counter), steps=200)
+
+
+def test_the_state_of_compiled_environments_counts_as_memory(monkeypatch):
+    class Large(sf.CompiledEnv):
+        observation_space, action_space = THREE, Discrete(2)
+        grid: np.ndarray = np.zeros(10**6)
+
+    monkeypatch.setattr("surefoot.config.memory.machine_memory", lambda: 8 * 10**9)
+    with pytest.raises(sf.SettingError, match=r"\d\d\.\d GB for the environments' state"):
+        train(Large, n_envs=500, action_masks=False)
 
 
 class Exiting(Constant):

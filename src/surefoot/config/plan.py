@@ -1,17 +1,16 @@
 """From what a user gave to all that a run starts with. Every refusal comes before any work."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from surefoot.algorithms import TRPO, Algorithm
+from surefoot.algorithms import Algorithm
+from surefoot.config.memory import check_memory
 from surefoot.config.presets import PRESETS
 from surefoot.config.run import Config, RandomStreams, RunSettings, resolve, resolve_run
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
-from surefoot.core.machine import machine_memory, usable_cores
-from surefoot.engines.architecture import Architecture, DenseArchitecture
+from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.backend import (
     Backend,
     choose_backend,
@@ -20,17 +19,16 @@ from surefoot.engines.backend import (
     observation_layout,
 )
 from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
-from surefoot.engines.protocol import soap_shapes
 from surefoot.envs.compiled.selection import try_compiling
 from surefoot.envs.compiled.twins.base import NotCompiled
-from surefoot.envs.factory import EnvFactory, EnvLike, make_factory
+from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_factory
 from surefoot.envs.probe import EnvInfo, check_spaces, probe
 from surefoot.policy.env_spec import EnvName
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
-from surefoot.spaces.observations import ObservationLayout, height_and_width, is_image
+from surefoot.spaces.observations import height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
 
 LEAST_SIDE_FOR_CNN = 16
@@ -82,7 +80,10 @@ def make_plan(
     run, asked = resolve_run(given, algorithm), as_network(network)
     factory = make_factory(env, run.env_kwargs, run.wrapping, run.info_keys)
     needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
-    env_info = probe(factory, needs_copies=needs_copies, wants_masks=run.action_masks)
+    is_new = not resuming
+    env_info = probe(
+        factory, needs_copies=needs_copies, wants_masks=run.action_masks, check_wrappers=is_new
+    )
     if resuming and start and env_info.mask_key and not start.actions.masked:
         env_info = env_info._replace(masked=False, mask_key=None)
         given = {**given, "action_masks": False}
@@ -97,12 +98,12 @@ def make_plan(
     else:
         policy = make_initial_policy(config, env_info, factory.name)
         if "rescale_actions" not in given:
-            _warn_of_placeholder_bounds(policy.actions)
+            _refuse_placeholder_bounds(policy.actions)
     mask_columns(policy.observations, policy.actions)  # which refuses a mask that does not fit
     factory, env_form = _choose_form(factory, env_info, config.run, policy)
     eval_factory = _make_eval_factory(factory, eval_env, config.run)
     if eval_factory and eval_factory is not factory:
-        eval_info = probe(eval_factory, needs_copies=False)
+        eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
         check_spaces(policy, eval_factory.label, eval_info)
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
     gamma_source = _gamma_source(algorithm, config.run.preset, env_info)
@@ -145,7 +146,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     actions = actions.with_masks(env_info.masked, env_info.mask_key)
     architecture = make_architecture(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
-    check_memory(config, observations, architecture)
+    check_memory(config, observations, architecture, env_info.state_bytes)
     normalised = run.norm_obs and observations.continuous.any()
     normaliser = Normaliser(RunningMoments.empty(observations.size)) if normalised else None
     parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
@@ -154,13 +155,12 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     )
 
 
-def _warn_of_placeholder_bounds(actions: ActionLayout) -> None:
+def _refuse_placeholder_bounds(actions: ActionLayout) -> None:
     if bounds := actions.placeholder_bounds:
-        warnings.warn(
-            f"An action has the bounds {bounds[0]:g} and {bounds[1]:g}, and rescale_actions makes "
-            'the policy act at that scale. If they only mean "no bound", write np.inf or set '
-            "rescale_actions=False. If they are real, set rescale_actions=True.",
-            stacklevel=4,
+        raise SettingError(
+            f"An action has the bounds {bounds[0]:g} and {bounds[1]:g}, and the policy would act "
+            'at that scale. If they only mean "no bound", write np.inf or set '
+            "rescale_actions=False. If they are real, set rescale_actions=True."
         )
 
 
@@ -169,7 +169,7 @@ def _adapt_policy(
 ) -> PolicyState:
     check_spaces(start, factory.label, env_info)
     config.algorithm._check_actor(start.architecture)
-    check_memory(config, start.observations, start.architecture)
+    check_memory(config, start.observations, start.architecture, env_info.state_bytes)
     actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
     return replace(start, actions=actions, env=factory.name, wrapping=config.run.wrapping)
 
@@ -213,7 +213,7 @@ def settings_for_fixed_envs(
 def _make_eval_factory(
     factory: EnvFactory, eval_env: EnvLike | None, run: RunSettings
 ) -> EnvFactory | None:
-    """Where evaluation environments come from. An id takes the run's `env_kwargs` too."""
+    """Where evaluation environments come from. They get the run's `env_kwargs` too."""
     if not run.eval_every:
         if run.best_by != "return":
             raise SettingError(
@@ -223,49 +223,5 @@ def _make_eval_factory(
         return None
     if eval_env is None:
         return factory
-    kwargs = run.env_kwargs if isinstance(eval_env, str) else {}
+    kwargs = kwargs_taken_by(eval_env, run.env_kwargs)
     return make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
-
-
-_PROCESS_BYTES = 100_000_000  # besides the libraries that all of them share
-
-
-def estimate_memory(
-    config: Config, observations: ObservationLayout, architecture: Architecture
-) -> dict[str, int]:
-    """Bytes by their use. It leaves out the environments and a PyTorch network's activations."""
-    run, algorithm = config.run, config.algorithm
-    workers = min(run.workers or usable_cores(), run.n_envs)
-    # A row is held raw, then joined, normalised for the network, and centred for the statistics.
-    row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
-    row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)
-    row += 16 * config.network._state_size  # both cells' states, before and after the step
-    if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
-        cached = observations.width + sum(layer.outputs for layer in architecture.actor)
-        row += 4 * cached // algorithm.sub_sampling_factor
-    # SOAP has three square matrices for each side of a layer, and a checkpoint copies two.
-    sides = [
-        size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
-    ]
-    # Each of the two cells keeps about 12 vectors for every step of a sequence.
-    network, rows = config.network, min(config.rollout_steps, run.steps)
-    step = 8 * (12 * (network.hidden_size or 0) + observations.width)
-    sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
-    return (sequences if network.cell else {}) | {
-        "rollouts (n_steps × n_envs)": rows * row,
-        "the network": architecture.size * (56 + 16 * workers) + sum(36 * n * n for n in sides),
-        "workers": _PROCESS_BYTES * (workers + (workers > 1)),
-    }
-
-
-def check_memory(
-    config: Config, observations: ObservationLayout, architecture: Architecture
-) -> None:
-    """Refuse a run that needs more than there is."""
-    parts, available = estimate_memory(config, observations, architecture), machine_memory()
-    if (total := sum(parts.values())) > available:
-        uses = ", ".join(f"{size / 1e9:,.1f} GB for {use}" for use, size in parts.items())
-        raise SettingError(
-            f"These settings need about {total / 1e9:,.1f} GB of memory, and this machine has "
-            f"{available / 1e9:,.1f} GB. That is {uses}. Lower the largest."
-        )

@@ -7,12 +7,14 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.checks import FAILURES, env_failure
-from surefoot.envs.compiled.base import CompiledEnv
+from surefoot.envs.compiled.base import CompiledEnv, state_bytes
 from surefoot.envs.compiled.twins.lookup import has_twin
 from surefoot.envs.factory import EnvFactory, is_vector, time_limit, unwrapped
+from surefoot.envs.infos import batched_info
 from surefoot.envs.masks import INFO_KEY, mask_method, vector_mask_method
-from surefoot.envs.wrappers import warn_of_statistics
+from surefoot.envs.wrappers import parts_of, refuse_running_statistics
 from surefoot.policy.state import PolicyState
+from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.tree import leaves_of
 
 
@@ -27,10 +29,17 @@ class EnvInfo(NamedTuple):
     may_compile: bool = False  # It is a `CompiledEnv`, or a task that has a twin.
     time_limit: int | None = None
     mask_key: str | None = None  # the entry of its observation that holds the masks, if one does
+    state_bytes: int = 0  # of one copy, if it is a `CompiledEnv`
 
 
-def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False) -> EnvInfo:
-    """Make an environment and look at it."""
+def probe(
+    factory: EnvFactory,
+    *,
+    needs_copies: bool,
+    wants_masks: bool = False,
+    check_wrappers: bool = False,
+) -> EnvInfo:
+    """Make an environment and look at it. `check_wrappers` refuses those that would spoil a run."""
     with ExitStack() as stack:
         env = factory.open(stack)
         may_repeat = needs_copies and factory.is_users_function
@@ -40,19 +49,27 @@ def probe(factory: EnvFactory, *, needs_copies: bool, wants_masks: bool = False)
                 "The factory returns the same environment each time, so copies would step each "
                 "other's episodes. Make a new one in each call, or pass the environment itself."
             )
-        warn_of_statistics(env, factory.label)
+        if check_wrappers:
+            refuse_running_statistics(env, factory.label)
         observations, actions = spaces_of(env, factory)
         _refuse_unusable_entries(observations)
         leaves = leaves_of(actions, "action")
         maskable = any(not isinstance(leaf.space, gym.spaces.Box) for leaf in leaves)
         masked = wants_masks and maskable and _gives_masks(env, factory)
         mask_key = None
-        if wants_masks and maskable and not masked and _has_mask_entry(observations):
-            masked, mask_key = True, INFO_KEY
+        if wants_masks and maskable and not masked:
+            if _has_mask_entry(observations):
+                masked, mask_key = True, INFO_KEY
+            elif check_wrappers:
+                _refuse_hidden_mask(env, actions, factory.label)
         size = int(env.num_envs) if is_vector(env) else None
-        may_compile = isinstance(unwrapped(env), CompiledEnv) or has_twin(unwrapped(env))
+        inner = unwrapped(env)
+        may_compile = isinstance(inner, CompiledEnv) or has_twin(inner)
+        state = state_bytes(inner) if isinstance(inner, CompiledEnv) else 0
         module, limit = _gymnasium_module(env), time_limit(env)
-        return EnvInfo(observations, actions, masked, size, module, may_compile, limit, mask_key)
+        return EnvInfo(
+            observations, actions, masked, size, module, may_compile, limit, mask_key, state
+        )
 
 
 def spaces_of(env: Any, factory: EnvFactory) -> tuple[gym.Space[Any], gym.Space[Any]]:
@@ -115,11 +132,25 @@ def _gives_masks(env: Any, factory: EnvFactory) -> bool:
     except FAILURES as error:
         raise env_failure(f"{factory.label} failed in reset(seed=0)", error) from error
     info = result[1] if isinstance(result, tuple) and len(result) == 2 else None
-    return isinstance(info, dict) and INFO_KEY in info
+    return INFO_KEY in batched_info(info) if isinstance(info, dict | list | tuple) else False
 
 
 def _has_mask_entry(space: Any) -> bool:
     return isinstance(space, gym.spaces.Dict) and INFO_KEY in space.spaces
+
+
+def _refuse_hidden_mask(env: Any, actions: gym.Space[Any], label: str) -> None:
+    """Refuse a wrapper, such as FlattenObservation, that takes the mask out of the observation."""
+    for part in parts_of(env):
+        space: Any = getattr(part, "observation_space", None)
+        if _has_mask_entry(space) and getattr(part, "action_space", None) == actions:
+            flags = sum(leaf.size for leaf in leaves_of(space[INFO_KEY], "observation"))
+            if flags == ActionLayout(actions, rescale=False).mask_size:
+                raise EnvError(
+                    f"{label} has {INFO_KEY!r} in its observation, but a wrapper flattens or drops "
+                    "that entry, so the policy would take actions that are not allowed. Keep the "
+                    "entry, since any Dict can be read as it is, or set action_masks=False."
+                )
 
 
 def _brief(space: gym.Space[Any]) -> str:

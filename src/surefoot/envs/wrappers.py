@@ -1,6 +1,5 @@
 """Applying the wrappers that a setting names."""
 
-import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -67,19 +66,18 @@ def _built_in_wrapper(name: str) -> Any:
     return getattr(gym.wrappers, name)
 
 
-def warn_of_statistics(env: Any, label: str) -> None:
-    """Warn of Gymnasium's normalising wrappers, however deep inside `env` they are."""
+def refuse_running_statistics(env: Any, label: str) -> None:
+    """Refuse Gymnasium's normalising wrappers at any depth in `env`, unless they are frozen."""
     for name, setting in _BUILT_IN.items():
-        if any(_is_updating(part, name) for part in _parts_of(env)):
-            warnings.warn(
-                f"{label} holds a {name} wrapper. Its statistics differ in each copy of the "
-                f"environment and are not saved with the policy. Remove it: {setting} does the "
-                "same.",
-                stacklevel=5,
+        if any(_is_updating(part, name) for part in parts_of(env)):
+            raise EnvError(
+                f"{label} holds a {name} wrapper. Its statistics would differ in each copy of the "
+                f"environment, and would not be saved with the policy. Remove it: {setting} does "
+                "the same."
             )
 
 
-def _parts_of(env: Any) -> list[Any]:
+def parts_of(env: Any) -> list[Any]:
     """`env`, and each environment that is reached from it through attributes and their lists."""
     found, waiting = {}, [env]
     while waiting:
@@ -94,6 +92,9 @@ def _parts_of(env: Any) -> list[Any]:
 
 def _is_updating(env: Any, wrapper: str) -> bool:
     if isinstance(env, gym.vector.AsyncVectorEnv):  # Its environments are in other processes.
-        return any(env.call("has_wrapper_attr", _STATISTICS[wrapper]))
+        held = [name for name, own in _STATISTICS.items() if all(env.call("has_wrapper_attr", own))]
+        if held == [wrapper] and all(env.call("has_wrapper_attr", "update_running_mean")):
+            return any(env.call("update_running_mean"))
+        return wrapper in held  # Of two, only the outer one could be asked if it is frozen.
     is_wrapper = any(cls.__name__ == wrapper for cls in type(env).__mro__)
     return is_wrapper and getattr(env, "update_running_mean", True)

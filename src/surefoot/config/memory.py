@@ -1,0 +1,68 @@
+"""How much memory a run will need, and refusing one that needs more than there is."""
+
+from surefoot.algorithms import TRPO
+from surefoot.config.run import Config, RunSettings
+from surefoot.core.errors import SettingError
+from surefoot.core.machine import machine_memory, usable_cores
+from surefoot.engines.architecture import Architecture, DenseArchitecture
+from surefoot.engines.protocol import soap_shapes
+from surefoot.rollout.compiled import EPISODES_AT_ONCE
+from surefoot.spaces.observations import ObservationLayout
+
+_PROCESS_BYTES = 100_000_000  # besides the libraries that all of them share
+
+# How often a compiled environment's state is held: as an instance, a record, a first state and a
+# rollout's start, and in training also in snapshots and in a checkpoint that is being written.
+_COPIES_IN_TRAINING, _COPIES_IN_EVALUATION = 10, 4
+
+
+def check_memory(
+    config: Config, observations: ObservationLayout, architecture: Architecture, state_bytes: int
+) -> None:
+    """Refuse a run that needs more than there is. `state_bytes` are one `CompiledEnv`'s."""
+    parts = _estimate_memory(config, observations, architecture)
+    if state_bytes:
+        use = "the environments' state (n_envs × the annotated arrays)"
+        parts[use] = _copies_of_state(config.run) * state_bytes
+    total, available = sum(parts.values()), machine_memory()
+    if total > available:
+        uses = ", ".join(f"{size / 1e9:,.1f} GB for {use}" for use, size in parts.items())
+        raise SettingError(
+            f"These settings need about {total / 1e9:,.1f} GB of memory, and this machine has "
+            f"{available / 1e9:,.1f} GB. That is {uses}. Lower the largest."
+        )
+
+
+def _copies_of_state(run: RunSettings) -> int:
+    if not run.compile_env:
+        return run.n_envs
+    evaluated = min(run.eval_episodes, EPISODES_AT_ONCE) if run.eval_every else 0
+    return _COPIES_IN_TRAINING * run.n_envs + _COPIES_IN_EVALUATION * evaluated
+
+
+def _estimate_memory(
+    config: Config, observations: ObservationLayout, architecture: Architecture
+) -> dict[str, int]:
+    """Bytes by their use. It leaves out the environments and a PyTorch network's activations."""
+    run, algorithm = config.run, config.algorithm
+    workers = min(run.workers or usable_cores(), run.n_envs)
+    # A row is held raw, then joined, normalised for the network, and centred for the statistics.
+    row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
+    row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)
+    row += 16 * config.network._state_size  # both cells' states, before and after the step
+    if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
+        cached = observations.width + sum(layer.outputs for layer in architecture.actor)
+        row += 4 * cached // algorithm.sub_sampling_factor
+    # SOAP has three square matrices for each side of a layer, and a checkpoint copies two.
+    sides = [
+        size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
+    ]
+    # Each of the two cells keeps about 12 vectors for every step of a sequence.
+    network, rows = config.network, min(config.rollout_steps, run.steps)
+    step = 8 * (12 * (network.hidden_size or 0) + observations.width)
+    sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
+    return (sequences if network.cell else {}) | {
+        "rollouts (n_steps × n_envs)": rows * row,
+        "the network": architecture.size * (56 + 16 * workers) + sum(36 * n * n for n in sides),
+        "workers": _PROCESS_BYTES * (workers + (workers > 1)),
+    }
