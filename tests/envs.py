@@ -18,7 +18,8 @@ HAS_TWINS = gym.__version__ >= "1.4"
 
 def train(env, algorithm=None, **settings):
     """`sf.train`, quiet, in this process and without evaluation unless a test says otherwise."""
-    return sf.train(env, algorithm, **{"workers": 1, "eval_every": 0, "verbose": False} | settings)
+    defaults = {"workers": 1, "eval_every": 0, "deterministic": True, "verbose": False}
+    return sf.train(env, algorithm, **defaults | settings)
 
 
 def weights(policy):

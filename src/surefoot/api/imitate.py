@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,13 @@ from surefoot.config.run import RandomStreams
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import MLP, Network
-from surefoot.envs.factory import EnvLike, is_vector
+from surefoot.envs.factory import EnvLike, is_vector, time_limit
 from surefoot.envs.wrappers import Env
 from surefoot.policy.actor import Actor
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
 from surefoot.report.output import say
-from surefoot.rollout.evaluation import EpisodeSettings, run_episodes
+from surefoot.rollout.evaluation import EpisodeSettings, run_episodes, trial_length
 from surefoot.training import cloning
 from surefoot.training.demonstrations import Demonstrations, Expert, play, read_recording
 from surefoot.workers.local import LocalWorker
@@ -68,7 +69,12 @@ def imitate(
             raise SettingError("imitate asks the expert step by step. Give one Env, not a vector.")
         *scored, first_seed = streams.evaluation(SCORED_EPISODES + 1)
         clone = _clone(made, plan, function, recording, itertools.count(first_seed))
-        untrained = _mean_return(made, plan.policy, scored, deterministic=False)
+        if time_limit(made) is None:
+            play_clone = partial(run_episodes, made, Actor(clone))
+            length = trial_length(play_clone, scored[0], EpisodeSettings(None, True, ()))
+            clone = replace(clone, longest_episode=length)
+        first = replace(plan.policy, longest_episode=clone.longest_episode)
+        untrained = _mean_return(made, first, scored, deterministic=False)
         cloned = _mean_return(made, clone, scored, deterministic=True)
         tolerated = cloned - NOISE_COST * abs(cloned - untrained)
         policy, noisy = _with_most_noise(made, clone, scored, tolerated)
@@ -142,7 +148,8 @@ def _with_most_noise(
 
 
 def _mean_return(env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool) -> float:
-    episodes = run_episodes(env, Actor(policy), seeds, EpisodeSettings(None, deterministic, ()))
+    played = EpisodeSettings(None, deterministic, (), policy.longest_episode)
+    episodes = run_episodes(env, Actor(policy), seeds, played)
     return float(np.mean([episode.total_reward for episode in episodes]))
 
 

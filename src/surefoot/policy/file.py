@@ -19,7 +19,13 @@ from surefoot.engines.architecture import Architecture
 from surefoot.engines.backend import choose_backend, make_architecture, observation_layout
 from surefoot.engines.networks import NETWORKS, Modules, Network
 from surefoot.policy.container import StoredData, as_file_error, pack, unpack
-from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, EnvName, WrapperSpec
+from surefoot.policy.env_spec import (
+    FRAME_STACK,
+    WRAPPERS,
+    WrapperSpec,
+    env_entries,
+    read_env_entries,
+)
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
@@ -61,7 +67,9 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
     settings = storable_values(network)
     newest = {"deterministic": state.deterministic, "mask_key": state.actions.mask_key}
-    if newest != _SINCE_VERSION_3:
+    # An older reader would apply the normaliser of an adapter's VecNormalize a second time.
+    has_vec_env = training is not None and "vec_env" in training.header
+    if newest != _SINCE_VERSION_3 or has_vec_env:
         version = 3
     elif any(settings[name] for name in _SINCE_VERSION_2):
         version = 2
@@ -76,12 +84,14 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
         "network": {"type": network._name} | _settings_of_version(version, settings),
         "normaliser": None,
         "value_scale": state.value_scale,
-        "env": {"id": state.env.id, "kwargs": state.env.kwargs} if state.env else None,
+        **env_entries(state.env),
         "wrappers": state.wrapping.wrappers,
         "frame_stack": state.wrapping.frame_stack,
     }
     if version == 3:
         header |= newest
+    if state.longest_episode:
+        header["longest_episode"] = state.longest_episode
     if state.normaliser:
         samples, mean, variance = state.normaliser.moments
         header["normaliser"] = {
@@ -90,6 +100,8 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
             "skipped": state.normaliser.skipped,
             "samples": samples,
         }
+        if state.normaliser.finer_than_float32:
+            header["normaliser"]["finer_than_float32"] = state.normaliser.finer_than_float32
         tensors |= {"normaliser.mean": mean, "normaliser.variance": variance}
     if training:
         header["training"] = training.header
@@ -127,7 +139,9 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
         parts = [_tensor(stored, name, shape) for name, shape in architecture.shapes.items()]
         if not 0 < float(header["value_scale"]) < math.inf:
             raise ValueError("value_scale is out of range")
-        env = header["env"]
+        longest_episode = int(header.get("longest_episode", 0))
+        if not 0 <= longest_episode <= 10**15:
+            raise ValueError("longest_episode is out of range")
         state = PolicyState(
             observations,
             actions,
@@ -136,12 +150,13 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
             {name: stored.tensors[f"buffer.{name}"] for name in architecture.buffer_shapes},
             _normaliser(stored, observations.size) if header["normaliser"] else None,
             float(header["value_scale"]),
-            EnvName(str(env["id"]), dict(env["kwargs"])) if env else None,
+            read_env_entries(header),
             WrapperSpec(
                 WRAPPERS.read("wrappers", header["wrappers"]),
                 FRAME_STACK.read("frame_stack", header["frame_stack"]),
             ),
             deterministic=bool(header["deterministic"]),
+            longest_episode=longest_episode,
         )
         return PolicyFile(state, read_training_data(stored))
 
@@ -178,7 +193,8 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     own = stored.header["normaliser"]
     moments = RunningMoments(int(own["samples"]), mean, variance)
     skipped = tuple(map(int, own["skipped"]))
-    return Normaliser(moments, float(own["clip"]), float(own["epsilon"]), skipped).checked()
+    finer = tuple(map(int, own.get("finer_than_float32", ())))
+    return Normaliser(moments, float(own["clip"]), float(own["epsilon"]), skipped, finer).checked()
 
 
 def _settings_of_version(version: int, settings: dict[str, Any]) -> dict[str, Any]:

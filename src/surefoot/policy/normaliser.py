@@ -49,19 +49,30 @@ class Normaliser(NamedTuple):
     clip: float = 10.0
     epsilon: float = 1e-24  # Only the rounding noise of a float64 near 0 is below its root.
     skipped: tuple[int, ...] = ()  # the columns that pass unchanged
+    finer_than_float32: tuple[int, ...] = ()  # those whose signal an export's float32 would blur
 
     def checked(self) -> "Normaliser":
         """Itself, or a `ValueError` if a file gave it impossible numbers."""
         samples, mean, variance = self.moments
         finite = np.isfinite([mean, variance]).all() and 0 < self.epsilon < math.inf
-        known = all(0 <= column < len(mean) for column in self.skipped)
+        known = all(0 <= column < len(mean) for column in (*self.skipped, *self.finer_than_float32))
         if not (finite and known and samples >= 0 and variance.min() >= 0 and self.clip > 0):
             raise ValueError("the normaliser is out of range")
         return self
 
     def merged(self, observations: Array) -> "Normaliser":
         """The normaliser that has also seen `observations`."""
-        return self._replace(moments=self.moments.merged(observations))
+        moments = self.moments.merged(observations)
+        finer = {*self.finer_than_float32, *_blurred_by_float32(observations, moments)}
+        return self._replace(moments=moments, finer_than_float32=tuple(sorted(finer)))
+
+
+def _blurred_by_float32(observations: Array, moments: RunningMoments) -> list[int]:
+    """The columns that vary little beside their mean, and that hold more than a float32 does."""
+    narrow = np.flatnonzero(np.abs(moments.mean) > 1000 * np.sqrt(moments.variance))
+    seen = observations[:, narrow]
+    with np.errstate(over="ignore"):
+        return list(map(int, narrow[(seen.astype(np.float32) != seen).any(axis=0)]))
 
 
 class ObservationEncoder:

@@ -44,11 +44,12 @@ class Policy:
     @property
     def env_id(self) -> str | None:
         """The id it was trained on, or None if an id and JSON kwargs cannot make that again."""
-        return self._state.env.id if self._state.env else None
+        env = self._state.env
+        return env.id if env and env.is_complete else None
 
     @property
     def env_kwargs(self) -> dict[str, Any]:
-        """The keyword arguments that go with `env_id`."""
+        """The keyword arguments that its environment was made with, as far as a file holds them."""
         return copy.deepcopy(self._state.env.kwargs) if self._state.env else {}
 
     @property

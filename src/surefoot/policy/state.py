@@ -26,6 +26,7 @@ class PolicyState:
     env: EnvName | None
     wrapping: WrapperSpec
     deterministic: bool = True  # False if it is meant to be played by sampling its actions
+    longest_episode: int = 0  # that is known to have ended; evaluation's cap follows it
     # These are set only for collecting a rollout, and never stored.
     noise_exponent: float = 0.0
     carried_states: Array | None = None  # a recurrent actor's, for each environment of the run

@@ -18,7 +18,7 @@ from surefoot.maths.distributions import HeadKind, spans
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.policy.state import PolicyState
-from surefoot.rollout.evaluation import DEFAULT_CAP, noise_generator
+from surefoot.rollout.evaluation import default_cap, noise_generator
 from surefoot.spaces import Observations
 from surefoot.spaces.actions import ActionLayout
 
@@ -118,7 +118,7 @@ def play(
     actor, layout, who = Actor(student), student.actions, f"The episode with seed {seed}"
     read_mask, rng = mask_reader(env, layout), noise_generator(seed)
     observation, info = checked_reset(env, student.observations, seed)
-    for t in range(time_limit(env) or DEFAULT_CAP):
+    for t in range(max(time_limit(env) or 0, default_cap(student.longest_episode))):
         raw, sample = actor.empty_observations(1), np.empty((1, actor.action_size), np.float32)
         act, env_actions = actor.bind(raw, rng, sample)
         try:
