@@ -123,3 +123,57 @@ def test_an_expert_that_knows_more_than_the_observation_is_pointed_out():
 def test_bad_input_is_named(expert, settings, message):
     with pytest.raises(sf.SettingError, match=message):
         sf.imitate(**{"env": "Pendulum-v1", "expert": expert} | QUICK | settings)
+
+
+def following(space, middle, size):
+    """The right action is `middle` ± `size`. A step earns 1 less its miss, in units of `size`."""
+
+    def expert(seen):
+        return np.array([middle + size * (float(seen[0]) - 200) / 100])
+
+    def pay(seen, action):
+        return 1 - abs(action[0] - expert(seen)[0]) / size
+
+    return (lambda: Bandit(SEEN, space, draw, pay)), expert
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "middle", "size", "rescale"),
+    [
+        (-np.inf, np.inf, 2000, 500, None),
+        (-np.inf, np.inf, 0, 1e-3, None),
+        (0, np.inf, 1e9, 50, None),
+        (-1000, 1000, 3, 1, None),
+        (-1e5, 1e5, 40, 20, False),
+    ],
+)
+def test_actions_of_any_scale_are_copied_saved_and_trained_on(
+    low, high, middle, size, rescale, tmp_path
+):
+    env, expert = following(Box(low, high, (1,), np.float64), middle, size)
+    sf.imitate(env, expert, rescale_actions=rescale, **QUICK).save(tmp_path / "clone")
+    assert sf.evaluate(sf.load(tmp_path / "clone"), env, episodes=50).mean > 0.98
+    trained = train(env, steps=2_000, start_from=tmp_path / "clone").policy
+    assert sf.evaluate(trained, env, episodes=50).mean > 0.95
+
+
+def test_placeholder_bounds_are_refused_here_too():
+    with pytest.raises(sf.SettingError, match="rescale_actions=False"):
+        sf.imitate(*following(Box(-1e5, 1e5, (1,)), 0, 1), **QUICK)
+
+
+def test_a_mask_in_the_observation_binds_the_expert_the_recording_and_the_clone():
+    space, masks = Dict(action_mask=MultiBinary(3)), np.array([[0, 1, 1], [1, 1, 0]])
+
+    def env():
+        def pay(seen, action):
+            assert seen["action_mask"][action]
+            return -action
+
+        return Bandit(space, Discrete(3), lambda rng: {"action_mask": rng.choice(masks)}, pay)
+
+    for expert in (lambda _, action_masks: action_masks.argmax(), ({"action_mask": masks}, [1, 0])):
+        policy = sf.imitate(env, expert, **QUICK | {"steps": 100})
+        assert policy.predict({"action_mask": [*masks, [0, 0, 1]]}).tolist() == [1, 0, 2]
+    with pytest.raises(sf.SettingError, match=r"row 1 of the recording.*forbids"):
+        sf.imitate(env, ({"action_mask": masks}, [1, 2]), **QUICK)

@@ -47,6 +47,8 @@ def imitate(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: str | Sequence[str | type] | None = None,
     frame_stack: int | None = None,
+    action_masks: bool | None = None,
+    rescale_actions: bool | None = None,
     verbose: bool = True,
 ) -> Policy:
     """A policy that acts as `expert` does, and is ready for `train(start_from=...)`.
@@ -56,7 +58,13 @@ def imitate(
     as many again. Give the `gamma` that you will train with, if that is not the default.
     """
     given = settings.without_none(
-        steps=steps, seed=seed, env_kwargs=env_kwargs, wrappers=wrappers, frame_stack=frame_stack
+        steps=steps,
+        seed=seed,
+        env_kwargs=env_kwargs,
+        wrappers=wrappers,
+        frame_stack=frame_stack,
+        action_masks=action_masks,
+        rescale_actions=rescale_actions,
     )
     algorithm = PPO(**settings.without_none(gamma=gamma))
     plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, _as_mlp(network))
@@ -73,7 +81,8 @@ def imitate(
             play_clone = partial(run_episodes, made, Actor(clone))
             length = trial_length(play_clone, scored[0], EpisodeSettings(None, True, ()))
             clone = replace(clone, longest_episode=length)
-        first = replace(plan.policy, longest_episode=clone.longest_episode)
+        # An untrained actor in the clone's units, or its poor return would excuse any clone.
+        first = replace(plan.policy, actions=clone.actions, longest_episode=clone.longest_episode)
         untrained = _mean_return(made, first, scored, deterministic=False)
         cloned = _mean_return(made, clone, scored, deterministic=True)
         tolerated = cloned - NOISE_COST * abs(cloned - untrained)
@@ -131,7 +140,9 @@ def _clone(
             labelled.append(seen)
         if policy.normaliser:
             policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations.numbers))
-        policy = cloning.fit_actor(policy, Demonstrations.joined(labelled), rng)
+        data = Demonstrations.joined(labelled)
+        policy = replace(policy, actions=plan.policy.actions.fitted_to(data.actions))
+        policy = cloning.fit_actor(policy, data, rng)
     return policy
 
 

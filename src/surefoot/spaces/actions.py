@@ -14,6 +14,8 @@ from surefoot.spaces.tree import Leaf, SpaceLayout, nest
 
 # Environments often write the largest float or integer for "no bound". That is not rescaled to.
 _UNBOUNDED = 1e18
+_ROUNDING = 1e-12  # An action that varies by a smaller share of its size is constant.
+_LITTLE_OF_RANGE = 0.05
 
 
 class ActionLayout(SpaceLayout):
@@ -25,6 +27,7 @@ class ActionLayout(SpaceLayout):
     """
 
     mask_key: str | None = None
+    is_fitted: bool = False  # whether `offset` and `scale` come from data, and not from the bounds
 
     def __init__(self, space: Space[Any], *, rescale: bool, masked: bool = False) -> None:
         super().__init__(space, "action")
@@ -42,6 +45,29 @@ class ActionLayout(SpaceLayout):
         layout.masked = masked
         layout.mask_key = mask_key
         return layout
+
+    def with_units(self, offset: Array, scale: Array) -> "ActionLayout":
+        """The same actions, with another map from samples. Choices keep theirs."""
+        is_box = [isinstance(leaf.space, Box) for leaf in self.leaves for _ in range(leaf.size)]
+        layout = copy.copy(self)
+        layout.is_fitted = True
+        layout.table = self.table.copy()
+        layout.table[:2] = np.where(is_box, [offset, scale], self.table[:2])
+        layout.offset, layout.scale, layout.low, layout.high = layout.table
+        return layout
+
+    def fitted_to(self, actions: Array) -> "ActionLayout":
+        """A layout in which these rows of actions are samples of about ±1, as a network gives.
+
+        A dimension that is rescaled to its bounds stays so, unless they use very little of it.
+        """
+        mean, spread = actions.mean(axis=0), 2 * actions.std(axis=0)
+        varies = spread > _ROUNDING * np.maximum(np.abs(mean), self.scale)
+        follows_bounds = self.rescale & (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
+        fitted = ~follows_bounds | (varies & (spread < _LITTLE_OF_RANGE * self.scale))
+        offset = np.where(fitted, mean, self.offset)
+        layout = self.with_units(offset, np.where(fitted & varies, spread, self.scale))
+        return self if np.array_equal(layout.table, self.table) else layout
 
     def _accepts_leaf(self, leaf: Leaf, space: Any) -> bool:
         if isinstance(leaf.space, Box) and isinstance(space, Box) and space.shape == leaf.shape:
@@ -66,13 +92,17 @@ class ActionLayout(SpaceLayout):
 
     def samples_of(self, given: Any) -> Array:
         """The samples that map to a user's action or batch of actions."""
+        samples: Array = (self.rows_of(given) - self.offset) / self.scale
+        return samples
+
+    def rows_of(self, given: Any) -> Array:
+        """A user's action or batch of actions as flat rows, in the environment's units."""
         arrays, _ = self.split(given)
         for leaf, array, columns in zip(self.leaves, arrays, self._columns, strict=True):
             held = np.rint(array.astype(np.float64)).clip(self.low[columns], self.high[columns])
             if not isinstance(leaf.space, Box) and (held != array).any():
                 raise SettingError(f"Every action{leaf.label} must be in {leaf.space}.")
-        samples: Array = (np.concatenate(arrays, axis=1) - self.offset) / self.scale
-        return samples
+        return np.concatenate(arrays, axis=1, dtype=np.float64)
 
     def _views(self, env_actions: Array) -> list[tuple[Leaf, Array]]:
         pairs = zip(self.leaves, self._columns, strict=True)

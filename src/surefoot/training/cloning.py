@@ -26,14 +26,14 @@ EXPERT_STD, SMOOTHING = 0.2, 0.1
 STAGES, STAGE_STEPS, BATCH_SIZE, LEARNING_RATE = 10, 100, 256, 3e-3
 
 
-def expert_distribution(policy: PolicyState, data: Demonstrations) -> Distribution:
-    """The distribution that the actor should have in each state."""
-    architecture, masks, rows = policy.architecture, data.observations.masks, len(data.samples)
+def expert_distribution(policy: PolicyState, samples: Array, masks: Array) -> Distribution:
+    """The distribution that the actor should have in each state, around the expert's sample."""
+    architecture, rows = policy.architecture, len(samples)
     outputs, log_std = np.zeros((rows, architecture.outputs)), np.zeros(architecture.outputs)
     if not masks.size:
         masks = np.ones((rows, architecture.mask_size), bool)
     for span in spans(architecture.heads):
-        sample, allowed = data.samples[:, span.action], masks[:, span.mask]
+        sample, allowed = samples[:, span.action], masks[:, span.mask]
         if span.kind == HeadKind.GAUSSIAN:
             outputs[:, span.outputs], log_std[span.outputs] = sample, math.log(EXPERT_STD)
         elif span.kind == HeadKind.CATEGORICAL:
@@ -57,18 +57,19 @@ def fit_actor(policy: PolicyState, data: Demonstrations, rng: np.random.Generato
     start[policy.architecture.groups["log_std"]] = math.log(EXPERT_STD)
     engine = make_engine(policy.architecture, start, {}, AUTO_ON_CPU, optimizer="soap")
     inputs, _ = ObservationEncoder(policy.observations, policy.normaliser).encode(data.observations)
-    rows = len(data.samples)
+    samples = (data.actions - policy.actions.offset) / policy.actions.scale
+    rows = len(samples)
     zeros = np.zeros(rows, np.float32)
     batch = Batch(
         observations=inputs,
-        actions=data.samples.astype(np.float32),
+        actions=samples.astype(np.float32),
         rewards=zeros,
         terminated=np.zeros(rows, bool),
         gamma=0.0,
         segment_ends=np.array([rows]),
         final_observations=inputs.rows(slice(1)),
         old_values=zeros,
-        old=expert_distribution(policy, data),
+        old=expert_distribution(policy, samples, data.observations.masks),
         old_parameters=start,
         advantages=zeros,
         targets=zeros,

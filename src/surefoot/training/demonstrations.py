@@ -24,17 +24,17 @@ from surefoot.spaces.actions import ActionLayout
 
 
 class Demonstrations(NamedTuple):
-    """N raw observations, and the expert's action in each, as a network's sample."""
+    """N raw observations, and the expert's action in each, as a row in the environment's units."""
 
     observations: Observations
-    samples: Array
+    actions: Array
 
     @classmethod
     def joined(cls, parts: list["Demonstrations"]) -> "Demonstrations":
         """All the rows of these parts, in order."""
         columns = zip(*(part.observations for part in parts), strict=True)
-        samples = np.concatenate([part.samples for part in parts])
-        return cls(Observations(*map(np.concatenate, columns)), samples)
+        actions = np.concatenate([part.actions for part in parts])
+        return cls(Observations(*map(np.concatenate, columns)), actions)
 
 
 def read_recording(policy: PolicyState, recording: Any) -> Demonstrations:
@@ -44,25 +44,31 @@ def read_recording(policy: PolicyState, recording: Any) -> Demonstrations:
             "expert must be a function from an observation to an action, such as policy.predict, "
             f"or the pair (observations, actions), not {reprlib.repr(recording)}."
         )
-    raw, samples = policy.observations.read(recording[0])[0], _samples(policy.actions, recording[1])
-    if len(raw.numbers) != len(samples) or not len(samples):
+    raw, _ = policy.observations.with_mask_at(policy.mask_columns).read(recording[0])
+    actions = _action_rows(policy.actions, recording[1])
+    if len(raw.numbers) != len(actions) or not len(actions):
         raise SettingError(
-            f"The recording has {len(raw.numbers):,} observations and {len(samples):,} actions. "
+            f"The recording has {len(raw.numbers):,} observations and {len(actions):,} actions. "
             "Give one action for each observation, and leave out each episode's last observation."
         )
     for row in policy.observations.invalid_rows(raw.numbers):
         fault = policy.observations.describe_invalid(raw.numbers[row])
         raise SettingError(f"In row {row} of the recording, the {fault}.")
-    return Demonstrations(raw, samples)
+    for row, flags in enumerate(raw.masks):
+        if not _is_allowed(policy.actions, actions[row], flags):
+            raise SettingError(
+                f"In row {row} of the recording, the observation's mask forbids the action. Pair "
+                "each action with the observation that came before it."
+            )
+    return Demonstrations(raw, actions)
 
 
-def _samples(layout: ActionLayout, actions: Any) -> Array:
-    """Actions as samples. Those beyond a Box's bounds are clipped, as a policy's are."""
-    samples = layout.samples_of(actions)
-    if len(invalid_indices(samples)):
+def _action_rows(layout: ActionLayout, actions: Any) -> Array:
+    """Actions as flat rows. Those beyond a Box's bounds are clipped, as a policy's are."""
+    rows = layout.rows_of(actions)
+    if len(invalid_indices(rows)):
         raise SettingError("The expert's actions must be finite numbers.")
-    low, high = (np.stack([layout.low, layout.high]) - layout.offset) / layout.scale
-    clipped: Array = samples.clip(low, high)
+    clipped: Array = rows.clip(layout.low, layout.high)
     return clipped
 
 
@@ -75,29 +81,31 @@ class Expert:
             layout.masked and "action_masks" in inspect.signature(function).parameters
         )
 
-    def sample(self, observation: Any, flags: Array) -> Array:
-        """Its action, as one row of samples."""
+    def act(self, observation: Any, flags: Array) -> Array:
+        """Its action, as one flat row."""
         keywords = {"action_masks": flags.copy()} if self._wants_masks else {}
         action = self._function(observation, **keywords)
         returned = f"The expert returned {reprlib.repr(action)}"
         try:
-            sample = _samples(self._layout, action)
+            row = _action_rows(self._layout, action)
         except SettingError as error:
             raise SettingError(f"{returned}. {error}") from None
-        if len(sample) != 1:
+        if len(row) != 1:
             raise SettingError(f"{returned}, and must return one action of {self._layout.space}.")
-        if len(flags) and not _is_allowed(self._layout, sample[0], flags):
+        if not _is_allowed(self._layout, row[0], flags):
             raise SettingError(
                 f"{returned}, which the action mask forbids. To see the mask, it can take the "
                 "argument action_masks."
             )
-        return sample
+        return row
 
 
-def _is_allowed(layout: ActionLayout, sample: Array, flags: Array) -> bool:
+def _is_allowed(layout: ActionLayout, action: Array, flags: Array) -> bool:
+    if not len(flags):
+        return True
     for span in spans(layout.heads):
         if span.kind != HeadKind.GAUSSIAN:
-            chosen = sample[span.action].astype(int)
+            chosen = (action - layout.offset)[span.action].astype(int)
             choices = flags[span.mask].reshape(len(chosen), -1)
             if not choices[np.arange(len(chosen)), chosen].all():
                 return False
@@ -105,7 +113,7 @@ def _is_allowed(layout: ActionLayout, sample: Array, flags: Array) -> bool:
 
 
 class PlayedStep(NamedTuple):
-    """One step of `play`. Without an expert, `seen` has the student's sample."""
+    """One step of `play`. Without an expert, `seen` has the student's action."""
 
     seen: Demonstrations
     reward: float
@@ -119,8 +127,8 @@ def play(
     read_mask, rng = mask_reader(env, layout), noise_generator(seed)
     observation, info = checked_reset(env, student.observations, seed)
     for t in range(max(time_limit(env) or 0, default_cap(student.longest_episode))):
-        raw, sample = actor.empty_observations(1), np.empty((1, actor.action_size), np.float32)
-        act, env_actions = actor.bind(raw, rng, sample)
+        raw = actor.empty_observations(1)
+        act, env_actions = actor.bind(raw, rng)
         try:
             actor.observations.writer(raw)(0, observation)
             if read_mask:
@@ -129,9 +137,9 @@ def play(
                 raise DataError(actor.describe_invalid(raw, 0))
         except FAILURES as error:
             raise step_failure(who, t, error) from error
-        label = expert.sample(observation, raw.masks[0]) if expert else sample
+        label = expert.act(observation, raw.masks[0]) if expert else env_actions
         if expert_acts:
-            env_actions[:] = (layout.offset + layout.scale * label).clip(layout.low, layout.high)
+            env_actions[:] = label
         try:
             observation, given, terminated, truncated, info = env.step(
                 layout.reader(env_actions)(0)
