@@ -213,8 +213,8 @@ def test_a_list_of_infos_gives_success_numbers_masks_and_final_observations(mode
     seen = Recorder()
     run = train(make, sf.PPO(n_steps=20), steps=40, info_keys="fuel", hooks=seen, **RAW)
     assert set(seen.rollouts[0].final_observations[:, 0]) == {5}
-    update = seen.of(sf.UpdateEvent)[-1]
-    assert (update.success_rate, update.info["fuel_sum"]) == (1, 10)
+    event = seen.of(sf.RolloutEvent)[-1]
+    assert (event.success_rate, event.info["fuel_sum"]) == (1, 10)
     result = sf.evaluate(run.policy, make, episodes=2, info_keys="fuel")
     assert (result.success_rate, result.info["fuel_sum"]) == (1, 10)
 

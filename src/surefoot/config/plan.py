@@ -10,13 +10,14 @@ from surefoot.config.presets import PRESETS
 from surefoot.config.run import Config, RandomStreams, RunSettings, resolve, resolve_run
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.architecture import Architecture, DenseArchitecture
 from surefoot.engines.backend import (
     Backend,
     choose_backend,
     initial_weights,
     make_architecture,
     observation_layout,
+    weight_sharing_groups,
 )
 from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
 from surefoot.envs.compiled.selection import try_compiling
@@ -28,7 +29,7 @@ from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
-from surefoot.spaces.observations import height_and_width, is_image
+from surefoot.spaces.observations import ObservationLayout, height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
 
 LEAST_SIDE_FOR_CNN = 16
@@ -147,12 +148,25 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     architecture = make_architecture(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
     check_memory(config, observations, architecture, env_info.state_bytes)
-    normalised = run.norm_obs and observations.continuous.any()
-    normaliser = Normaliser(RunningMoments.empty(observations.size)) if normalised else None
+    normaliser = None
+    if run.norm_obs and observations.continuous.any():
+        normaliser = _first_normaliser(observations, architecture, actions.mask_key)
     parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
     return PolicyState(
         observations, actions, architecture, parameters, buffers, normaliser, 1.0, env, run.wrapping
     )
+
+
+def _first_normaliser(
+    observations: ObservationLayout, architecture: Architecture, mask_key: str | None
+) -> Normaliser:
+    """An action mask stays 0 or 1, and numbers that share weights share their statistics."""
+    skipped: list[int] = []
+    for leaf, in_pixels, columns, _ in observations.parts:
+        if leaf.path[:1] == (mask_key,) and not in_pixels:
+            skipped += range(columns.start, columns.stop)
+    moments, groups = RunningMoments.empty(observations.size), weight_sharing_groups(architecture)
+    return Normaliser(moments, skipped=tuple(skipped), groups=groups)
 
 
 def _refuse_placeholder_bounds(actions: ActionLayout) -> None:

@@ -39,7 +39,12 @@ _SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
 
 # The header's entries that came with version 3, and what an older file means by their absence. A
 # policy that has all these values is stored in an older version.
-_SINCE_VERSION_3: dict[str, Any] = {"deterministic": True, "mask_key": None}
+_SINCE_VERSION_3: dict[str, Any] = {
+    "deterministic": True,
+    "mask_key": None,
+    "shared_statistics": False,
+    "fitted_actions": False,
+}
 
 
 class PolicyFile(NamedTuple):
@@ -66,7 +71,12 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
     settings = storable_values(network)
-    newest = {"deterministic": state.deterministic, "mask_key": state.actions.mask_key}
+    newest = {
+        "deterministic": state.deterministic,
+        "mask_key": state.actions.mask_key,
+        "shared_statistics": state.normaliser is not None and state.normaliser.groups is not None,
+        "fitted_actions": state.actions.is_fitted,
+    }
     # An older reader would apply the normaliser of an adapter's VecNormalize a second time.
     has_vec_env = training is not None and "vec_env" in training.header
     if newest != _SINCE_VERSION_3 or has_vec_env:
@@ -103,6 +113,10 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
         if state.normaliser.finer_than_float32:
             header["normaliser"]["finer_than_float32"] = state.normaliser.finer_than_float32
         tensors |= {"normaliser.mean": mean, "normaliser.variance": variance}
+        if state.normaliser.groups is not None:
+            tensors["normaliser.groups"] = state.normaliser.groups
+    if state.actions.is_fitted:
+        tensors |= {"actions.offset": state.actions.offset, "actions.scale": state.actions.scale}
     if training:
         header["training"] = training.header
         tensors |= {_TRAINING + name: tensor for name, tensor in training.tensors.items()}
@@ -119,15 +133,14 @@ def read_policy_file(path: Path, network: Network | None = None) -> PolicyFile:
 
 def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> PolicyFile:
     """The same for a file that is already unpacked."""
+    if stored.header["format_version"] < 3:
+        stored = stored._replace(header=stored.header | _SINCE_VERSION_3)
     header = stored.header
-    if header["format_version"] < 3:
-        header = header | _SINCE_VERSION_3
     with as_file_error(path):
         network = _network(path, header["network"], header["format_version"], given)
         observation_space, action_space = read_spaces(stored)
         observations = observation_layout(observation_space, network)
-        actions = ActionLayout(action_space, rescale=bool(header["rescale_actions"]))
-        actions = actions.with_masks(bool(header["action_masks"]), header["mask_key"])
+        actions = _actions(stored, action_space)
         mask_columns(observations, actions)  # which refuses a key that holds no mask
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
     with nullcontext() if isinstance(network, Modules) else as_file_error(path):
@@ -187,6 +200,18 @@ def _tensor(stored: StoredData, name: str, shape: tuple[int, ...]) -> Array:
     return found.ravel()
 
 
+def _actions(stored: StoredData, space: Space[Any]) -> ActionLayout:
+    header = stored.header
+    actions = ActionLayout(space, rescale=bool(header["rescale_actions"]))
+    if header["fitted_actions"]:
+        offset = _tensor(stored, "actions.offset", actions.offset.shape)
+        scale = _tensor(stored, "actions.scale", actions.scale.shape)
+        if scale.min() <= 0:
+            raise ValueError("actions.scale is out of range")
+        actions = actions.with_units(offset, scale)
+    return actions.with_masks(bool(header["action_masks"]), header["mask_key"])
+
+
 def _normaliser(stored: StoredData, size: int) -> Normaliser:
     mean = _tensor(stored, "normaliser.mean", (size,)).astype(np.float64)
     variance = _tensor(stored, "normaliser.variance", (size,)).astype(np.float64)
@@ -194,7 +219,11 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     moments = RunningMoments(int(own["samples"]), mean, variance)
     skipped = tuple(map(int, own["skipped"]))
     finer = tuple(map(int, own.get("finer_than_float32", ())))
-    return Normaliser(moments, float(own["clip"]), float(own["epsilon"]), skipped, finer).checked()
+    groups = None
+    if stored.header["shared_statistics"]:
+        groups = _tensor(stored, "normaliser.groups", (size,)).astype(np.int64)
+    clip, epsilon = float(own["clip"]), float(own["epsilon"])
+    return Normaliser(moments, clip, epsilon, skipped, finer, groups).checked()
 
 
 def _settings_of_version(version: int, settings: dict[str, Any]) -> dict[str, Any]:
@@ -221,7 +250,11 @@ def _check_modules(path: Path, architecture: Architecture, stored: StoredData) -
     """Refuse modules that are not those which were trained."""
     buffers = {f"buffer.{name}": shape for name, shape in architecture.buffer_shapes.items()}
     given = architecture.shapes | buffers
-    own = (name for name in stored.tensors if not name.startswith(("normaliser.", _TRAINING)))
+    own = (
+        name
+        for name in stored.tensors
+        if not name.startswith(("normaliser.", "actions.", _TRAINING))
+    )
     found = {name: stored.tensors[name].shape for name in own}
     for name in given | found:
         if given.get(name) != found.get(name):

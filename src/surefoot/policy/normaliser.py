@@ -41,21 +41,37 @@ class RunningMoments(NamedTuple):
         shift, within = mean - self.mean, old * self.variance + new * variance
         return RunningMoments(total, self.mean + new * shift, within + old * new * shift * shift)
 
+    def pooled(self, groups: Array) -> "RunningMoments":
+        """For each column, the moments of all the columns that have its label in `groups`."""
+        _, first, group, sizes = np.unique(
+            groups, return_index=True, return_inverse=True, return_counts=True
+        )
+        origin = self.mean[first][group]  # so that equal means stay exactly as they are
+        mean = origin + (np.bincount(group, self.mean - origin) / sizes)[group]
+        variance = np.bincount(group, self.variance + (self.mean - mean) ** 2) / sizes
+        return RunningMoments(self.samples, mean, variance[group])
+
 
 class Normaliser(NamedTuple):
-    """clip((x - mean) / sqrt(variance + epsilon), ±clip). Before any data, everything is 0."""
+    """clip((x - mean) / sqrt(variance + epsilon), ±clip). Before any data, everything is 0.
+
+    Columns with one label in `groups` have one mean and variance, such as a channel's cells.
+    """
 
     moments: RunningMoments
     clip: float = 10.0
     epsilon: float = 1e-24  # Only the rounding noise of a float64 near 0 is below its root.
     skipped: tuple[int, ...] = ()  # the columns that pass unchanged
     finer_than_float32: tuple[int, ...] = ()  # those whose signal an export's float32 would blur
+    groups: Array | None = None
 
     def checked(self) -> "Normaliser":
         """Itself, or a `ValueError` if a file gave it impossible numbers."""
         samples, mean, variance = self.moments
         finite = np.isfinite([mean, variance]).all() and 0 < self.epsilon < math.inf
         known = all(0 <= column < len(mean) for column in (*self.skipped, *self.finer_than_float32))
+        if self.groups is not None:
+            known &= bool(((self.groups >= 0) & (self.groups < len(mean))).all())
         if not (finite and known and samples >= 0 and variance.min() >= 0 and self.clip > 0):
             raise ValueError("the normaliser is out of range")
         return self
@@ -63,6 +79,8 @@ class Normaliser(NamedTuple):
     def merged(self, observations: Array) -> "Normaliser":
         """The normaliser that has also seen `observations`."""
         moments = self.moments.merged(observations)
+        if self.groups is not None:
+            moments = moments.pooled(self.groups)
         finer = {*self.finer_than_float32, *_blurred_by_float32(observations, moments)}
         return self._replace(moments=moments, finer_than_float32=tuple(sorted(finer)))
 
@@ -91,6 +109,10 @@ class ObservationEncoder:
             floor = np.where(variance > 0, 0.0, _CONSTANT_EPSILON)
             scale = (samples > 0) / np.sqrt(variance + np.maximum(normaliser.epsilon, floor))
             limit, normalised = normaliser.clip * ones, layout.continuous.copy()
+            if normaliser.groups is not None:
+                # On a board of n cells, a single piece is √n standard deviations from the mean.
+                sizes = np.bincount(normaliser.groups)[normaliser.groups]
+                limit = np.maximum(limit, np.sqrt(sizes))
             normalised[list(normaliser.skipped)] = False
             table[:4] = np.where(normalised, [mean, scale, -limit, limit], table[:4])
         self.table = table

@@ -34,6 +34,7 @@ from surefoot.engines.torch.modules import (
     untrained,
 )
 from surefoot.engines.torch.recurrent import Cell, RecurrentPart
+from surefoot.engines.torch.sharing import weight_sharing_groups
 from surefoot.maths.distributions import Head
 from surefoot.spaces.observations import ObservationLayout
 
@@ -73,6 +74,11 @@ class ModuleArchitecture(Architecture):
                 weight[:], named[f"{name}.bias"][:] = gain * matrix.reshape(weight.shape), 0
         initialise_noise_and_cells(self.network, named, rng)
         return flat, {name: t.numpy().copy() for name, t in untrained(self.template).items()}
+
+    def weight_sharing_groups(self) -> Array | None:
+        with seeded(0), torch.enable_grad():
+            groups = weight_sharing_groups(self.template, self.layout, self.state_size)
+        return groups if len(np.unique(groups)) < len(groups) else None
 
     def _cnn(self, network: CNN) -> ActorCritic:
         width = network.cnn_features

@@ -16,6 +16,11 @@ ROWS = 3
 
 def sample_batch(layout: ObservationLayout) -> Any:
     """A batch from inside the space, since a module may use a number as an index."""
+    return structured(layout, *sample_rows(layout))
+
+
+def sample_rows(layout: ObservationLayout) -> tuple[Tensor, Tensor]:
+    """The same as flat rows: the numbers and the pixels."""
     numbers = torch.zeros(ROWS, layout.width)
     for leaf, _, _, inputs in (part for part in layout.parts if not part.in_pixels):
         own = numbers[:, inputs]
@@ -27,7 +32,7 @@ def sample_batch(layout: ObservationLayout) -> Any:
             drawn = torch.randn(own.shape).numpy().clip(np.ravel(low), np.ravel(high))
             own[:] = torch.tensor(drawn if leaf.space.dtype.kind == "f" else drawn.round())
     pixels = torch.randint(256, (ROWS, layout.pixel_size), dtype=torch.uint8)
-    return structured(layout, numbers, pixels)
+    return numbers, pixels
 
 
 def run(role: str, module: nn.Module, inputs: Any) -> tuple[Any, bool]:

@@ -1,0 +1,144 @@
+"""Finding the observed numbers that a network reads with the same weights.
+
+A convolution treats all cells of a channel alike, and a layer over rows of items treats all rows
+alike. That holds only if those numbers are normalised alike too. An observation's shape does not
+say which they are, since a module may reshape it in any way. So the network is run once, and
+gradients show which numbers reach each input feature of its first layers.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from surefoot.core.arrays import Array
+from surefoot.engines.torch import trial
+from surefoot.engines.torch.modules import ActorCritic, structured
+from surefoot.spaces.observations import ObservationLayout
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_WITH_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_PROBE_RANGE = 0.6, 0.9  # where neither a ReLU, a clamp nor a test of a flag stops a gradient
+
+
+class LayerInput(NamedTuple):
+    """What one of the first layers reads of the observation."""
+
+    features: int  # or channels
+    reached: Array  # for each observed number, whether the layer reads it
+    shared: list[Array]  # for each feature that reads several numbers, their columns
+
+
+def weight_sharing_groups(
+    network: ActorCritic, layout: ObservationLayout, state_size: int
+) -> Array:
+    """A label for each observed number. Those with one label reach the same weights."""
+    try:
+        layers = _first_layers(copy.deepcopy(network), layout, state_size)
+    except RuntimeError:  # The module does what has no gradient, such as calling .numpy().
+        layers = []
+    low, high, could_be_channel = _declared(layout)
+    reached = np.zeros(layout.size, bool)
+    shared = []
+    for layer in layers:
+        reached |= layer.reached
+        shared += [own for own in layer.shared if layer.features > 1 or could_be_channel[own].all()]
+    shared += _features_of_rows(layout, ~reached)
+
+    memberships: list[list[int]] = [[] for _ in range(layout.size)]
+    for index, columns in enumerate(shared):
+        for column in columns[layout.continuous[columns]]:
+            memberships[column].append(index)
+    # Numbers with different bounds are different quantities, whatever reads them.
+    keys = [(low[j], high[j], *own) if own else j for j, own in enumerate(memberships)]
+    labels: dict[Any, int] = {}
+    return np.array([labels.setdefault(key, len(labels)) for key in keys], np.int64)
+
+
+def _declared(layout: ObservationLayout) -> tuple[Array, Array, Array]:
+    """Each number's bounds, and whether its array looks like one channel of an image.
+
+    An unbounded array without an axis of size 1 does not, even to a layer with one channel: it may
+    well be a table of prices and ratios.
+    """
+    low, high = np.zeros(layout.size), np.zeros(layout.size)
+    could_be_channel = np.zeros(layout.size, bool)
+    for leaf, in_pixels, columns, _ in layout.parts:
+        if isinstance(leaf.space, Box) and not in_pixels:
+            low[columns], high[columns] = leaf.space.low.ravel(), leaf.space.high.ravel()
+            could_be_channel[columns] = leaf.space.is_bounded() or 1 in leaf.shape
+    return low, high, could_be_channel
+
+
+def _features_of_rows(layout: ObservationLayout, unknown: Array) -> Iterator[Array]:
+    """Where no gradient tells, a matrix is taken to have a row for each item."""
+    for leaf, in_pixels, columns, _ in layout.parts:
+        if len(leaf.shape) == 2 and not in_pixels:
+            for feature in np.arange(columns.start, columns.stop).reshape(leaf.shape).T:
+                yield feature[unknown[feature]]
+
+
+def _first_layers(
+    network: ActorCritic, layout: ObservationLayout, state_size: int
+) -> list[LayerInput]:
+    """Run `network`, which this spoils. Each layer's input is cut off from the layers after it."""
+    inputs: list[Tensor] = []  # with the features last
+    network.requires_grad_(False)
+    other_weights = []  # of layers whose features are not known
+
+    def record(layer: nn.Module, x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.requires_grad):
+            return x
+        axis = -1 - len(layer.kernel_size) if isinstance(layer, _CONVOLUTIONS) else -1
+        inputs.append(x.movedim(axis, -1))
+        return x.detach()
+
+    def before(layer: nn.Module, positional: Any, keywords: dict[str, Any]) -> Any:
+        cut = tuple(record(layer, x) for x in positional)
+        return cut, {name: record(layer, x) for name, x in keywords.items()}
+
+    for layer in network.modules():
+        if isinstance(layer, _CONVOLUTIONS + _WITH_FEATURES_LAST):
+            layer.register_forward_pre_hook(before, with_kwargs=True)
+        else:
+            matrices = (p for p in layer.parameters(recurse=False) if p.ndim > 1)
+            other_weights += [matrix.requires_grad_() for matrix in matrices]
+
+    numbers, pixels = trial.sample_rows(layout)
+    continuous = layout.input_at[layout.continuous]
+    numbers[:, continuous] = torch.empty(trial.ROWS, len(continuous)).uniform_(*_PROBE_RANGE)
+    features = network.trunk(structured(layout, numbers.requires_grad_().clone(), pixels))
+    states = [torch.zeros(trial.ROWS, state_size)] if state_size else []
+    network.actor(network.for_actor(features), *states)
+    network.critic(features, *states)
+    first = (x for x in inputs if not any(g is not None for g in _gradients(x, other_weights)))
+    return [_trace(x, numbers, layout) for x in first]
+
+
+def _trace(x: Tensor, numbers: Tensor, layout: ObservationLayout) -> LayerInput:
+    """Which observed numbers reach each feature of a layer's input `x`."""
+
+    def reaching(part: Tensor) -> Array:
+        (gradient,) = _gradients(part, [numbers])
+        if gradient is None:
+            return np.zeros(layout.size, bool)
+        found: Array = gradient.ne(0).any(dim=0).numpy()[layout.input_at]
+        return found
+
+    features, reached = x.shape[-1], reaching(x)
+    if x.numel() == trial.ROWS * features and reached.sum() <= features:
+        return LayerInput(features, reached, [])  # a dense layer, with weights for each number
+    by_feature = (np.flatnonzero(reaching(x[..., feature])) for feature in range(features))
+    return LayerInput(features, reached, [own for own in by_feature if len(own) > 1])
+
+
+def _gradients(x: Tensor, sources: list[Any]) -> tuple[Any, ...]:
+    """Those of a random mix of `x`, in which no terms cancel. None for a source that it lacks."""
+    if not sources:
+        return ()
+    mix = torch.rand_like(x) + 1
+    return torch.autograd.grad(x, sources, mix, retain_graph=True, allow_unused=True)
