@@ -1,9 +1,12 @@
 """The exported C header gives the actions that `step` gives."""
 
 import ctypes
+import re
 import shutil
 import subprocess
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,25 +39,33 @@ def varied(make, network=None, **changes):
     return sf.Policy(replace(state, parameters=state.parameters + noise, **changes))
 
 
-def compiled(policy, folder):
-    sf.export(policy, folder / "policy.h")
+def compiled(policy, folder, *flags, **options):
+    folder = Path(tempfile.mkdtemp(dir=folder))  # A library is loaded once for each path.
+    sf.export(policy, folder / "policy.h", **options)
     # Twice, for the guard. The pointer gives the static function an address that can be found.
     pointer = "void (*act)(void) = (void (*)(void))policy_act;\n"
     (folder / "use.c").write_text(2 * '#include "policy.h"\n' + pointer)
-    command = ["cc", "-std=c99", *STRICT, "-O1", "-shared", "-fPIC", "use.c", "-o", "use.so", "-lm"]
-    subprocess.run(command, cwd=folder, check=True)
+    # Linking with -Ofast would change how this whole process rounds tiny numbers.
+    for command in (
+        ["cc", "-std=c99", *STRICT, "-O1", *flags, "-fPIC", "-c", "use.c"],
+        ["cc", "-shared", "use.o", "-o", "use.so", "-lm"],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
     address = ctypes.c_void_p.in_dll(ctypes.CDLL(folder / "use.so"), "act").value
 
     def act(*arrays):
         function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arrays))(address)
         return function(*(array.ctypes.data for array in arrays))
 
+    act.text = (folder / "policy.h").read_text("ascii")
+    types = re.search(r"int policy_act\(const (\w+) \*observation, (\w+) \*action", act.text)
+    act.dtypes = [{"float": np.float32, "double": np.float64}[name] for name in types.groups()]
     return act
 
 
-def flat(space, value):
+def flat(space, value, dtype=np.float32):
     parts = [np.ravel(leaf.pick(value)) for leaf in leaves_of(space, "any")]
-    return np.concatenate(parts).astype(np.float32)
+    return np.concatenate(parts).astype(dtype)
 
 
 def check(policy, folder):
@@ -74,6 +85,7 @@ def check(policy, folder):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
         seen.add(wanted.tobytes())
     assert len(seen) > 1
+    assert act.dtypes == [np.float32, np.float32]
 
 
 @pytest.mark.parametrize(
@@ -100,24 +112,47 @@ def test_masks_memory_and_a_critic_that_sees_more(cell, tmp_path):
     check(varied(lambda: Masked(seen, MIXED), network), tmp_path)
 
 
-def test_bad_input_is_reported_and_changes_nothing(tmp_path):
+@pytest.mark.parametrize("level", ["-O1", "-Ofast"])
+@pytest.mark.parametrize(("low", "dtype"), [(0, np.float32), (1e9, np.float64)])
+def test_bad_input_is_reported_and_changes_nothing(low, dtype, level, tmp_path):
     network = sf.MLP(**SMALL, cell="gru", hidden_size=5)
-    policy = varied(lambda: Masked(Tuple([Discrete(3), Box(0, 1, (1,))]), MIXED), network)
-    act, allowed = compiled(policy, tmp_path), np.ones(9, bool)
-    no_gear, no_bit = np.arange(9) > 2, np.arange(9) < 7
-    cases = [([3, 0], allowed), ([0.5, 0], allowed), ([0, np.nan], allowed), ([0, np.inf], allowed)]
-    for observation, mask in [*cases, ([0, 0], no_gear), ([0, 0], no_bit)]:
-        action, state = np.full(6, 7, np.float32), np.full(5, 0.5, np.float32)
-        assert act(np.float32(observation), action, mask, state) == 1
-        assert (action == 7).all()
-        assert (state == 0.5).all()
+    seen = Tuple([Discrete(3), Box(low, low + 1, (1,), dtype)])
+    policy = varied(lambda: Masked(seen, MIXED), network, deterministic=False)
+    act = compiled(policy, tmp_path, level)
+
+    def refuses(observation=(0, low), mask=range(9), memory=0.5):
+        action, state = np.full(6, 7, np.float32), np.full(5, memory, np.float32)
+        written = action, state, (rng := np.uint64([1]))
+        before = [array.tobytes() for array in written]
+        code = act(np.array(observation, dtype), action, np.isin(range(9), mask), state, rng)
+        assert code == (before == [array.tobytes() for array in written])
+        return code
+
+    assert not refuses()
+    for bad in (np.nan, np.inf, -np.inf):
+        assert refuses((0, bad))
+        assert refuses((bad, low))
+        assert refuses(memory=bad)
+    for choice in (-1, 0.5, 3):
+        assert refuses((choice, low))
+    assert refuses(mask=range(3, 9))  # no gear
+    assert refuses(mask=range(7))  # no value for the last bit
+
+
+def test_floats_given_for_doubles_do_not_compile(tmp_path):
+    seen = Box(1e9, 1e9 + 1, (1,), np.float64)
+    sf.export(varied(lambda: Sampled(seen, Discrete(2))), tmp_path / "policy.h")
+    call = "int use(const float *seen, float *done) { return policy_act(seen, done); }\n"
+    (tmp_path / "use.c").write_text('#include "policy.h"\n' + call)
+    done = subprocess.run(["cc", "-c", "use.c"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode
+    assert "incompatible" in done.stderr
 
 
 def test_users_text_stays_a_comment(tmp_path):
     text = "*/\n#error é /* ??/\n\\"
     named = {"env": EnvName(text, {}), "wrapping": WrapperSpec((f"ClipReward({text!r})",), 2)}
     check(varied(lambda: Sampled(Dict({text: VECTOR}), Dict({text: MIXED})), **named), tmp_path)
-    assert (tmp_path / "policy.h").read_bytes().isascii()
 
 
 def test_two_policies_in_one_file_do_not_compile(tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from envs import Sampled, train
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space
@@ -92,6 +93,45 @@ def test_masks(tmp_path):
 def test_a_torch_network(seen, network, tmp_path):
     policy = train(lambda: Masked(seen, MIXED), steps=100, network=network).policy
     check(policy, tmp_path / "p.onnx", masked=True)
+
+
+def test_a_module_that_exports_with_another_meaning_is_refused(tmp_path):
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return x + 50 * torch.compiler.is_exporting()
+
+    policy = train(lambda: Sampled(VECTOR, MIXED), steps=16, network=Shifted()).policy
+    with pytest.raises(sf.SettingError, match=r"would not act as predict does.*its modules"):
+        sf.export(policy, tmp_path / "p.onnx")
+    assert not (tmp_path / "p.onnx").exists()
+
+
+def test_a_bad_row_gets_no_action_and_keeps_its_state(tmp_path):
+    seen, network = Dict(choice=Discrete(3), x=Box(0, 1, ())), sf.Recurrent(hidden_size=5)
+    policy = train(lambda: Masked(seen, MIXED), steps=16, network=network).policy
+    sf.export(policy, tmp_path / "p.onnx")
+    batch = {"choice": np.zeros(8, np.int64), "x": np.zeros(8, np.float32)}
+    masks, state = np.ones((8, 9), bool), np.full((8, 5), 0.5, np.float32)
+    batch["choice"][1:3], batch["x"][3:5] = (-1, 3), (np.nan, np.inf)
+    masks[5, :3] = masks[6, 7:] = False
+    state[7, 0] = np.inf
+    feed = named("observation", seen, batch) | {"action_masks": masks, "state": state}
+    gear, lights, pedal, next_state = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(
+        ["action.gear", "action.lights", "action.pedal", "next_state"], feed
+    )
+    assert {"gear": gear[0], "lights": lights[0], "pedal": pedal[0]} in MIXED
+    assert (gear[1:] == -(2**63)).all()
+    assert (lights[1:] == -128).all()
+    assert np.isnan(pedal[1:]).all()
+    assert (next_state == state).all(axis=1).tolist() == [False] + [True] * 7
+
+
+def test_a_space_that_has_no_number_to_spare_gets_a_flag(tmp_path):
+    policy = train(lambda: Sampled(VECTOR, Box(0, 255, (2,), np.uint8)), steps=16).policy
+    sf.export(policy, tmp_path / "p.onnx")
+    feed = {"observation": np.float32([[500, 500, 500], [500, np.nan, 500]])}
+    (valid,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(["valid"], feed)
+    assert valid.tolist() == [True, False]
 
 
 def test_the_command_needs_no_pytorch(tmp_path):

@@ -1,27 +1,98 @@
-"""The C functions that are the same in every exported header. They are valid C++ too."""
+"""The C functions that exported headers share. They are valid C++ too."""
 
+import struct
+
+from surefoot.core.arrays import MAX_MAGNITUDE
 from surefoot.maths.distributions import HeadKind
 
-ENCODE = """
-static inline float policy_clip(float x, float low, float high)
-{
-    return x < low ? low : x > high ? high : x;
-}
+INCLUDES = """
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+"""
 
-/* Normalise each number, or make it one-hot. 0 if one is invalid. */
-static inline int policy_encode(const float *observation, float *input)
+DOUBLE_CHECKS = """
+#if DBL_MANT_DIG < 53
+#error "This policy needs a 64-bit double."
+#endif
+
+/* An array of float would be read as other numbers, and older compilers only warn of that. */
+#if defined(__GNUC__) && !defined(__cplusplus)
+#pragma GCC diagnostic error "-Wincompatible-pointer-types"
+#elif defined(_MSC_VER)
+#pragma warning(error : 4133)
+#endif
+"""
+
+_FLOATS_FINITE = """
+/* This reads the bits, because -Ofast removes isfinite. */
+static inline int policy_finite(int size, const float *x)
 {
-    for (int j = 0; j < POLICY_OBSERVATION_SIZE; j++) {
-        float shifted = (observation[j] - policy_mean[j]) - policy_mean_rest[j];
+    uint32_t bits;
+    volatile uint32_t kept;
+    for (int j = 0; j < size; j++) {
+        memcpy(&bits, x + j, sizeof bits);
+        kept = bits;
+        if ((kept & 0x7FFFFFFFu) >= 0x7F800000u) return 0;
+    }
+    return 1;
+}
+"""
+
+_LARGEST_BITS = struct.pack(">d", MAX_MAGNITUDE).hex().upper()
+_DOUBLES_FINITE = f"""
+/* The same. A number beyond {MAX_MAGNITUDE:g} counts as infinite. */
+static inline int policy_finite_doubles(int size, const double *x)
+{{
+    uint64_t bits;
+    volatile uint64_t kept;
+    for (int j = 0; j < size; j++) {{
+        memcpy(&bits, x + j, sizeof bits);
+        kept = bits;
+        if ((kept & 0x7FFFFFFFFFFFFFFFu) > 0x{_LARGEST_BITS}u) return 0;
+    }}
+    return 1;
+}}
+"""
+
+FINITE = {"float": _FLOATS_FINITE, "double": _FLOATS_FINITE + _DOUBLES_FINITE}
+
+
+def encode(kind: str) -> str:
+    """The function from an observation of this C type to the network's inputs."""
+    finite = "policy_finite" if kind == "float" else "policy_finite_doubles"
+    return f"""
+/* Normalise each number, or make it one-hot. 0 if one is invalid. */
+static inline int policy_encode(const {kind} *observation, float *input)
+{{
+    if (!{finite}(POLICY_OBSERVATION_SIZE, observation)) return 0;
+    for (int j = 0; j < POLICY_OBSERVATION_SIZE; j++) {{
+        volatile {kind} near_mean = observation[j] - policy_mean[j]; /* -Ofast must not regroup */
+        {kind} x = near_mean - policy_mean_rest[j];
         int choices = policy_choices[j];
-        if (!isfinite(shifted)) return 0;
-        if (choices) {
-            if (shifted < 0 || shifted >= (float)choices || shifted > floorf(shifted)) return 0;
-            for (int k = 0; k < choices; k++) *input++ = k == (int)shifted ? 1.0f : 0.0f;
-        } else {
-            float scaled = shifted * policy_inverse_std[j];
-            *input++ = policy_clip(scaled, policy_input_low[j], policy_input_high[j]);
-        }
+        if (choices) {{
+            if (x < 0 || x >= ({kind})choices || x > ({kind})(int)x) return 0;
+            for (int k = 0; k < choices; k++) *input++ = k == (int)x ? 1.0f : 0.0f;
+        }} else {{
+            {kind} low = policy_input_low[j], high = policy_input_high[j];
+            x *= policy_inverse_std[j];
+            *input++ = (float)(x < low ? low : x > high ? high : x);
+        }}
+    }}
+    return 1;
+}}
+"""
+
+
+READ_MASK = """
+/* 0 if a flag is neither 0 nor 1. */
+static inline int policy_read_mask(const policy_observation_type *observation, unsigned char *mask)
+{
+    for (int j = 0; j < POLICY_MASK_SIZE; j++) {
+        policy_observation_type flag = observation[policy_mask_at[j]];
+        if (flag != 0 && flag != 1) return 0;
+        mask[j] = flag == 1;
     }
     return 1;
 }
@@ -95,6 +166,49 @@ static inline void policy_lstm(
 
 CELLS = {"gru": _SIGMOID + _GRU, "lstm": _SIGMOID + _LSTM}
 
+UNIFORM = """
+/* A random number between 0 and 1, and never either, by the SplitMix64 generator. */
+static inline float policy_uniform(uint64_t *rng)
+{
+    uint64_t z = *rng += 0x9E3779B97F4A7C15u;
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9u;
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBu;
+    z ^= z >> 31;
+    return (float)(2 * (uint32_t)(z >> 41) + 1) / 16777216.0f;
+}
+"""
+
+# With this noise added to a head's outputs, its mode is a draw from its distribution.
+NOISE = {
+    HeadKind.GAUSSIAN: """
+/* Normal noise, by the Box-Muller transform. */
+static inline void policy_gaussian_noise(int size, float *means, uint64_t *rng, const float *std)
+{
+    for (int j = 0; j < size; j++) {
+        float radius = sqrtf(-2 * logf(policy_uniform(rng)));
+        means[j] += std[j] * radius * cosf(6.2831853f * policy_uniform(rng));
+    }
+}
+""",
+    HeadKind.CATEGORICAL: """
+/* Gumbel noise. */
+static inline void policy_categorical_noise(int size, float *logits, uint64_t *rng)
+{
+    for (int j = 0; j < size; j++) logits[j] -= logf(-logf(policy_uniform(rng)));
+}
+""",
+    HeadKind.BERNOULLI: """
+/* Logistic noise. */
+static inline void policy_bernoulli_noise(int size, float *logits, uint64_t *rng)
+{
+    for (int j = 0; j < size; j++) {
+        float u = policy_uniform(rng);
+        logits[j] += logf(u / (1 - u));
+    }
+}
+""",
+}
+
 MODES = {
     HeadKind.GAUSSIAN: """
 static inline void policy_gaussian(int size, const float *means, float *sample)
@@ -129,13 +243,18 @@ static inline int policy_bernoulli(
 """,
 }
 
-DECODE = """
-static inline void policy_decode(const float *sample, float *action)
-{
-    for (int j = 0; j < POLICY_ACTION_SIZE; j++) {
-        float mapped = policy_action_offset[j] + policy_action_scale[j] * sample[j];
-        float held = policy_clip(mapped, policy_action_low[j], policy_action_high[j]);
-        action[j] = policy_action_is_whole[j] ? rintf(held) : held;
-    }
-}
+
+def decode(kind: str) -> str:
+    """The function from a sample to an action of this C type."""
+    rint = "rintf" if kind == "float" else "rint"
+    return f"""
+static inline void policy_decode(const float *sample, {kind} *action)
+{{
+    for (int j = 0; j < POLICY_ACTION_SIZE; j++) {{
+        {kind} low = policy_action_low[j], high = policy_action_high[j];
+        {kind} x = policy_action_offset[j] + policy_action_scale[j] * ({kind})sample[j];
+        x = x < low ? low : x > high ? high : x;
+        action[j] = policy_action_is_whole[j] ? {rint}(x) : x;
+    }}
+}}
 """

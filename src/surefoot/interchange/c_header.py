@@ -1,19 +1,21 @@
-"""A policy as one C99 header, in the same steps as `policy/acting.py` but all in float."""
+"""A policy as one C99 header, in the same steps as `policy/acting.py`."""
 
 import hashlib
+import itertools
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import Dense, DenseArchitecture
-from surefoot.interchange import c_functions
+from surefoot.interchange import c_arithmetic, c_functions
+from surefoot.interchange.c_arithmetic import Constants, Types, c_name
+from surefoot.interchange.export_check import ExportCheck
 from surefoot.maths.distributions import HeadKind, spans
-from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.tree import Leaf
 
@@ -21,7 +23,7 @@ MAX_PARAMETERS = 5_000_000  # about 70 MB of text
 
 
 def c_header(policy: PolicyState) -> str:
-    """The header's text."""
+    """The header's text, once its arithmetic has been checked against `predict`."""
     architecture = policy.architecture
     if not isinstance(architecture, DenseArchitecture):
         raise SettingError(
@@ -33,51 +35,99 @@ def c_header(policy: PolicyState) -> str:
             f"The actor has {architecture.actor_size:,} parameters, and the limit for a C header "
             f"is {MAX_PARAMETERS:,}. Export it to an .onnx file."
         )
-    network, kinds = architecture.network, {head.kind for head in architecture.heads}
+    types = _narrowest_types(architecture, policy)
+    network, kinds = architecture.network, sorted({head.kind for head in architecture.heads})
+    noise = [c_functions.UNIFORM, *(c_functions.NOISE[kind] for kind in kinds)]
     parts = [
-        _sizes(policy),
-        _observation_tables(policy),
-        _weights(architecture, policy),
-        _action_tables(policy),
-        c_functions.ENCODE,
+        c_functions.INCLUDES,
+        c_functions.DOUBLE_CHECKS if "double" in types else "",
+        _sizes_and_types(policy, types),
+        _arrays(
+            "The normaliser. A mean is the sum of two numbers, since one float may be too coarse.",
+            c_arithmetic.observation_constants(policy, types),
+        ),
+        _arrays(
+            "The actor. Each weight matrix has a row for each input.",
+            c_arithmetic.actor_constants(architecture, policy),
+        ),
+        _arrays(
+            "From the actor's outputs to the action space.",
+            c_arithmetic.action_constants(policy, types),
+        ),
+        c_functions.FINITE[types.observation],
+        c_functions.encode(types.observation),
+        c_functions.READ_MASK if policy.actions.mask_key else "",
         c_functions.LINEAR,
         c_functions.activate(network.activation),
         c_functions.CELLS[network.cell] if network.cell else "",
-        *(c_functions.MODES[kind] for kind in sorted(kinds)),
-        c_functions.DECODE,
-        _policy_act(architecture, policy),
+        *([] if policy.deterministic else noise),
+        *(c_functions.MODES[kind] for kind in kinds),
+        c_functions.decode(types.action),
+        _policy_act(architecture, policy, types),
     ]
     body = "\n\n".join(part.strip() for part in parts if part)
     # Two policies in one C file then clash. With one guard, the second would be left out silently.
     guard = f"POLICY_{hashlib.sha256(body.encode()).hexdigest()[:12].upper()}_H"
-    opening = f"#ifndef {guard}\n#define {guard}\n\n#include <math.h>"
-    return f"{_description(policy)}\n\n{opening}\n\n{body}\n\n#endif\n"
+    return (
+        f"{_description(policy, types)}\n\n#ifndef {guard}\n#define {guard}\n\n{body}\n\n#endif\n"
+    )
 
 
-def _signature(policy: PolicyState) -> str:
-    arguments = ["const float *observation", "float *action"]
-    arguments += ["const unsigned char *mask"] if policy.actions.masked else []
-    arguments += ["float *state"] if policy.architecture.state_size else []
+def _narrowest_types(architecture: DenseArchitecture, policy: PolicyState) -> Types:
+    """float for the observation and for the action, unless it would not act as `predict` does."""
+    check = ExportCheck(policy)
+    for observation, action in itertools.product(("float", "double"), repeat=2):
+        types = Types(observation, action)
+        constants = c_arithmetic.observation_constants(policy, types)
+        constants |= c_arithmetic.actor_constants(architecture, policy)
+        constants |= c_arithmetic.action_constants(policy, types)
+        answers = c_arithmetic.policy_act(policy, constants, check.raw, check.states)
+        mismatch = check.describe_mismatch(answers)
+        if not mismatch:
+            return types
+    raise SettingError(
+        f"The C header would not act as predict does, so it was not written: {mismatch}. Export "
+        "the policy to an .onnx file."
+    )
+
+
+def _takes_mask(policy: PolicyState) -> bool:
+    return policy.actions.masked and not policy.actions.mask_key
+
+
+def _signature(policy: PolicyState, types: Types) -> str:
+    arguments = [f"const {types.observation} *observation", f"{types.action} *action"]
+    if _takes_mask(policy):
+        arguments.append("const unsigned char *mask")
+    if policy.architecture.state_size:
+        arguments.append("float *state")
+    if not policy.deterministic:
+        arguments.append("uint64_t *rng")
     return f"int policy_act({', '.join(arguments)})"
 
 
-def _description(policy: PolicyState) -> str:
-    trained_on = f" on {_as_comment(policy.env.id)}" if policy.env else ""
+def _description(policy: PolicyState, types: Types) -> str:
+    trained_on = f" trained on {_as_comment(policy.env.id)}" if policy.env else ""
+    action = "the likeliest action" if policy.deterministic else "a sampled action"
     lines = [
-        f"A policy trained{trained_on}, exported by Surefoot. Link with -lm.",
+        f"A policy{trained_on}, exported by Surefoot. Link with -lm.",
         "",
-        _signature(policy) + ";",
+        _signature(policy, types) + ";",
         "",
-        "It writes the likeliest action and returns 0. It returns 1 and writes nothing if an",
-        "observed number is not finite or not among its choices, or if no action is allowed.",
+        f"It writes {action} and returns 0. It returns 1 and writes nothing if a",
+        "given number is not finite or not among its choices, or if no action is allowed.",
         "",
         *_layout_lines("observation", policy.observations.for_acting().leaves),
         *_layout_lines("action", policy.actions.leaves),
     ]
-    if policy.actions.masked:
+    if _takes_mask(policy):
         lines += ["mask: POLICY_MASK_SIZE flags, not 0 where a choice is allowed. A bit has two."]
+    if key := policy.actions.mask_key:
+        lines += [f"The observation's {_as_comment(key)} is 1 for an allowed choice, and else 0."]
     if policy.architecture.state_size:
         lines += ["state: POLICY_STATE_SIZE numbers. Zero them at each episode's start."]
+    if not policy.deterministic:
+        lines += ["rng: the random generator, which each call advances. Set it to any seed, once."]
     if applied := policy.wrapping.wrappers:
         lines += ["", "Your code must do what these wrappers did in training:"]
         lines += [f"  {_as_comment(wrapper)}" for wrapper in applied]
@@ -101,109 +151,94 @@ def _as_comment(text: str) -> str:
     return re.sub(r"[^\w .,:()\[\]'=+-]", lambda m: f"<U+{ord(m[0]):04X}>", text, flags=re.ASCII)
 
 
-def _sizes(policy: PolicyState) -> str:
+def _sizes_and_types(policy: PolicyState, types: Types) -> str:
     sizes = {
         "OBSERVATION": sum(leaf.size for leaf in policy.observations.for_acting().leaves),
         "ACTION": policy.architecture.action_size,
         "MASK": policy.actions.mask_size if policy.actions.masked else 0,
         "STATE": policy.architecture.state_size,
     }
-    return "\n".join(f"#define POLICY_{name}_SIZE {size}" for name, size in sizes.items() if size)
+    lines = [f"#define POLICY_{name}_SIZE {size}" for name, size in sizes.items() if size]
+    lines.append(f"typedef {types.observation} policy_observation_type;")
+    lines.append(f"typedef {types.action} policy_action_type;")
+    return "\n".join(lines)
 
 
-def _array(name: str, values: Any, kind: str = "float") -> str:
-    """A constant array. A float has the fewest digits that give it back exactly."""
-    if kind == "float":
-        with np.errstate(over="ignore"):
-            floats = np.asarray(values).astype(np.float32).ravel()
-        texts = [f"{x!s}f".replace("inff", "INFINITY") for x in floats]
+def _arrays(comment: str, constants: Constants) -> str:
+    return "\n".join([f"/* {comment} */", *itertools.starmap(_array, constants.items())])
+
+
+def _array(name: str, values: Array) -> str:
+    """A constant array. Each number has the fewest digits that give it back exactly."""
+    if values.dtype.kind == "f":
+        kind, suffix = ("float", "f") if values.dtype == np.float32 else ("double", "")
+        texts = [f"{x!s}{suffix}" for x in values.flat]
     else:
-        texts = [str(int(x)) for x in values]
+        kind, texts = "int", [str(x) for x in values.tolist()]
     rows = (", ".join(texts[first : first + 6]) for first in range(0, len(texts), 6))
     numbers = textwrap.indent(",\n".join(rows), "    ")
     return f"static const {kind} policy_{name}[{len(texts)}] = {{\n{numbers}\n}};"
 
 
-def _observation_tables(policy: PolicyState) -> str:
-    parts = policy.observations.for_acting().parts
-    table = ObservationEncoder(policy.observations, policy.normaliser).table
-    offset, scale, low, high, choices, _ = np.hstack([table[:, part.columns] for part in parts])
-    return "\n".join(
-        [
-            "/* The normaliser. A mean is the sum of two floats, since one may be too coarse. */",
-            _array("mean", offset),
-            _array("mean_rest", offset - offset.astype(np.float32)),
-            _array("inverse_std", scale),
-            _array("input_low", low),
-            _array("input_high", high),
-            _array("choices", choices, "int"),
-        ]
-    )
-
-
-def _weights(architecture: DenseArchitecture, policy: PolicyState) -> str:
-    named, arrays = architecture.split(policy.parameters), []
-    for layer in architecture.trunk + architecture.actor:
-        arrays.append(_array(f"{_c_name(layer)}_weight", named[f"{layer.name}.weight"].T))
-        arrays.append(_array(f"{_c_name(layer)}_bias", named[f"{layer.name}.bias"]))
-    return "\n".join(["/* The actor. Each weight matrix has a row for each input. */", *arrays])
-
-
-def _action_tables(policy: PolicyState) -> str:
-    layout = policy.actions
-    whole = [leaf.space.dtype.kind != "f" for leaf in layout.leaves for _ in range(leaf.size)]
-    return "\n".join(
-        [
-            "/* From the actor's outputs to the action space. */",
-            _array("action_offset", layout.offset),
-            _array("action_scale", layout.scale),
-            _array("action_low", layout.low),
-            _array("action_high", layout.high),
-            _array("action_is_whole", whole, "char"),
-        ]
-    )
-
-
-def _c_name(layer: Dense) -> str:
-    return layer.name.replace(".", "_")
-
-
-def _policy_act(architecture: DenseArchitecture, policy: PolicyState) -> str:
+def _policy_act(architecture: DenseArchitecture, policy: PolicyState, types: Types) -> str:
     layers, cell = architecture.trunk + architecture.actor, architecture.network.cell
     lines = [f"float input[{layers[0].inputs}], sample[POLICY_ACTION_SIZE];"]
-    lines += [f"float {_c_name(layer)}[{layer.outputs}];" for layer in layers]
-    lines += ["float next_state[POLICY_STATE_SIZE];"] if cell else []
-    lines += ["if (!policy_encode(observation, input)) return 1;"]
+    lines += [f"float {c_name(layer)}[{layer.outputs}];" for layer in layers]
+    lines.append("if (!policy_encode(observation, input)) return 1;")
+    if policy.actions.mask_key:
+        lines.append("unsigned char mask[POLICY_MASK_SIZE];")
+        lines.append("if (!policy_read_mask(observation, mask)) return 1;")
+    if cell:
+        lines.append("float next_state[POLICY_STATE_SIZE];")
+        lines.append("if (!policy_finite(POLICY_STATE_SIZE, state)) return 1;")
+    lines += _network_lines(layers, cell)
+    outputs = c_name(layers[-1])
+    lines.append(f"if (!policy_finite({architecture.outputs}, {outputs})) return 1;")
+    lines += _sample_lines(policy, outputs)
+
+    lines.append("policy_decode(sample, action);")
+    if cell:
+        lines.append("for (int j = 0; j < POLICY_STATE_SIZE; j++) state[j] = next_state[j];")
+    if not policy.deterministic:
+        lines.append("*rng = next_rng;")
+    body = textwrap.indent("\n".join([*lines, "return 0;"]), "    ")
+    return f"static inline {_signature(policy, types)}\n{{\n{body}\n}}"
+
+
+def _network_lines(layers: list[Dense], cell: str | None) -> list[str]:
+    """From `input`, and any `state`, to the last layer's outputs and any `next_state`."""
 
     def linear(layer: Dense, x: str) -> str:
-        y, sizes = _c_name(layer), f"{layer.inputs}, {layer.outputs}"
+        y, sizes = c_name(layer), f"{layer.inputs}, {layer.outputs}"
         return f"policy_linear(policy_{y}_weight, policy_{y}_bias, {sizes}, {x}, {y});"
 
-    x = "input"
+    lines, x = [], "input"
     if cell:
         from_input, from_hidden, *layers = layers
-        gates, size = f"{_c_name(from_input)}, {_c_name(from_hidden)}", from_hidden.inputs
+        gates, size = f"{c_name(from_input)}, {c_name(from_hidden)}", from_hidden.inputs
         lines += [linear(from_input, x), linear(from_hidden, "state")]
         lines += [f"policy_{cell}({size}, {gates}, state, next_state);"]
         x = "next_state"
     for layer in layers:
         lines.append(linear(layer, x))
-        x = _c_name(layer)
+        x = c_name(layer)
         if layer.hidden:
             lines.append(f"policy_activate({layer.outputs}, {x});")
-    lines.append(f"for (int j = 0; j < {architecture.outputs}; j++)")
-    lines.append(f"    if (!isfinite({x}[j])) return 1;")
+    return lines
 
-    for kind, outputs, action, mask in spans(architecture.heads):
+
+def _sample_lines(policy: PolicyState, x: str) -> list[str]:
+    """From the means and logits in `x` to `sample`."""
+    lines = [] if policy.deterministic else ["uint64_t next_rng = *rng;"]
+    for kind, outputs, action, mask in spans(policy.actions.heads):
+        function = f"policy_{kind.name.lower()}"
         given = f"{outputs.stop - outputs.start}, {x} + {outputs.start}"
+        if not policy.deterministic:
+            std = f", policy_std + {outputs.start}" if kind == HeadKind.GAUSSIAN else ""
+            lines.append(f"{function}_noise({given}, &next_rng{std});")
         if kind == HeadKind.GAUSSIAN:
-            lines.append(f"policy_gaussian({given}, sample + {action.start});")
+            lines.append(f"{function}({given}, sample + {action.start});")
         else:
             flags = f"mask + {mask.start}" if policy.actions.masked else "0"
-            call = f"policy_{kind.name.lower()}({given}, {flags}, sample + {action.start})"
-            lines.append(f"if (!{call}) return 1;")
-    lines.append("policy_decode(sample, action);")
-    if cell:
-        lines.append("for (int j = 0; j < POLICY_STATE_SIZE; j++) state[j] = next_state[j];")
-    body = textwrap.indent("\n".join([*lines, "return 0;"]), "    ")
-    return f"static inline {_signature(policy)}\n{{\n{body}\n}}"
+            lines.append(f"if (!{function}({given}, {flags}, sample + {action.start})) return 1;")
+    return lines
