@@ -1,7 +1,7 @@
 """Bringing an environment back to where it was, by repeating its episode.
 
 That needs no pickle, which would silently lose a MuJoCo environment's state, and no code for any
-one environment. A digest of what the episode showed tells whether it worked.
+one environment. Checksums of what the episode showed tell whether it goes as before.
 """
 
 import bisect
@@ -34,15 +34,20 @@ class EpisodeLog(NamedTuple):
     actions: Array | None = None  # as the environment got them; None once they are too many
     digest: Digest = (0, 0, 0)  # of the observations before each action, and of the rewards
     call_steps: tuple[int, ...] = ()  # the steps before each of the run's latest calls
+    checks: Array | None = None  # (steps, 2), from `step_checks`. Older checkpoints have none.
 
     def extended(self, raw: Observations, actions: Array, rewards: Array) -> "EpisodeLog":
         """With more steps."""
         if self.actions is None:
             return self
         joined = np.concatenate([self.actions, actions])
-        kept = len(joined) <= MAX_STEPS and joined.size <= MAX_NUMBERS
+        if len(joined) > MAX_STEPS or joined.size > MAX_NUMBERS:
+            return self._replace(actions=None, checks=None)
+        checks = step_checks(raw, rewards)
+        if self.checks is not None:
+            checks = np.concatenate([self.checks, checks])
         digest = extend_digest(self.digest, raw, rewards)
-        return self._replace(actions=joined if kept else None, digest=digest)
+        return self._replace(actions=joined, digest=digest, checks=checks)
 
     def with_call(self) -> "EpisodeLog":
         """With a call of one of the environment's methods, after the steps so far."""
@@ -88,18 +93,31 @@ def extend_digest(digest: Digest, raw: Observations, rewards: Array) -> Digest:
     return tuple(map(zlib.crc32, (part.ravel().data for part in parts), digest))
 
 
+def step_checks(raw: Observations, rewards: Array) -> Array:
+    """For each step, a checksum of the observation before it and one of its reward."""
+    checks = np.empty((len(rewards), 2), np.uint32)
+    checks[:, 0] = list(map(zlib.crc32, raw.pixels, map(zlib.crc32, raw.numbers)))
+    checks[:, 1] = np.bitwise_xor.reduce(rewards.view(np.uint32).reshape(-1, 2), axis=1)
+    return checks
+
+
 def replay(
     env: Any, actor: Actor, episode: EpisodeLog, repeat_calls: Callable[[int], None]
 ) -> tuple[EpisodeLog, Observations] | None:
     """Repeat an episode. If it went as before, returns its log and its last observation.
 
+    It stops at the first difference, since the environment may be a real machine.
     `repeat_calls(n)` makes the run's earlier calls, until only the last n are left.
     """
     if episode.actions is None:
         return None
     call_steps = episode.call_steps
     repeat_calls(len(call_steps))
-    row, reward, digest = actor.empty_observations(1), np.empty(1), EpisodeLog(0, None).digest
+    row = actor.empty_observations(1)
+    reward = np.zeros(1)
+    digest = EpisodeLog(0, None).digest
+    checks = np.empty((len(episode.actions), 2), np.uint32)
+    expected = episode.checks
     write, action_at = actor.observations.writer(row), actor.actions.reader(episode.actions)
     observation, info = env.reset(seed=episode.seed)  # Some settle things at their first reset.
     if episode.generator is not None:
@@ -108,16 +126,19 @@ def replay(
         observation, info = env.reset()
     write(0, observation)
     for t in range(len(episode.actions)):
+        if expected is not None and step_checks(row, reward)[0, 0] != expected[t, 0]:
+            return None
         repeat_calls(len(call_steps) - bisect.bisect_right(call_steps, t))
         observation, given, terminated, truncated, info = env.step(action_at(t))
         reward[0] = as_reward(given)
-        heartbeat.steps += 1
-        if terminated or truncated:
+        heartbeat.beat()
+        checks[t] = step_checks(row, reward)[0]
+        if terminated or truncated or (expected is not None and checks[t, 1] != expected[t, 1]):
             return None
         digest = extend_digest(digest, row, reward)
         write(0, observation)
     repeat_calls(0)
     if read_mask := mask_reader(env, actor.actions):
         row.masks[0] = read_mask(info)
-    log = episode._replace(digest=digest)
+    log = episode._replace(digest=digest, checks=checks)
     return (log, row) if log.ending_at(row).digest == episode.digest else None

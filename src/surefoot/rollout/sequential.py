@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.core.errors import DataError
+from surefoot.core.errors import DataError, SurefootError
 from surefoot.envs.calls import EnvCall, call_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
@@ -69,6 +69,8 @@ class EnvRunner:
                 replayed = replay(self.env, actor, snapshot.episode, repeat_calls)
         except FAILURES as error:  # An environment that went another way may refuse an action.
             pass_on_signal(error)
+            if isinstance(error, SurefootError):  # A call could not be repeated.
+                raise
         repeat_calls(0)
         if replayed is None:
             return not snapshot.in_episode
@@ -110,7 +112,7 @@ class EnvRunner:
                     raise DataError(actor.describe_invalid(raw, t))
                 t += 1
                 observation, reward, terminated, truncated, info = step(action_at(t - 1))
-                heartbeat.steps += 1
+                heartbeat.beat()
                 try:
                     rewards[t - 1] = reward
                 except (TypeError, ValueError):

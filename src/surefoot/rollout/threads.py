@@ -58,7 +58,7 @@ def run_on_threads(
                 began, now = time.monotonic(), steps_taken()
                 if now != seen:
                     seen, silence = now, 0.0
-                    heartbeat.steps += 1
+                    heartbeat.beat()
                 if timeout and silence > timeout:
                     raise Hung
                 thread.join(heartbeat.SECONDS)
@@ -68,6 +68,6 @@ def run_on_threads(
         for thread in threads:
             if thread.is_alive():
                 thread.join(max(deadline - time.monotonic(), 0.0))
-    heartbeat.steps += 1
+    heartbeat.beat()
     if errors:
         raise errors[0]
