@@ -22,7 +22,7 @@ from surefoot.workers.local import Seeds
 from surefoot.workers.pool import Replies
 
 RESTARTS = 10
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_EXIT = 5
 
 
 @contextmanager
@@ -92,6 +92,8 @@ def _reply(handle: Callable[[server.Request], Any], request: bytes) -> bytes:
         return server.encode_message(handle(pickle.loads(request)))
     except Exception as error:
         return server.encode_message(sendable_error(error))
+    except heartbeat.Closing:
+        return server.encode_message(server.WorkerStatus.HEARTBEAT)
 
 
 class _RayActor:
@@ -112,8 +114,16 @@ class _RayActor:
         working = next((stack for stack in stacks if any("in answer" in s for s in stack)), [])
         return heartbeat.steps, "".join(working[-8:])
 
-    def close(self) -> None:
-        self._server.close()
+    def interrupt(self) -> None:
+        """End any work after its present step."""
+        heartbeat.is_closing = True
+
+    def close(self) -> bytes:
+        try:
+            self._server.close()
+        except Exception:  # Ray shows what an actor prints, as a process of ours would.
+            traceback.print_exc()
+        return server.encode_message(server.WorkerStatus.GONE)
 
 
 class RayLauncher:
@@ -143,7 +153,8 @@ class RayHandle:
     def __init__(self, ray: Any, actor: Any, replies: Replies) -> None:
         self._ray, self._actor, self._replies = ray, actor, replies
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._steps, self._where, self._cause, self._closing = 0, "", "", None
+        self._steps, self._where, self._cause = 0, "", ""
+        self.replies_sent = 0
         self._prepared = False
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
@@ -156,30 +167,38 @@ class RayHandle:
         self._jobs.put(self._actor.answer.remote(message))
 
     def kill_and_explain(self, *, hung: bool) -> str:
-        self.request_stop(busy=True)
-        self.wait()
+        self.kill()
         if hung:
             return f"It was here:\n{self._where}" if self._where else "It may lack a free CPU."
         return f"was lost on the Ray cluster. {self._cause}"
 
-    def request_stop(self, *, busy: bool) -> None:
+    def request_stop(self) -> None:
+        with suppress(Exception):  # The cluster may be gone.
+            self._actor.interrupt.options(concurrency_group="heartbeat").remote()
+            self._jobs.put(self._actor.close.remote())
         self._jobs.put(None)
-        self._closing = None if busy else self._actor.close.remote()
 
-    def wait(self) -> None:
+    def has_ended(self, within: float) -> bool:
+        self._thread.join(within)
+        return not self._thread.is_alive()
+
+    def kill(self) -> None:
+        self._jobs.put(None)
         with suppress(Exception):
-            if self._closing is not None:
-                self._ray.wait([self._closing], timeout=_SECONDS_TO_CLOSE)
             self._ray.kill(self._actor)
-        self._thread.join(_SECONDS_TO_CLOSE)
+        self._thread.join(_SECONDS_TO_EXIT)
+
+    def _pass_on(self, reply: Any) -> None:
+        self._replies.put((self, reply))
+        self.replies_sent += 1
 
     def _listen(self) -> None:
         try:
             while (job := self._jobs.get()) is not None:
-                self._replies.put((self, pickle.loads(self._awaited(job))))
+                self._pass_on(pickle.loads(self._awaited(job)))
         except Exception as error:
             self._cause = " ".join(str(error).split())[-400:]
-            self._replies.put((self, server.WorkerStatus.GONE))
+            self._pass_on(server.WorkerStatus.GONE)
 
     def _awaited(self, job: Any) -> bytes:
         probe = None
@@ -190,5 +209,5 @@ class RayHandle:
                 (steps, self._where), probe = self._ray.get(probe), None
                 if steps != self._steps:
                     self._steps = steps
-                    self._replies.put((self, server.WorkerStatus.HEARTBEAT))
+                    self._pass_on(server.WorkerStatus.HEARTBEAT)
         return bytes(self._ray.get(job))

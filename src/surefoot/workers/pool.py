@@ -1,5 +1,6 @@
 """Workers outside this process: sharing out the work, noticing failures, and replacing them."""
 
+import math
 import queue
 import time
 import warnings
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from surefoot.core.errors import EnvError
-from surefoot.envs.calls import EnvCall
+from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.policy.state import PolicyState
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import RolloutBuffer
@@ -30,10 +31,13 @@ from surefoot.workers.server import (
 )
 
 SECONDS_TO_START = 120.0
+LEAST_SECONDS_TO_CLOSE = 5.0
 
 
 class WorkerHandle(Protocol):
     """A process or a Ray actor. It puts (itself, reply) on the queue that it was launched with."""
+
+    replies_sent: int  # so far, heartbeats too
 
     def send(self, request: Request) -> None:
         """Ask for work, without waiting."""
@@ -41,11 +45,14 @@ class WorkerHandle(Protocol):
     def kill_and_explain(self, *, hung: bool) -> str:
         """Make sure that it is gone, and say what is known of its last moment."""
 
-    def request_stop(self, *, busy: bool) -> None:
-        """Let it close its environments. A busy one might never finish, so it is killed."""
+    def request_stop(self) -> None:
+        """Ask it to give up any work after the present step, and to close its environments."""
 
-    def wait(self) -> None:
-        """Wait for it to end, after `request_stop`."""
+    def has_ended(self, within: float) -> bool:
+        """Wait a while for it, after `request_stop`."""
+
+    def kill(self) -> None:
+        """Make sure that it is gone."""
 
 
 Replies = queue.SimpleQueue[tuple[WorkerHandle, Any]]
@@ -128,7 +135,8 @@ class WorkerPool:
             self._send(worker, CallEnvs(policy, call))
         for _ in self._workers:
             worker, (results[worker], worker.snapshots) = self._receive()
-            worker.env_calls += (call,)
+            failed = first_failure(results[worker]) is not None
+            worker.env_calls += (call._replace(may_fail=failed),)
         return [result for worker in self._workers for result in results[worker]]
 
     def snapshots(self) -> EnvSnapshots:
@@ -144,10 +152,7 @@ class WorkerPool:
         return sorted(i for _ in self._workers for i in self._receive()[1])
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.handle.request_stop(busy=worker.call is not None or not worker.ready)
-        for worker in self._workers:
-            worker.handle.wait()
+        _close_workers(self._workers, self._restart_policy.timeout)
 
     def _send(self, worker: _Worker, call: WorkerCall) -> None:
         worker.call, worker.silence = call, 0.0
@@ -197,9 +202,9 @@ class WorkerPool:
     def _replace(self, worker: _Worker, error: Exception, *, raised: bool = False) -> None:
         allowed = self._restart_policy.restarts
         if raised:
-            worker.handle.request_stop(busy=False)
-            worker.handle.wait()
-        if not (allowed and isinstance(error, EnvError)):  # A new worker would mend nothing else.
+            _close_workers([worker], self._restart_policy.timeout)
+        may_be_mended = isinstance(error, EnvError)
+        if not (allowed and may_be_mended):
             raise error
         if self._restarts >= allowed:
             raise EnvError(f"{error}\nAll {allowed} worker_restarts are used up.")
@@ -214,6 +219,37 @@ class WorkerPool:
         worker.call_failed |= collecting
         if worker.call:
             self._send(worker, worker.call)
+
+
+def _close_workers(workers: Sequence[_Worker], timeout: float | None) -> None:
+    """Give them `timeout` for a step under way, and as long again for each environment's close."""
+    # One that has said nothing yet is still starting, and has no environment.
+    closing = [worker for worker in workers if worker.handle.replies_sent]
+    patience = max(timeout, LEAST_SECONDS_TO_CLOSE) if timeout else math.inf
+    try:
+        heard, deadlines = {}, {}
+        for worker in closing:
+            worker.handle.request_stop()
+            heard[worker] = worker.handle.replies_sent
+            deadlines[worker] = time.monotonic() + patience - worker.silence
+        while closing:
+            worker = closing.pop(0)
+            if worker.handle.has_ended(within=heartbeat.SECONDS):
+                continue
+            if heard[worker] != worker.handle.replies_sent:
+                heard[worker] = worker.handle.replies_sent
+                deadlines[worker] = time.monotonic() + patience
+            if time.monotonic() < deadlines[worker]:
+                closing.append(worker)
+            else:
+                warnings.warn(
+                    f"{_describe(worker)} was ended before it had closed its environments. If a "
+                    f"step or close needs over {timeout:g} s, raise step_timeout.",
+                    stacklevel=1,
+                )
+    finally:
+        for worker in workers:
+            worker.handle.kill()
 
 
 def _describe(worker: _Worker) -> str:

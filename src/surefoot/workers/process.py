@@ -53,18 +53,32 @@ def serve(factories: bytes, seeds: Seeds, requests: IO[bytes], replies: IO[bytes
             replies.write(encode_message(message))
             replies.flush()
 
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_heartbeat, args=(send,), daemon=True).start()
-    with suppress(BrokenPipeError), closing(WorkerServer(factories, seeds)) as server:
+    threading.Thread(target=_read_requests, args=(requests, inbox), daemon=True).start()
+    with (
+        suppress(BrokenPipeError, heartbeat.Closing),
+        closing(WorkerServer(factories, seeds)) as server,
+    ):
         try:
             ready = False
-            while requests.peek(1):  # type: ignore[attr-defined]
-                request = pickle.load(requests)
+            while message := inbox.get():
+                request = pickle.loads(message)
                 if not ready:
                     send(server.prepare(request))
                     ready = True
                 send(server.answer(request))
         except Exception as error:  # The request has a network that cannot be rebuilt here.
             send(sendable_error(error))
+
+
+def _read_requests(requests: IO[bytes], inbox: queue.SimpleQueue[bytes]) -> None:
+    """This has a thread, so that a busy worker too sees that the trainer has closed the pipe."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            inbox.put(pickle.load(requests))
+    heartbeat.is_closing = True
+    inbox.put(b"")
 
 
 def _heartbeat(send: Callable[[Any], None]) -> None:
@@ -79,7 +93,7 @@ def _heartbeat(send: Callable[[Any], None]) -> None:
     os._exit(1)
 
 
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_EXIT = 5  # once its pipe has closed
 _POSIX = os.name == "posix"
 
 
@@ -90,7 +104,7 @@ class ProcessHandle:
     """
 
     def __init__(self, factories: bytes, seeds: Seeds, replies: Replies) -> None:
-        self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115 (`wait` closes it)
+        self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
         descriptors = [self._crash_log.fileno()] if _POSIX else []
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", BOOTSTRAP, *map(str, descriptors)],
@@ -99,23 +113,25 @@ class ProcessHandle:
             env=ONE_THREAD | dict(os.environ),
             pass_fds=descriptors,
         )
+        self.replies_sent = 0
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._outbox.put(encode_message((sys.path, factories, seeds)))
         threading.Thread(target=self._write_requests, daemon=True).start()
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
     def send(self, request: Request) -> None:
-        self._outbox.put(encode_message(request))
+        self._outbox.put(pickle.dumps(encode_message(request)))  # It is decoded on another thread.
 
     def kill_and_explain(self, *, hung: bool) -> str:
         if hung and _POSIX:
             self._process.send_signal(signal.SIGUSR1)  # which makes it write its traceback
             time.sleep(0.25)
-        self.request_stop(busy=hung)
-        code = self._exit_code()
+        if not hung:
+            self.has_ended(within=_SECONDS_TO_EXIT)
         self._crash_log.seek(0)
         where = self._crash_log.read(20_000).decode(errors="replace").strip()
-        self._crash_log.close()
+        self.kill()
+        code = self._process.returncode
         if hung:
             return where and f"It was here:\n{where}"
         return (
@@ -123,20 +139,19 @@ class ProcessHandle:
             f"Use workers=1 to debug it, or worker_restarts to go on.\n{where}"
         ).rstrip()
 
-    def request_stop(self, *, busy: bool) -> None:
-        if busy:
-            self._process.kill()
+    def request_stop(self) -> None:
         self._outbox.put(b"")
 
-    def wait(self) -> None:
-        self._exit_code()
-        self._crash_log.close()
-
-    def _exit_code(self) -> int:
+    def has_ended(self, within: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(_SECONDS_TO_CLOSE)
+            self._process.wait(within)
+        return self._process.returncode is not None
+
+    def kill(self) -> None:
         self._process.kill()
-        return self._process.wait()
+        self._process.wait()
+        self.request_stop()  # which ends the thread that writes to it
+        self._crash_log.close()
 
     def _write_requests(self) -> None:
         pipe: Any = self._process.stdin
@@ -150,4 +165,5 @@ class ProcessHandle:
         with suppress(Exception), pipe:
             while True:
                 replies.put((self, pickle.load(pipe)))
+                self.replies_sent += 1
         replies.put((self, WorkerStatus.GONE))
