@@ -1,6 +1,7 @@
-"""A small `CompiledEnv` beside its Python form, and 4,096 copies of it beside 64.
+"""A small `CompiledEnv` beside its Python form, 4,096 copies of it beside 64, and the audit's cost.
 
-Both train with the settings of pendulum.py. The times leave out start-up and the first round.
+The first two train with the settings of pendulum.py, and their times leave out start-up and the
+first round. The audit is timed in whole runs with the default settings, without their start-up.
 """
 
 import argparse
@@ -8,7 +9,9 @@ import json
 import resource
 import statistics
 import sys
+import time
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pendulum
@@ -17,11 +20,14 @@ from machine import describe, env_form, header, result_of, row
 
 import surefoot as sf
 from surefoot.core.machine import usable_cores
+from surefoot.envs.compiled.comparison import Comparison
+from surefoot.rollout.audit import Audit
 
 # Environments, and the steps of each in a rollout. Each pair has rollouts of one size, and
 # from the first to the last, the rollout grows with the environments.
 SIZES = [(64, 64), (4096, 1), (64, 4096), (4096, 64)]
 STEPS = 2**20
+AUDITED = {"Cart": 2_000_000, "Pendulum-v1": 2_000_000, "Walker2d-v5": 200_000}  # and their steps
 
 
 class Cart(sf.CompiledEnv):
@@ -87,11 +93,54 @@ def compare_sizes(seeds: list[int]) -> None:
     ):
         per_step = [1e6 * result[name] / result["steps"] for name in ("seconds", "rollout_seconds")]
         sizes = [f"{size:,}" for size in (n_envs, n, n_envs * n)]
-        row(*sizes, *(f"{time:.2f} µs" for time in per_step), f"{result['megabytes']:.0f} MB")
+        row(*sizes, *(f"{micros:.2f} µs" for micros in per_step), f"{result['megabytes']:.0f} MB")
+
+
+class AuditTimer(sf.Hook):
+    """The seconds of a run and of its audit, and the steps that the audit has repeated."""
+
+    def __init__(self) -> None:
+        self.began = self.seconds = self.audit_seconds = 0.0
+        self.audited_steps = 0
+
+    def on_start(self, event: sf.StartEvent) -> None:
+        self.began = time.perf_counter()
+
+    def on_end(self, event: sf.EndEvent) -> None:
+        self.seconds = time.perf_counter() - self.began
+
+
+def time_audit(env: Any, steps: int, seed: int, **settings: Any) -> AuditTimer:
+    timer, check, compare = AuditTimer(), Audit.check, Comparison.step
+
+    def timed_check(*arguments: Any) -> None:
+        began = time.perf_counter()
+        check(*arguments)
+        timer.audit_seconds += time.perf_counter() - began
+
+    def counted_step(*arguments: Any) -> bool:
+        timer.audited_steps += 1
+        return compare(*arguments)
+
+    with patch.object(Audit, "check", timed_check), patch.object(Comparison, "step", counted_step):
+        sf.train(env, steps=steps, seed=seed, hooks=timer, verbose=False, **settings)
+    return timer
+
+
+def measure_audit(seeds: list[int]) -> None:
+    header("Environment", "Steps", "Repeated in Python", "Run", "The audit's share")
+    for name, steps in AUDITED.items():
+        env = Cart if name == "Cart" else name
+        sf.train(env, steps=10_000, verbose=False)  # so that no timed run compiles
+        runs = [time_audit(env, steps, seed) for seed in seeds]
+        repeated = statistics.median(run.audited_steps for run in runs)
+        seconds = statistics.median(run.seconds for run in runs)
+        share = statistics.median(run.audit_seconds / run.seconds for run in runs)
+        row(name, f"{steps:,}", f"{repeated:,.0f}", f"{seconds:.1f} s", f"{share:.1%}")
 
 
 def main() -> None:
-    tables = {"forms": compare_forms, "sizes": compare_sizes}
+    tables = {"forms": compare_forms, "sizes": compare_sizes, "audit": measure_audit}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

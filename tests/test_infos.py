@@ -195,7 +195,7 @@ def test_the_commands_show_success_and_infos(tmp_path, monkeypatch, capsys):
     assert main(["train", env, *flags, "--out", "run", "--stochastic"]) == 0
     printed = capsys.readouterr().out
     assert " | success " in printed
-    assert "success 100%, fuel_sum 28.0, fuel_last 7" in printed
+    assert "success 50%, fuel_sum 28.0, fuel_last 7" in printed
     assert main(["eval", "run", "--env", env, "--json", "--info-keys", "fuel"]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert (shown["success_rate"], shown["info"]) == (0.5, {"fuel_sum": 28, "fuel_last": 7})

@@ -20,7 +20,6 @@ from torch import nn
 
 import surefoot as sf
 from surefoot.cli import main
-from surefoot.config import plan
 from surefoot.rollout import replay
 from surefoot.training import checkpoints
 
@@ -212,7 +211,7 @@ def test_a_disk_that_fills_up_loses_nothing(tmp_path, monkeypatch):
 
 
 def test_settings_past_the_memory_are_refused_with_an_estimate(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan, "machine_memory", lambda: 8 * 10**9)
+    monkeypatch.setattr("surefoot.config.memory.machine_memory", lambda: 8 * 10**9)
     with pytest.raises(sf.SettingError, match=r"about [\d,.]+ GB.*has 8.0 GB.*rollouts"):
         train("Humanoid-v5", sf.PPO(n_steps=10**6), steps=1e9, out=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -19,17 +19,19 @@ from surefoot.envs.compiled.intrinsics import generator_state, generator_words
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.actor import Actor
 from surefoot.rollout import compiled_kernel as kernel
-from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.evaluation import DEFAULT_CAP, Episode, EpisodeSettings, noise_generator
+from surefoot.rollout.audit import TRAINING_SHARE, Audit, Rollout
+from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.rollout.threads import Hung, ThreadSettings, run_on_threads
 
 EPISODES_AT_ONCE = 64  # in an evaluation
-_EVALUATION_STEPS = 1024  # of each episode in one call, which bounds the memory
 
 
 class CompiledCollector:
     """Copies of a compiled environment. `seeds` has each one's, by its index in the run."""
+
+    _resets_after_last_episode = True  # if `episodes` ends a rollout
+    _audit_share = TRAINING_SHARE
 
     def __init__(
         self,
@@ -45,6 +47,7 @@ class CompiledCollector:
         self._cursors = np.zeros(len(copies), kernel.CURSOR)
         streams = [generator_words(np.random.PCG64(seed).state) for seed in seeds.values()]
         self._streams = np.array(streams)  # for the actions' noise and the seeds of resets
+        self._audit = Audit(copies, self._first, self._audit_share)
 
     def collect(
         self, actor: Actor, steps: Mapping[int, int], episodes: int | None
@@ -62,20 +65,6 @@ class CompiledCollector:
             self._streams[copy] = generator_words(rng.bit_generator.state)
         return self._fill_buffer(actor, noise, self._tracker.first_states(actor, self._indices))
 
-    def run_episodes(
-        self, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> list[Episode]:
-        """One episode for each seed, until it ends or hits the cap."""
-        size, episodes = len(self._copies), []
-        cap = settings.max_steps or int(self._copies.records["_time_limit"].max()) or DEFAULT_CAP
-        for start in range(0, len(seeds), size):
-            try:
-                own = seeds[start : start + size]
-                episodes += self._run_episodes_at_once(actor, own, cap, settings.deterministic)
-            except EnvError as error:
-                raise EnvError(f"In evaluation: {error}") from error
-        return episodes
-
     def snapshots(self) -> EnvSnapshots:
         own = slice(self._first, None)
         counts = self._tracker.steps[own].copy(), self._tracker.returns[own].copy()
@@ -87,6 +76,7 @@ class CompiledCollector:
     def call(self, call: EnvCall) -> list[Any]:
         for copy in np.flatnonzero(self._cursors["in_episode"] == 0):
             self._copies.seed(int(copy), int(copy))  # Its next episode will start from there too.
+        self._audit.note_call()
         return self._copies.call(call)
 
     def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
@@ -113,32 +103,6 @@ class CompiledCollector:
     def abandon_episodes_of(self, env: object) -> None:
         """No other code can step these copies."""
 
-    def _run_episodes_at_once(
-        self, actor: Actor, seeds: Sequence[int], cap: int, deterministic: bool
-    ) -> list[Episode]:
-        size = len(self._copies)
-        self._tracker, self._cursors["in_episode"] = EpisodeTracker(size), 0
-        for copy, seed in enumerate(seeds):
-            self._copies.seed(copy, seed)
-            self._streams[copy] = generator_words(noise_generator(seed).bit_generator.state)
-        summaries = infos.no_summaries(size, self._info_keys)
-        running, totals, lengths = np.arange(size) < len(seeds), np.zeros(size), self._tracker.steps
-        states = self._tracker.first_states(actor, np.arange(size))
-        while (quotas := running * np.minimum(cap - lengths, _EVALUATION_STEPS)).any():
-            noise = self._begin(actor, quotas, episodes=1)
-            if not deterministic:
-                kernel.draw_noise(self._streams, self._cursors, actor.heads, noise)
-            buffer = self._fill_buffer(actor, noise, states)
-            envs, later = buffer.segment_envs, infos.summaries_of(buffer.infos, buffer.segment_ends)
-            summaries[envs] = infos.joined_summaries(summaries[envs], later)
-            rewards = np.split(buffer.rewards, buffer.segment_ends[:-1])
-            for copy, own in zip(envs, rewards, strict=True):
-                totals[copy] = np.cumsum(np.append(totals[copy], own))[-1]  # in Python's order
-            running[envs] = buffer.segment_causes == SegmentEnd.ROLLOUT_ENDED
-        self._cursors["in_episode"] = 0
-        figures = totals.tolist(), lengths.tolist(), running.tolist(), summaries[: len(seeds)]
-        return list(map(Episode, *figures))
-
     def _begin(self, actor: Actor, quotas: Array, episodes: int | None) -> Array:
         """Give each environment its rows. Returns zeros for their noise."""
         cursors, ends = self._cursors, np.cumsum(quotas)
@@ -149,7 +113,10 @@ class CompiledCollector:
     def _fill_buffer(self, actor: Actor, noise: Array, states: Array) -> RolloutBuffer:
         buffer, cursors = RolloutBuffer.allocate(actor, len(noise), self._info_keys), self._cursors
         buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
-        self._run_kernel(actor, buffer, noise, states)
+        before = self._copies.save()
+        was_in_episode = cursors["in_episode"].copy()
+        earlier_steps = self._tracker.steps[self._first :].copy()
+        env_actions = self._run_kernel(actor, buffer, noise, states, before, was_in_episode)
 
         rows = np.flatnonzero(buffer.segment_causes != kernel.NO_END)
         envs = self._indices[np.searchsorted(cursors["end_row"], rows, side="right")]
@@ -163,9 +130,29 @@ class CompiledCollector:
             spans = map(np.arange, cursors["first_row"], cursors["row"])
             buffer.keep_rows(np.concatenate(list(spans)))
         self._tracker.record(buffer, actor.observations)
+        rollout = Rollout(
+            buffer,
+            before,
+            was_in_episode,
+            cursors["first_row"],
+            taken,
+            earlier_steps,
+            env_actions,
+            self._resets_after_last_episode,
+        )
+        self._audit.check(rollout, actor.actions)
         return buffer
 
-    def _run_kernel(self, actor: Actor, buffer: RolloutBuffer, noise: Array, states: Array) -> None:
+    def _run_kernel(
+        self,
+        actor: Actor,
+        buffer: RolloutBuffer,
+        noise: Array,
+        states: Array,
+        before: SavedStates,
+        was_in_episode: Array,
+    ) -> Array:
+        """Returns the actions as the environments got them."""
         copies, cursors = self._copies, self._cursors
         # A simulator's step outweighs the network's, so single ones are shared out most evenly.
         share = math.ceil(len(copies) / self._threads.size)
@@ -181,11 +168,8 @@ class CompiledCollector:
             cursors,
             block_size,
             layout.bytes_of(columns.values()),
-        )
-        before, was_in_episode = (
-            None if copies.is_twin else copies.save(),
-            cursors["in_episode"].copy(),
-        )
+        )._replace(resets_after_last_episode=self._resets_after_last_episode)
+        env_actions = work.choosing[-1]
         count, timeout = min(self._threads.size, len(work.turns)), self._threads.timeout
 
         def task(fail: Callable[[Exception], None]) -> None:
@@ -205,8 +189,8 @@ class CompiledCollector:
             ) from None
         except Exception as error:
             copy = self._failed_copy(kernel.RUNNING_ITS_CODE)
-            actions = work.choosing[-1][cursors["first_row"][copy] : cursors["row"][copy]]
-            if before:
+            actions = env_actions[cursors["first_row"][copy] : cursors["row"][copy]]
+            if not copies.is_twin:
                 copies.load(copy, before.of(copy))
                 error = (
                     _repeat_in_python(actor, copies, copy, actions, was_in_episode[copy]) or error
@@ -223,6 +207,7 @@ class CompiledCollector:
             for column in columns:
                 buffer.infos[:, column] = work.info_bytes.view(packed)[str(column)].ravel()
             buffer.infos[:, 0] = np.abs(np.sign(buffer.infos[:, 0]))
+        return env_actions
 
     def _info_columns(self) -> dict[int, str]:
         """The field that fills each column of a step's info, where there is one."""
@@ -251,6 +236,7 @@ def load_kernels(actor: Actor) -> None:
         actor, buffer, noise, states, 0, np.zeros((0, 0)), cursors, 1, np.zeros(0, np.intp)
     )
     kernel.run_rollout(work, actor.dense_network[-1])
+    kernel.repeat_steps(0, 0, np.zeros((0, 0)), np.zeros(0, bool))
 
 
 def _rollout_work(
@@ -286,6 +272,7 @@ def _rollout_work(
         final_observations=buffer.final_observations,
         info_bytes=np.zeros((len(buffer), len(info_offsets)), np.uint8),
         info_offsets=info_offsets,
+        resets_after_last_episode=True,
     )
 
 

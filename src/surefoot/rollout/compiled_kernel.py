@@ -51,6 +51,7 @@ class RolloutWork(NamedTuple):
     final_observations: Array  # written only where a segment ends
     info_bytes: Array  # uint8: the fields that stand for a step's info
     info_offsets: Array  # where in a record each of those bytes is
+    resets_after_last_episode: bool  # that a cursor has left
 
 
 @inlined
@@ -81,6 +82,17 @@ def _gumbel(rng: Any) -> float:
         uniform = 1.0 - rng.random()
         if uniform < 1.0:
             return -math.log(-math.log(uniform))
+
+
+@kernel
+def repeat_steps(entry: int, record: int, actions: Array, mask: Array) -> None:
+    """Make one environment's calls of a rollout again. `mask` has room for its flags, if any."""
+    for row in range(len(actions)):
+        if len(mask):
+            call_entry(entry, MASK, record, _row_address(mask, 0))
+        _, terminated, truncated = call_entry(entry, STEP, record, _row_address(actions, row))
+        if terminated or truncated:
+            call_entry(entry, RESET, record, 0)
 
 
 @concurrent_kernel
@@ -160,9 +172,10 @@ def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> boo
     if terminated or truncated:
         work.causes[row] = TERMINATED if terminated else TRUNCATED
         _copy_observation(work, env, work.final_observations, row)
-        call_entry(work.entry, RESET, record, 0)
-        fill_zeros(_state_of(work, env), work.states.shape[1])
         cursor.episodes_left -= 1
+        if cursor.episodes_left != 0 or work.resets_after_last_episode:
+            call_entry(work.entry, RESET, record, 0)
+        fill_zeros(_state_of(work, env), work.states.shape[1])
         if cursor.episodes_left == 0:
             cursor.end_row = cursor.row
     elif cursor.row == cursor.end_row:

@@ -10,21 +10,22 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
-from surefoot.envs.calls import EnvCall, call_env, call_vector_env, first_failure
+from surefoot.envs.calls import EnvCall
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.compiled.selection import source_of
 from surefoot.envs.compiled.twins.base import NotCompiled
-from surefoot.envs.factory import EnvFactory, is_vector, unwrapped
+from surefoot.envs.factory import EnvFactory, is_vector
 from surefoot.policy.actor import Actor
 from surefoot.policy.state import PolicyState
-from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.compiled import EPISODES_AT_ONCE, CompiledCollector, load_kernels
-from surefoot.rollout.evaluation import Episode, EpisodeSettings, run_episodes
+from surefoot.rollout.compiled import CompiledCollector, load_kernels
+from surefoot.rollout.compiled_evaluation import CompiledEvaluator
+from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshots
 from surefoot.rollout.sequential import SequentialCollector
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
 from surefoot.rollout.vector import BatchedGymEnv, VectorCollector
+from surefoot.workers.evaluator import Carryover, Evaluator, Share, open_counted
 
 Seeds = Mapping[int, np.random.SeedSequence]  # by environment
 
@@ -44,7 +45,7 @@ class Workers(Collector, Protocol):
     def run_episodes(
         self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
     ) -> list[Episode]:
-        """One episode for each seed, in that order, in an evaluation environment."""
+        """One episode for each seed, as a new evaluation environment gives them in turn."""
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
         """Each training environment's result or `CallFailure`, in order."""
@@ -79,37 +80,53 @@ class LocalWorker:
         accelerator: Backend | None = None,
         threads: ThreadSettings = ONE_THREAD,
     ) -> None:
+        self._code = factory.code
+        self._backend = accelerator or AUTO_ON_CPU
+        self._evaluator: Evaluator | None = None
         with ExitStack() as stack:
             self._collector = _make_collector(factory, seeds, stack, threads, bool(accelerator))
+            if eval_factory:
+                self._evaluator = Evaluator(
+                    eval_factory,
+                    factory.make() if factory.is_instance else None,
+                    partial(_compiled_evaluator, eval_factory, threads),
+                    self._collector.abandon_episodes_of,
+                )
+                stack.callback(self._evaluator.close)
             self._stack = stack.pop_all()
-        self._eval_factory, self._backend = eval_factory, accelerator or AUTO_ON_CPU
-        self._threads, self._trains_on = threads, factory.make() if factory.is_instance else None
-        self._eval_env: Any = None  # opened for the first evaluation
-        self._eval_calls: list[EnvCall] = []  # waiting for the next one
 
     def collect(
         self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         actor = Actor(policy, self._backend)
-        with actor.repeatable():
+        with actor.repeatable(), self._code.own_imports():
             return self._collector.collect(actor, steps, episodes)
 
     def run_episodes(
         self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
     ) -> list[Episode]:
-        actor = Actor(policy, self._backend)
-        if self._eval_env is None:
-            self._eval_env = self._open_for_evaluation(min(len(seeds), EPISODES_AT_ONCE))
-        while self._eval_calls:
-            self._call_eval_env(self._eval_calls.pop(0))
-        if isinstance(self._eval_env, CompiledCollector):
-            return self._eval_env.run_episodes(actor, seeds, settings)
-        self._collector.abandon_episodes_of(self._eval_env)
-        return run_episodes(self._eval_env, actor, seeds, settings)
+        if not seeds:
+            return []
+        carryover = self.find_carryover(policy, seeds, settings)
+        return self.play(policy, Share(seeds, slice(0, len(seeds)), True, carryover), settings)
+
+    def find_carryover(
+        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
+    ) -> Carryover:
+        """How the evaluation environment's episodes depend on each other."""
+        assert self._evaluator is not None
+        return self._evaluator.find_carryover(Actor(policy, self._backend), seeds, settings)
+
+    def play(self, policy: PolicyState, share: Share, settings: EpisodeSettings) -> list[Episode]:
+        """Some of an evaluation's episodes."""
+        assert self._evaluator is not None
+        return self._evaluator.play(Actor(policy, self._backend), share, settings)
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
-        self._eval_calls += [call] if call.evaluation else []
-        return self._collector.call(call)
+        if call.evaluation and self._evaluator:
+            self._evaluator.calls.append(call)
+        with self._code.own_imports():
+            return self._collector.call(call)
 
     def snapshots(self) -> EnvSnapshots:
         return self._collector.snapshots()
@@ -117,32 +134,14 @@ class LocalWorker:
     def restore(
         self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
     ) -> list[int]:
-        self._eval_calls = [call for call in calls if call.evaluation]
-        return self._collector.restore(Actor(policy, self._backend), snapshots, calls)
+        if self._evaluator:
+            self._evaluator.calls = [call for call in calls if call.evaluation]
+        with self._code.own_imports():
+            return self._collector.restore(Actor(policy, self._backend), snapshots, calls)
 
     def close(self) -> None:
-        self._stack.close()
-
-    def _call_eval_env(self, call: EnvCall) -> None:
-        env = self._eval_env
-        if isinstance(env, CompiledCollector):
-            results = env.call(call)
-        elif self._trains_on is not None and unwrapped(env) is unwrapped(self._trains_on):
-            return  # It has had the call already.
-        else:
-            results = call_vector_env(env, call) if is_vector(env) else [call_env(env, call)]
-        if failure := first_failure(results):
-            raise type(failure)(f"In evaluation: {failure}")
-
-    def _open_for_evaluation(self, count: int) -> Any:
-        """An environment, or a collector with `count` compiled copies of it."""
-        factory = self._eval_factory
-        assert factory is not None
-        if not factory.compiled:
-            return factory.open(self._stack, quiet=True)
-        envs = [factory.open(self._stack, quiet=True) for _ in range(count)]
-        unused_seeds = dict.fromkeys(range(count), np.random.SeedSequence(0))
-        return _compiled_collector(factory, envs, unused_seeds, self._threads) or envs[0]
+        with self._code.own_imports():
+            self._stack.close()
 
 
 def warm_up(policy: PolicyState, *factories: EnvFactory | None) -> None:
@@ -154,16 +153,22 @@ def warm_up(policy: PolicyState, *factories: EnvFactory | None) -> None:
         load_kernels(actor)
 
 
-def _compiled_collector(
-    factory: EnvFactory, envs: Iterable[Any], seeds: Seeds, threads: ThreadSettings
-) -> CompiledCollector | None:
+def _compiled_copies(factory: EnvFactory, envs: Iterable[Any]) -> EnvCopies | None:
     try:
-        return CompiledCollector(
-            EnvCopies(list(map(source_of, envs))), seeds, threads, factory.info_keys
-        )
+        return EnvCopies(list(map(source_of, envs)))
     except NotCompiled as reason:  # The factory does not always make the same environment.
         warnings.warn(f"{factory.label} runs in Python after all, because {reason}.", stacklevel=1)
         return None
+
+
+def _compiled_evaluator(
+    factory: EnvFactory, threads: ThreadSettings, envs: list[Any]
+) -> CompiledEvaluator | None:
+    copies = _compiled_copies(factory, envs)
+    if copies is None:
+        return None
+    unused_seeds = dict.fromkeys(range(len(envs)), np.random.SeedSequence(0))
+    return CompiledEvaluator(copies, unused_seeds, threads, factory.info_keys)
 
 
 def _make_collector(
@@ -171,13 +176,13 @@ def _make_collector(
 ) -> SequentialCollector | VectorCollector[BatchedGymEnv] | CompiledCollector:
     envs, keys = {}, factory.info_keys
     for index, seed in seeds.items():
-        envs[index] = factory.open(stack, quiet=True)
-        heartbeat.steps += 1
+        envs[index] = open_counted(factory, stack)
         if is_vector(envs[index]):
             return VectorCollector(BatchedGymEnv(envs[index], keys), seed, keys)
     if factory.compiled and envs:
-        compiled = _compiled_collector(factory, envs.values(), seeds, threads)
-        return compiled or SequentialCollector(envs, seeds, keys)
+        if copies := _compiled_copies(factory, envs.values()):
+            return CompiledCollector(copies, seeds, threads, keys)
+        return SequentialCollector(envs, seeds, keys)
     if not batched:
         return SequentialCollector(envs, seeds, keys)
     makers = [partial(envs.__getitem__, index) for index in envs]

@@ -16,14 +16,17 @@ from surefoot.core.errors import EnvError
 from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.policy.state import PolicyState
 from surefoot.rollout import heartbeat
+from surefoot.rollout.audit import AuditError
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
+from surefoot.workers.evaluator import Carryover, Share
 from surefoot.workers.local import Seeds
 from surefoot.workers.server import (
     CallEnvs,
     Collect,
     Evaluate,
+    FindCarryover,
     Request,
     Restore,
     WorkerCall,
@@ -91,6 +94,7 @@ class WorkerPool:
         self._replies: Replies = queue.SimpleQueue()
         self._launch, self._restart_policy, self._restarts = launch, restart_policy, 0
         self._workers: list[_Worker] = []
+        self._carryover: Carryover | None = None
         try:
             for share in np.array_split(list(seeds), count):
                 own = {i: seeds[i] for i in share.tolist()}
@@ -115,19 +119,30 @@ class WorkerPool:
     def run_episodes(
         self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
     ) -> list[Episode]:
+        if not seeds:
+            return []
+        if self._carryover is None:
+            self._send(self._workers[0], FindCarryover(policy, seeds, settings))
+            self._carryover = self._receive()[1]
+        carryover = self._carryover
+        assert carryover is not None
+        size = len(seeds) if carryover.needs_one_worker else 1
+
         # Episodes differ in length, so each goes to whichever worker is free next.
-        waiting, free = deque(enumerate(seeds)), list(self._workers)
-        running: dict[_Worker, int] = {}
-        episodes: dict[int, Episode] = {}
-        while waiting or running:
+        waiting = deque(slice(first, first + size) for first in range(0, len(seeds), size))
+        free = self._workers[::-1]
+        latest: dict[_Worker, slice] = {}
+        played: dict[int, list[Episode]] = {}
+        while waiting or len(free) < len(self._workers):
             while waiting and free:
                 worker = free.pop()
-                running[worker], seed = waiting.popleft()
-                self._send(worker, Evaluate(policy, seed, settings))
-            worker, episode = self._receive()
-            episodes[running.pop(worker)] = episode
+                share = Share(seeds, waiting.popleft(), worker not in latest, carryover)
+                latest[worker] = share.episodes
+                self._send(worker, Evaluate(policy, share, settings))
+            worker, episodes = self._receive()
+            played[latest[worker].start] = episodes
             free.append(worker)
-        return [episodes[i] for i in range(len(seeds))]
+        return [episode for first in sorted(played) for episode in played[first]]
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
         results = {}
@@ -203,7 +218,7 @@ class WorkerPool:
         allowed = self._restart_policy.restarts
         if raised:
             _close_workers([worker], self._restart_policy.timeout)
-        may_be_mended = isinstance(error, EnvError)
+        may_be_mended = isinstance(error, EnvError) and not isinstance(error, AuditError)
         if not (allowed and may_be_mended):
             raise error
         if self._restarts >= allowed:

@@ -22,6 +22,7 @@ from surefoot.policy.state import PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshots
+from surefoot.workers.evaluator import Carryover, Share
 from surefoot.workers.local import LocalWorker, Seeds, warm_up
 
 
@@ -36,15 +37,26 @@ class Collect(NamedTuple):
         return worker.collect(self.policy, self.steps, self.episodes), worker.snapshots()
 
 
-class Evaluate(NamedTuple):
-    """A call for one evaluation episode."""
+class FindCarryover(NamedTuple):
+    """A call to find out how evaluation episodes may be shared out."""
 
     policy: PolicyState
-    seed: int
+    seeds: Sequence[int]
     settings: EpisodeSettings
 
-    def run(self, worker: LocalWorker) -> Episode:
-        return worker.run_episodes(self.policy, [self.seed], self.settings)[0]
+    def run(self, worker: LocalWorker) -> Carryover:
+        return worker.find_carryover(self.policy, self.seeds, self.settings)
+
+
+class Evaluate(NamedTuple):
+    """A call for some evaluation episodes."""
+
+    policy: PolicyState
+    share: Share
+    settings: EpisodeSettings
+
+    def run(self, worker: LocalWorker) -> list[Episode]:
+        return worker.play(self.policy, self.share, self.settings)
 
 
 class Restore(NamedTuple):
@@ -74,7 +86,7 @@ class CallEnvs(NamedTuple):
         return results, worker.snapshots()
 
 
-WorkerCall = Collect | Evaluate | Restore | CallEnvs
+WorkerCall = Collect | FindCarryover | Evaluate | Restore | CallEnvs
 
 
 class Request(NamedTuple):

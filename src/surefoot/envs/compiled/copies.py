@@ -43,11 +43,13 @@ class SavedStates(NamedTuple):
 
 
 class EnvCopies:
-    """Each copy starts as its source is now. The sources themselves are never stepped."""
+    """Each copy starts as its source is now. From then on, the source is its Python form."""
 
     def __init__(self, sources: Sequence[CompiledSource]) -> None:
         self.envs = [source.env for source in sources]
         self.is_twin = isinstance(self.envs[0], Twin)
+        for env in self.envs:
+            env.np_random = np.random.default_rng(0)  # of the kind that a record holds
         self._write_records([source.time_limit for source in sources])
         self.simulators: list[Simulator] = []
         if isinstance(self.envs[0], Simulator):
@@ -65,10 +67,23 @@ class EnvCopies:
         """The records as rows of float64, as the rollout's kernel takes them."""
         return self.records.view(np.float64).reshape(len(self), -1)
 
+    def address(self, copy: int) -> int:
+        """Where a copy's record is."""
+        return self._first_address + copy * self.records.itemsize
+
     def seed(self, copy: int, seed: int) -> None:
         """Make a copy as it was at first, with the generator that `reset(seed=seed)` gives."""
         self._states[copy] = self._initial[copy]
+        self.seed_generator(copy, seed)
+
+    def seed_generator(self, copy: int, seed: int) -> None:
+        """The same for the generator alone. The fields keep their values."""
         self.records["_generator"][copy] = generator_words(np.random.PCG64(seed).state)
+
+    def state_of(self, copy: int) -> bytes:
+        """A copy as it is now, for `load`."""
+        simulator = self.simulators[copy].save_simulator() if self.simulators else b""
+        return bytes(self._checksums[copy].tobytes() + self._states[copy].tobytes() + simulator)
 
     def save(self) -> SavedStates:
         simulators = [simulator.save_simulator() for simulator in self.simulators]
@@ -90,7 +105,6 @@ class EnvCopies:
         env, record = self.envs[copy], self.records[copy]
         self.entry.layout.read(record, env)
         env.max_episode_steps = int(record["_time_limit"]) or None
-        env.np_random = np.random.default_rng()
         env.np_random.bit_generator.state = generator_state(record["_generator"])
         return env
 
@@ -128,19 +142,19 @@ class EnvCopies:
 
     def reset(self, copy: int) -> Array:
         """Start an episode from Python. Returns the flat observation."""
-        self.entry.call(RESET, self._address(copy), 0)
+        self.entry.call(RESET, self.address(copy), 0)
         return np.array(self.records["_observation"][copy])
 
     def step(self, copy: int, action: Any) -> tuple[Array, float, bool, bool]:
         """One step from Python: the flat observation, the reward, terminated and truncated."""
         numbers = np.array(action, np.float64).reshape(self.envs[copy].action_space.shape or ())
-        outcome = self.entry.call(STEP, self._address(copy), numbers.ctypes.data)
+        outcome = self.entry.call(STEP, self.address(copy), numbers.ctypes.data)
         return np.array(self.records["_observation"][copy]), *outcome
 
     def mask(self, copy: int, size: int) -> Array:
         """The `size` flags of the present state, from Python."""
         flags = np.ones(size, bool)
-        self.entry.call(MASK, self._address(copy), flags.ctypes.data)
+        self.entry.call(MASK, self.address(copy), flags.ctypes.data)
         return flags
 
     def _write_records(self, time_limits: list[int | None]) -> None:
@@ -150,6 +164,7 @@ class EnvCopies:
             raise NotCompiled("its copies differ in their class, or in their attributes' types")
         layout = self.entry.layout
         self.records = np.zeros(len(self.envs), layout.dtype)
+        self._first_address = int(self.records.ctypes.data)
         self._tables = list(map(layout.write, self.envs, self.records))
         self.records["_time_limit"] = [limit or 0 for limit in time_limits]
         self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
@@ -157,9 +172,6 @@ class EnvCopies:
     def _initial_records(self) -> Array:
         """A view of the first states, by field."""
         return self._initial.view(self.entry.layout.state_dtype)[:, 0]
-
-    def _address(self, copy: int) -> int:
-        return int(self.records[copy:].ctypes.data)
 
     def _shares_the_code(self, env: CompiledEnv) -> bool:
         first, entry = self.envs[0], self.entry

@@ -66,7 +66,7 @@ def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
     """Compile an environment and compare it with its Python form. Returns whether it is a twin."""
     if factory.is_instance:
         raise NotCompiled("a ready environment is stepped itself. Give its class or its id")
-    with ExitStack() as stack:
+    with factory.code.own_imports(), ExitStack() as stack:
         is_twin, made = _try_one(factory.open(stack, quiet=True), factory, masked)
     if made() is not None and factory.is_users_function:
         gc.collect()
@@ -90,7 +90,7 @@ def _try_one(env: Any, factory: EnvFactory, masked: bool) -> tuple[bool, "weakre
     if difference and not copies.is_twin:
         warnings.warn(
             f"Once {label} is compiled, it gives another {difference}, so the run steps it in "
-            "Python. Look for an integer past 64 bits, or for state outside its annotated fields.",
+            "Python. Look for state outside its annotated fields.",
             stacklevel=5,
         )
     if difference:

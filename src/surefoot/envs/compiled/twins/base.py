@@ -1,5 +1,6 @@
 """What every twin of a Gymnasium task has."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +12,36 @@ class NotCompiled(Exception):
     """Why an environment has to be stepped in Python, as the end of a sentence."""
 
 
-class Twin(CompiledEnv):
+class Twin(CompiledEnv, ABC):
     """A faster way to run one of Gymnasium's tasks. It reads its constants from the real one.
 
-    Its methods only ever run compiled.
+    `start`, `advance` and `observe` only ever run compiled. Its Python form is the real task.
     """
 
     def __init__(self, real: Any) -> None:
         self.observation_space, self.action_space = real.observation_space, real.action_space
+        self.real = real
+
+    @abstractmethod
+    def put_state_into(self, real: Any) -> None:
+        """Give the real task all of the twin's state that its next step depends on."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self.real.np_random = self.np_random
+        observation, info = self.real.reset(seed=seed, options=options)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.real.np_random = self.np_random
+        self.put_state_into(self.real)
+        observation, reward, terminated, _, info = self.real.step(action)
+        truncated = self._episode_steps + 1 >= (self.max_episode_steps or math.inf)
+        return observation, reward, terminated, truncated, info
 
 
-class Simulator(Twin, ABC):
+class Simulator(Twin):
     """A twin with state outside its record, in a library that takes long over each step."""
 
     @abstractmethod

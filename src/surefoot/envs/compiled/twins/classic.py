@@ -35,6 +35,10 @@ class CartPole(Twin):
         self.is_explicit = real.kinematics_integrator == "euler"
         self.reward_up, self.reward_down = (0.0, -1.0) if real._sutton_barto_reward else (1.0, 1.0)
 
+    def put_state_into(self, real: Any) -> None:
+        real.state = np.array([self.x, self.velocity, self.angle, self.spin])
+        real.steps_beyond_terminated = None
+
     def start(self, rng: np.random.Generator) -> None:
         self.x, self.velocity = rng.uniform(-0.05, 0.05), rng.uniform(-0.05, 0.05)
         self.angle, self.spin = rng.uniform(-0.05, 0.05), rng.uniform(-0.05, 0.05)
@@ -70,6 +74,9 @@ class Pendulum(Twin):
         self.torque_gain = np.float32(3 / float(real.m * real.l**2))
         self.dt = float(real.dt)
 
+    def put_state_into(self, real: Any) -> None:
+        real.state = np.array([self.angle, self.spin])
+
     def start(self, rng: np.random.Generator) -> None:
         self.angle, self.spin = rng.uniform(-math.pi, math.pi), rng.uniform(-1.0, 1.0)
 
@@ -103,6 +110,9 @@ class Acrobot(Twin):
         self.torques = np.array(real.AVAIL_TORQUE, np.float64)
         self.noise, self.dt = float(real.torque_noise_max), float(real.dt)
         self.follows_book = real.book_or_nips != "nips"
+
+    def put_state_into(self, real: Any) -> None:
+        real.state = np.array([self.upper, self.lower, self.upper_spin, self.lower_spin])
 
     def start(self, rng: np.random.Generator) -> None:
         self.upper = _float32(rng.uniform(-0.1, 0.1))
@@ -173,6 +183,9 @@ class _Valley(Twin):
         self.goal_x, self.goal_velocity = float(real.goal_position), float(real.goal_velocity)
         self.max_speed = float(real.max_speed)
 
+    def put_state_into(self, real: Any) -> None:
+        real.state = np.array([self.x, self.velocity])
+
     def start(self, rng: np.random.Generator) -> None:
         self.x, self.velocity = rng.uniform(-0.6, -0.4), 0.0
 
@@ -213,6 +226,11 @@ class ContinuousMountainCar(_Valley):
         super().__init__(real)
         self.min_push, self.max_push = float(real.min_action), float(real.max_action)
         self.power = np.float32(float(real.power))
+
+    def put_state_into(self, real: Any) -> None:
+        real.state = np.array(
+            [self.x, self.velocity], np.float32 if self.is_float32 else np.float64
+        )
 
     def start(self, rng: np.random.Generator) -> None:
         self.x, self.velocity, self.is_float32 = rng.uniform(-0.6, -0.4), 0.0, False

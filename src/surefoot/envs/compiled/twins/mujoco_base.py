@@ -87,6 +87,9 @@ class MujocoTwin(Simulator):
         for _ in range(self.frame_skip):
             self.call(self.mj_step)
 
+    def put_state_into(self, real: Any) -> None:
+        mujoco.mj_setState(real.model, real.data, np.frombuffer(self.save_simulator()), _STATE)
+
     def save_simulator(self) -> bytes:
         state = np.empty(mujoco.mj_stateSize(self.model, _STATE))
         mujoco.mj_getState(self.model, self.data, state, _STATE)

@@ -226,6 +226,10 @@ class Ant(_Upright):
         # The first six are the world's.
         self.first_observed = 6 if real._include_cfrc_ext_in_observation else len(self.forces)
 
+    def put_state_into(self, real: Any) -> None:
+        super().put_state_into(real)
+        real.data.body(real._main_body).xpos[0] = self.x
+
     def measure_x(self) -> Any:
         return self.torso[0]
 
@@ -287,6 +291,10 @@ class Humanoid(_HumanoidBody):
         self.min_z, self.max_z = map(float, real._healthy_z_range)
         self.masses, self.centres = self.model.body_mass, self.data.xipos
         self.total_mass = float(self.masses.sum())
+
+    def put_state_into(self, real: Any) -> None:
+        super().put_state_into(real)
+        real.data.xipos[:, 0] = self.x  # so that its centre of mass is there
 
     def started(self) -> None:
         self.x = self.measure_x()

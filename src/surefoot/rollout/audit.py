@@ -1,0 +1,155 @@
+"""The audit: after each compiled rollout, some of its steps are repeated in the Python form.
+
+Compiled code takes a copy from its state before the rollout to the step. There, both forms take
+that step and must agree. The copy is then put back, so the audit changes nothing in the run.
+"""
+
+import time
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.errors import EnvError
+from surefoot.envs.compiled import comparison
+from surefoot.envs.compiled.comparison import Comparison, Difference
+from surefoot.envs.compiled.copies import EnvCopies, SavedStates
+from surefoot.rollout import heartbeat
+from surefoot.rollout.audit_sample import AuditSample
+from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.compiled_kernel import repeat_steps
+from surefoot.spaces.actions import ActionLayout
+
+# The most that it takes of a run's time. A slow Python form gets a smaller sample.
+TRAINING_SHARE = 0.02
+EVALUATION_SHARE = 0.005
+TWIN_FACTOR = 0.1  # A twin gets less, since tests have compared it with its task.
+HEAD_START = 0.02  # seconds, for the first steps. As much again may be borrowed after a call.
+OVERDRAFT = 0.005  # seconds that a rollout's audit may borrow, once it has begun
+
+SIMULATOR_REACH = 8  # A simulator is slow to take to a step, so only a rollout's first are audited.
+
+
+class AuditError(EnvError):
+    """The compiled form of an environment has differed from its Python form."""
+
+
+class Rollout(NamedTuple):
+    """A finished rollout, and what it takes to repeat it. The arrays have a row for each copy."""
+
+    buffer: RolloutBuffer
+    before: SavedStates
+    was_in_episode: Array
+    first_rows: Array  # in `env_actions`
+    taken: Array
+    earlier_steps: Array
+    env_actions: Array  # with a row for each step
+    resets_after_ends: bool
+
+
+class Audit:
+    """Of some copies. The first is environment `first` of the run."""
+
+    def __init__(self, copies: EnvCopies, first: int, share: float) -> None:
+        self._copies = copies
+        self._first = first
+        self._share = share * TWIN_FACTOR if copies.is_twin else share
+        self._sample = AuditSample(is_twin=copies.is_twin)
+        self._began = time.perf_counter()
+        self._seconds = 0.0  # that it has taken
+        self._follows_call = False
+
+    def note_call(self) -> None:
+        """A hook has changed the environments, so other branches may run from now on."""
+        self._sample.start_anew()
+        self._follows_call = True
+
+    def check(self, rollout: Rollout, actions: ActionLayout) -> None:
+        """Raise `AuditError` if a sampled step differs in Python."""
+        allowed = HEAD_START + self._share * (time.perf_counter() - self._began) - self._seconds
+        if self._follows_call:
+            allowed += HEAD_START
+        if allowed <= 0:
+            return
+        self._follows_call = False
+        began = time.thread_time()
+        with np.errstate(all="ignore"):
+            self._repeat_sample(rollout, actions, deadline=began + allowed + OVERDRAFT)
+        self._seconds += time.thread_time() - began
+
+    def _repeat_sample(self, rollout: Rollout, actions: ActionLayout, deadline: float) -> None:
+        copies = self._copies
+        ends = np.cumsum(rollout.taken)  # of each copy's rows in the buffer
+        candidates = None
+        if copies.simulators:
+            steps = np.arange(ends[-1]) - np.repeat(ends - rollout.taken, rollout.taken)
+            candidates = np.flatnonzero(steps < SIMULATOR_REACH)
+        both_forms = Comparison(copies, actions, partial(self._usual_size, rollout))
+        after_rollout: dict[int, bytes] = {}
+        position = None  # the copy and the step that follow the latest audited one
+        try:
+            for row in self._sample.rows(rollout.buffer, candidates):
+                copy = int(ends.searchsorted(row, side="right"))
+                step = row - int(ends[copy] - rollout.taken[copy])
+                if copy not in after_rollout:
+                    after_rollout[copy] = copies.state_of(copy)
+                try:
+                    if position != (copy, step):
+                        self._go_to(rollout, both_forms, actions, copy, step)
+                    self._take_step(rollout, both_forms, actions, copy, step)
+                except Difference as difference:
+                    raise self._error(rollout, copy, step, difference) from None
+                position = copy, step + 1
+                heartbeat.beat()
+                if time.thread_time() > deadline:
+                    break
+        finally:
+            for copy, state in after_rollout.items():
+                copies.load(copy, state)
+
+    def _go_to(
+        self, rollout: Rollout, both_forms: Comparison, actions: ActionLayout, copy: int, step: int
+    ) -> None:
+        """Put a copy into the state that it had before this step of the rollout."""
+        copies = self._copies
+        copies.load(copy, rollout.before.of(copy))
+        if not rollout.was_in_episode[copy]:
+            if step == 0:
+                both_forms.reset(copy)
+            else:
+                copies.reset(copy)
+        first = rollout.first_rows[copy]
+        mask = np.ones(actions.mask_size if actions.masked else 0, bool)
+        earlier = rollout.env_actions[first : first + step]
+        repeat_steps(copies.entry.address, copies.address(copy), earlier, mask)
+
+    def _take_step(
+        self, rollout: Rollout, both_forms: Comparison, actions: ActionLayout, copy: int, step: int
+    ) -> None:
+        row = rollout.first_rows[copy] + step
+        if actions.masked:
+            both_forms.mask(copy)
+        has_ended = both_forms.step(copy, actions.reader(rollout.env_actions[row : row + 1])(0))
+        if has_ended and rollout.resets_after_ends:
+            both_forms.reset(copy)
+
+    def _usual_size(self, rollout: Rollout, name: str) -> Any:
+        if name == comparison.REWARD:
+            values = rollout.buffer.rewards
+        elif name == comparison.OBSERVATION:
+            values = rollout.buffer.observations
+        else:
+            field = name.removeprefix(comparison.FIELD)
+            before = rollout.before.records.view(self._copies.entry.layout.state_dtype)[:, 0]
+            values = np.concatenate([before[field], self._copies.records[field]])
+        return np.abs(np.nan_to_num(values, posinf=0.0, neginf=0.0)).mean(axis=0)
+
+    def _error(self, rollout: Rollout, copy: int, step: int, difference: Difference) -> AuditError:
+        where = f"Environment {self._first + copy}, step {rollout.earlier_steps[copy] + step + 1}"
+        return AuditError(
+            f"{where}: {difference}\nSo the compiled form is another task, and earlier steps may "
+            "have differed too. One cause is a global or a class's attribute that has changed "
+            "since the run began. To train or resume on the Python form, set compile_env=False "
+            "(--no-compile-env)."
+        )
