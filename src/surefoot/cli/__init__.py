@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TextIO
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 from surefoot import __version__
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, suggestion
 from surefoot.report.output import TolerantStream, say
 
 # Each command's module and function, which is imported only when it is called for.
@@ -23,7 +23,7 @@ _COMMANDS = {
     "plot": ("plot:plot", "Draw learning curves and a diagnostics sheet."),
     "video": ("policies:video", "Film a saved policy."),
     "compare": ("compare:compare", "Run a grid of algorithms or settings over several seeds."),
-    "export": ("policies:export", "Write a policy as one ONNX graph."),
+    "export": ("policies:export", "Write a policy as ONNX or as a C header."),
     "import": ("import_model:import_model", "Convert a Stable-Baselines3 model to a policy file."),
     "bound": ("bound:bound", "Compute TRPO's bound exactly on a finite MDP."),
 }
@@ -70,6 +70,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             _import_command(words)
             app(arguments, print_error=False, exit_on_error=False)
+    except UnknownOptionError as error:  # The parser's own suggestion is misled by the dashes.
+        flag = (error.token.keyword or error.token.value).partition("=")[0]
+        known = (name for argument in error.argument_collection for name in argument.names)
+        hint = suggestion(flag, (name for name in known if name[:2] == "--"), "See --help.")
+        say(f"Error: Unknown option: {flag}. {hint}", to_stderr=True)
+        return 2
     except (SurefootError, CycloptsError) as error:
         say(f"Error: {error}", to_stderr=True)
         return 1 if isinstance(error, SurefootError) else 2

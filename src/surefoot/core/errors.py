@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -29,12 +30,20 @@ class DataError(ValueError):
     """
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them if none is near."""
-    options = {option.lower(): option for option in known}
-    if nearest := difflib.get_close_matches(word.lower(), options, n=1):
+def suggestion(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest known word. If none is near, `otherwise` or all words."""
+    options = {option.lower().lstrip("-"): option for option in known}
+    bare = word.lower().lstrip("-")
+    abbreviated = [option for option in options if _initials(option) == bare]
+    if nearest := abbreviated or difflib.get_close_matches(bare, options, n=1):
         return f"Did you mean {options[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(options.values())}."
+    return otherwise or f"Choose from: {', '.join(options.values())}."
+
+
+def _initials(name: str) -> str | None:
+    """Such as lr for learning_rate, or None for a name of one word."""
+    words = re.findall(r"[a-z0-9]+", name)
+    return "".join(word[0] for word in words) if len(words) > 1 else None
 
 
 def require(module: str, *, extra: str, purpose: str, otherwise: str = "") -> ModuleType:
