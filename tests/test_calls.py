@@ -100,7 +100,9 @@ def test_a_resumed_run_has_had_the_calls_at_their_steps(env, script, form, tmp_p
     expected = train(env, PPO, hooks=[calls, whole], **JOB)
     with pytest.raises(KeyboardInterrupt):
         train(env, PPO, hooks=[calls, Interrupt(200)], out=tmp_path, **JOB | form)
-    resumed = sf.resume(tmp_path, env=env, hooks=rest, verbose=False)
+    resumed = sf.resume(
+        tmp_path, env=env, hooks=[Calls(script, evaluation=True), rest], verbose=False
+    )
     np.testing.assert_array_equal(weights(resumed.policy), weights(expected.policy))
     assert [part[-1] for part in figures(rest)] == [part[-1] for part in figures(whole)]
 

@@ -29,7 +29,7 @@ def test_train_then_eval(capsys):
     assert main(["train", "CartPole-v1", *QUICK, "--eval-every", "1000", "--preset", "sb3"]) == 0
     output = capsys.readouterr().out
     assert "preset sb3" in output
-    assert re.search(r"100% 3,000 steps \| [\d,]+ steps/s \| return [\d.]+ \| 0:00 left", output)
+    assert re.search(r"100% 3,000 steps \| return [\d.]+", output)  # One update gives no speed.
     assert re.search(r"Evaluation at 3,000 steps: [\d.]+ ± [\d.]+, best [\d.]+", output)
     assert "\x1b" not in output
 
@@ -94,6 +94,10 @@ def test_a_config_from_windows_is_read_and_flags_win_over_it(encoding, tmp_path)
         ("train CartPole-v1 --env-kwargs {g:1}", "", "JSON object"),
         ("train CartPole-v1 --gamma 1.5", "", "from 0 to 1"),
         ("train CartPole-v1 --gama 0.5", "", "--gamma"),
+        ("train CartPole-v1 --lr 0.5", "", "Did you mean '--learning-rate'"),
+        ("train CartPole-v1 --lr=0.5", "", "--lr. Did you mean '--learning-rate'"),
+        ("eval run --lr 0.5", "", "See --help"),
+        ("train CartPole-v1 --config c.toml", "lr = 1", "Did you mean 'learning_rate'"),
         ("train CartPole-v1 --algo dqn", "", "one of ppo"),
         ("train CartPole-v1 --out c.toml", "", "Cannot write .*c.toml"),
         ("train", "", "Name an environment"),
@@ -140,7 +144,8 @@ def test_a_mistake_gets_one_message_and_writes_nothing(command, config, message,
 def test_users_text_stays_text_under_the_progress_bar(capsys, monkeypatch, tmp_path):
     for name, value in (("FORCE_COLOR", "1"), ("TERM", "xterm"), ("COLUMNS", "100")):
         monkeypatch.setenv(name, value)
-    assert main(["train", "CartPole-v1", *QUICK, "--out", "[/red] :smile: é\x1b[2J"]) == 0
+    command = ["train", "CartPole-v1", *QUICK, "--n-steps", "100"]
+    assert main([*command, "--out", "[/red] :smile: é\x1b[2J"]) == 0
     output = capsys.readouterr().out
     assert rf"Run folder: {tmp_path}/[/red] :smile: é\x1b[2J" in output
     assert "━" in output

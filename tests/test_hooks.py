@@ -1,6 +1,7 @@
 """Events, stopping, and what the built-in hooks write."""
 
 import csv
+import re
 import tomllib
 
 import numpy as np
@@ -115,3 +116,29 @@ def test_without_out_nothing_is_written(tmp_path, monkeypatch, capsys):
     assert train("CartPole-v1", **SHORT).out is None
     assert not list(tmp_path.iterdir())
     assert not capsys.readouterr().out
+
+
+def test_info_has_its_keys_before_an_episode_has_ended():
+    class Burns(Constant):
+        def step(self, action):
+            return *super().step(action)[:4], {"fuel": 2}
+
+    seen = Recorder()
+    train(lambda: Burns(150), sf.PPO(n_steps=100), hooks=seen, info_keys="fuel", **SHORT)
+    first, second, *_ = (event.info for event in seen.of(sf.RolloutEvent))
+    assert first == pytest.approx({"fuel_sum": np.nan, "fuel_last": np.nan}, nan_ok=True)
+    assert second == {"fuel_sum": 300, "fuel_last": 2}
+
+
+def test_the_speed_leaves_out_the_first_update_which_compiles(monkeypatch, capsys):
+    clock = [0.0]
+
+    class Ticks(sf.Hook):
+        def on_rollout(self, event):
+            clock[0] += 60 if event.steps == 200 else 1
+
+    monkeypatch.setattr("surefoot.training.loop.perf_counter", lambda: clock[0])
+    train(Constant, sf.PPO(n_steps=100), hooks=Ticks(), verbose=True, **SHORT)
+    printed = capsys.readouterr().out
+    assert set(re.findall(r"([\d,]+) steps/s", printed)) == {"200"}
+    assert "in 1:04 (200 steps/s)" in printed

@@ -237,17 +237,8 @@ def test_sampled_evaluation_is_seeded_and_the_same_in_each_form():
     assert returns[0] == pytest.approx([550] * 3, abs=70)
 
     play = partial(sf.evaluate, run.policy, Alternate, episodes=2, max_steps=200)
-    assert max(play().returns) <= 1
+    assert max(play(deterministic=True).returns) <= 1
     first, second = play(deterministic=False, seed=4).returns
     assert first != second == play(deterministic=False, seed=5).returns[0]
     vector = SyncVectorEnv([Alternate] * 2)
     assert sf.evaluate(run.policy, vector, episodes=2, max_steps=200, deterministic=False).mean > 70
-
-
-def test_a_task_with_no_good_deterministic_policy_is_pointed_out(caplog):
-    job = SHORT | {"steps": 1000, "eval_every": 1000, "env_kwargs": {"max_episode_steps": 20}}
-    train(Alternate, deterministic=False, **job)
-    train(Constant, **job | {"env_kwargs": {}})
-    assert not caplog.text
-    train(Alternate, **job)
-    assert "--stochastic" in caplog.text

@@ -37,7 +37,7 @@ def interrupted(env, algorithm, out, at=1500, **settings):
 def record(folder):
     """All that a run leaves, but for its timings."""
     rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
-    table = [{name: cell for name, cell in row.items() if "seconds" not in name} for row in rows]
+    table = [{k: cell for k, cell in row.items() if cell and "seconds" not in k} for row in rows]
     return table, *(file.read_bytes() for file in sorted(folder.glob("*.safetensors")))
 
 

@@ -1,9 +1,11 @@
 """The public functions on a trained policy: `load`, `evaluate`, `video` and `export`."""
 
+import inspect
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from surefoot.config.plan import as_network
@@ -12,17 +14,31 @@ from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import PathLike, as_path, output_path, write_atomically
 from surefoot.core.validators import KEYWORDS, SWITCH, optional, whole
 from surefoot.engines.backend import DEVICE, ENGINE, choose_backend
-from surefoot.envs.factory import EnvFactory, EnvLike, is_vector, make_factory
+from surefoot.envs.factory import (
+    EnvFactory,
+    EnvLike,
+    is_vector,
+    kwargs_taken_by,
+    make_factory,
+    name_of,
+)
 from surefoot.envs.probe import check_spaces, spaces_of
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
 from surefoot.policy.file import read_policy_file
 from surefoot.policy.policy import Policy, actor_of, state_of
+from surefoot.policy.state import PolicyState
 from surefoot.report.notices import warn_of_absent_keys
-from surefoot.report.screens import choose_back_end, follow_body
-from surefoot.rollout.evaluation import EpisodeSettings, Evaluation, run_episodes, summarise
+from surefoot.report.screens import choose_back_end, drawing, follow_body
+from surefoot.rollout.evaluation import (
+    EpisodeSettings,
+    Evaluation,
+    replay_if_long,
+    run_episodes,
+    summarise,
+)
 from surefoot.training import run_folder
 
-Prepare = Callable[[Any, ExitStack], Any]
+Show = Callable[[Any, ExitStack], Any]  # from an environment to one that shows its episodes
 
 
 def load(
@@ -48,24 +64,25 @@ def evaluate(
     wrappers: str | Sequence[str | type] | None = None,
     frame_stack: int | None = None,
     max_steps: int | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     info_keys: str | Sequence[str] = (),
 ) -> Evaluation:
     """Play episodes. Episode i starts from `reset(seed=seed + i)`, which seeds its actions too.
 
-    Without `env`, or with the id that the policy was trained on, the training `env_kwargs` apply,
-    under any given here. Its wrappers apply to any `env`, unless others are given. An episode is
-    cut at `max_steps`, or at 10,000 if there is no time limit.
+    Without `env`, or with the id, class or function that the policy was trained on, the training
+    `env_kwargs` apply, under any given here. Its wrappers apply to any `env`, unless others are
+    given. Actions are sampled if the policy says so, unless `deterministic` is given. An episode
+    is cut at `max_steps`, or else only if it seems endless.
     """
     keys = INFO_KEYS.read("info_keys", info_keys)
     factory = factory_for(policy, env, env_kwargs, wrappers, frame_stack, keys)
 
-    def prepare(made: Any, _stack: ExitStack) -> Any:
-        if factory.kwargs.get("render_mode") == "human":
-            follow_body(made, factory.kwargs)
+    def follow(made: Any, _stack: ExitStack) -> Any:
+        follow_body(made, factory.kwargs)
         return made
 
-    return _score(policy, factory, episodes, seed, max_steps, deterministic, prepare)
+    show = follow if factory.kwargs.get("render_mode") == "human" else None
+    return _score(policy, factory, episodes, seed, max_steps, deterministic, show)
 
 
 def _score(
@@ -74,25 +91,34 @@ def _score(
     episodes: int,
     seed: int,
     cap: int | None,
-    deterministic: bool,
-    prepare: Prepare,
+    deterministic: bool | None,
+    show: Show | None,
 ) -> Evaluation:
-    """Play the episodes in what `prepare` makes of the factory's environment."""
+    """Play the episodes in the factory's environment, or in what `show` makes of it."""
     count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
-    settings = EpisodeSettings(
-        EPISODE_CAP.read("max_steps", cap),
-        SWITCH.read("deterministic", deterministic),
-        factory.info_keys,
-    )
+    seeds = range(first, first + count)
+    state = _played_as(policy, deterministic)
+    cap = EPISODE_CAP.read("max_steps", cap)
+    settings = EpisodeSettings(cap, state.deterministic, factory.info_keys, state.longest_episode)
     with ExitStack() as stack:
         made = factory.open(stack)
-        acting = replace(state_of(policy), observations=actor_of(policy).observations)
+        acting = replace(state, observations=actor_of(policy).observations)
         check_spaces(acting, factory.label, spaces_of(made, factory))
-        seeds = range(first, first + count)
-        played = run_episodes(prepare(made, stack), actor_of(policy), seeds, settings)
+        play = partial(run_episodes, show(made, stack) if show else made, actor_of(policy))
+        played = play(seeds, settings)
+        if not show:
+            played = replay_if_long(play, seeds, settings, played)[0]
     evaluation = summarise(played, settings)
     warn_of_absent_keys(key for key in factory.info_keys if f"{key}_sum" not in evaluation.info)
     return evaluation
+
+
+def _played_as(policy: Policy, deterministic: bool | None) -> PolicyState:
+    """The policy's data, with a `deterministic` argument in place of its own."""
+    state = state_of(checked_policy(policy))
+    if deterministic is None:
+        return state
+    return replace(state, deterministic=SWITCH.read("deterministic", deterministic))
 
 
 def checked_policy(policy: object) -> Policy:
@@ -114,19 +140,43 @@ def factory_for(
     checked_policy(policy)
     kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
     recorded = NO_WRAPPERS if is_vector(env) else state_of(policy).wrapping
+    trained_on = state_of(policy).env
     if env is None:
-        env = recorded_id(policy.env_id, "policy", recorded.wrappers if wrappers is None else ())
-    if isinstance(env, str) and policy.env_id and same_env(env, policy.env_id):
-        kwargs = policy.env_kwargs | kwargs
+        named = trained_on.id if trained_on and trained_on.is_id else None
+        env = recorded_id(named, "policy", recorded.wrappers if wrappers is None else ())
+    if trained_on and same_env(name_of(env) or "", trained_on.id):
+        _ask_for_unstored(env, trained_on.unstored, kwargs)
+        kwargs = kwargs_taken_by(env, policy.env_kwargs) | kwargs
     return make_factory(env, kwargs, wrapping_over(recorded, wrappers, frame_stack), info_keys)
 
 
-def import_flags(env_id: str | None, wrappers: tuple[str, ...]) -> list[str]:
-    """The flags that a later command needs, because no file may make us import a module."""
-    flags = ["--env", env_id] if env_id and ":" in env_id else []
+def _ask_for_unstored(env: EnvLike, names: tuple[str, ...], given: Mapping[str, Any]) -> None:
+    """Refuse to let the environment's default stand in for an argument that training had."""
+    missing = [name for name in kwargs_taken_by(env, dict.fromkeys(names)) if name not in given]
+    if missing:
+        entries = ", ".join(f"{name!r}: ..." for name in missing)
+        raise SettingError(
+            f"The policy was trained with {', '.join(missing)} in its env_kwargs, which no file "
+            f"can hold. Give that again, as in env_kwargs={{{entries}}}."
+        )
+
+
+def import_arguments(env_id: str | None, wrappers: tuple[str, ...]) -> dict[str, str]:
+    """The arguments that a later call needs, because no file may make us import a module."""
+    arguments = {"env": env_id} if env_id and ":" in env_id else {}
     if WrapperSpec(wrappers).imports:
-        flags += ["--wrappers", ", ".join(wrappers)]
-    return flags
+        arguments["wrappers"] = ", ".join(wrappers)
+    return arguments
+
+
+def import_flags(env_id: str | None, wrappers: tuple[str, ...]) -> list[str]:
+    """The same for a later command."""
+    return as_flags(import_arguments(env_id, wrappers))
+
+
+def as_flags(arguments: Mapping[str, str]) -> list[str]:
+    """Keyword arguments as the words of a command."""
+    return [word for name, value in arguments.items() for word in (f"--{name}", value)]
 
 
 def wrapping_over(recorded: WrapperSpec, wrappers: Any, frame_stack: Any) -> WrapperSpec:
@@ -151,8 +201,8 @@ def recorded_id(env_id: object, owner: str, wrappers: tuple[str, ...]) -> str:
     """
     if not isinstance(env_id, str):
         raise SettingError(
-            f"The {owner} does not name its environment, because it was not trained on an id with "
-            "JSON kwargs. Give one with --env (env= in Python)."
+            f"The {owner} does not name its environment, because it was not trained on an id. "
+            "Give one with --env (env= in Python)."
         )
     if ":" in env_id:
         raise SettingError(
@@ -173,21 +223,22 @@ def video(
     wrappers: str | Sequence[str | type] | None = None,
     max_steps: int | None = None,
     width: int | None = None,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
 ) -> Evaluation:
     """Film the episodes that `evaluate` would play, to an .mp4 or a .gif `width` pixels wide.
 
-    A factory or a ready environment must have `render_mode="rgb_array"`.
+    A ready environment, or one from a factory that takes no `render_mode`, must have
+    `render_mode="rgb_array"`.
     """
     from surefoot.report import film
 
     path = output_path(out, *film.MAX_FRAME_RATE)
     width = optional(whole(16, 4096)).read("width", width)
     factory = factory_for(policy, env, env_kwargs, wrappers)
-    if factory.env_id:
+    if factory.env_id or (callable(env) and "render_mode" in inspect.signature(env).parameters):
         factory = replace(factory, kwargs=factory.kwargs | {"render_mode": "rgb_array"})
 
-    def prepare(made: Any, stack: ExitStack) -> Any:
+    def show(made: Any, stack: ExitStack) -> Any:
         if is_vector(made) or made.render_mode != "rgb_array":
             raise EnvError(f'To film {factory.label}, make one Env with render_mode="rgb_array".')
         if hasattr(made.unwrapped, "mujoco_renderer"):
@@ -195,12 +246,17 @@ def video(
             follow_body(made, factory.kwargs)
         return stack.enter_context(film.filming(made, path, width))
 
-    return _score(policy, factory, episodes, seed, max_steps, deterministic, prepare)
+    with drawing():
+        return _score(policy, factory, episodes, seed, max_steps, deterministic, show)
 
 
-def export(policy: Policy, out: PathLike) -> None:
-    """Write the map from raw observations to the likeliest actions, as .onnx or as a C99 .h."""
-    path, state = output_path(out, ".onnx", ".h"), state_of(checked_policy(policy))
+def export(policy: Policy, out: PathLike, *, deterministic: bool | None = None) -> None:
+    """Write the map from raw observations to actions, as .onnx or as a C99 .h.
+
+    It samples them if the policy says so, unless `deterministic` is given. An export that does
+    not act as `predict` does is refused.
+    """
+    path, state = output_path(out, ".onnx", ".h"), _played_as(policy, deterministic)
     if path.suffix.lower() == ".h":
         from surefoot.interchange.c_header import c_header
 

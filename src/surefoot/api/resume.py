@@ -1,24 +1,30 @@
 """`resume`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from surefoot.algorithms import Algorithm
 from surefoot.api.policies import recorded_id, wrapping_over
-from surefoot.api.running import Run, run_training
+from surefoot.api.running import Run, decide_actions, run_training
+from surefoot.api.user_hooks import HooksLike, read_hooks
 from surefoot.config.file import parse_table, parse_toml, read_config, upgraded
 from surefoot.config.plan import as_network, make_plan
 from surefoot.config.run import RunSettings
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import PathLike, as_path, writing
+from surefoot.core.plain_data import to_json
 from surefoot.core.settings import declarations, without_none
+from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import CNN, MLP
-from surefoot.envs.factory import EnvLike
-from surefoot.policy.env_spec import same_env
-from surefoot.policy.policy import Policy
+from surefoot.envs.factory import EnvLike, kwargs_taken_by, name_of
+from surefoot.policy.env_spec import EnvName, same_env
+from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.output import say
+from surefoot.report.text import printable
 from surefoot.training.checkpoints import (
     RunOrigin,
     TrainState,
@@ -26,8 +32,8 @@ from surefoot.training.checkpoints import (
     read_best,
     read_checkpoint,
 )
-from surefoot.training.hooks import Hook, checked_hooks
-from surefoot.training.run_folder import CONFIG, LAST, locked
+from surefoot.training.hook_states import TrackedHook, continue_hooks
+from surefoot.training.run_folder import CONFIG, LAST, locked, set_best_aside
 
 
 def resume(
@@ -46,13 +52,15 @@ def resume(
     worker_restarts: int | str | None = None,
     replay: bool | None = None,
     ray: str | None = None,
-    hooks: Hook | Iterable[Hook] = (),
+    hooks: HooksLike = (),
+    drop_hooks: bool = False,
     verbose: bool = True,
 ) -> Run:
     """Go on with the run in a folder, from its latest checkpoint.
 
     `steps` is a new budget for the whole run. Each change is stored with the run. What a file
     cannot hold is given again: a factory or a ready environment, your own modules, and hooks.
+    With `drop_hooks`, the run goes on even if a hook that has made calls is missing.
     """
     changes = without_none(
         steps=steps,
@@ -65,21 +73,25 @@ def resume(
         worker_restarts=worker_restarts,
         replay=replay,
     )
-    folder, modules, user_hooks = _folder(path), as_network(network), checked_hooks(hooks)
+    folder, modules = _folder(path), as_network(network)
+    user_hooks = read_hooks(hooks)
+    drop_hooks = SWITCH.read("drop_hooks", drop_hooks)
     with locked(folder):
         start = read_checkpoint(folder, modules)
         _ask_again(start.origin, without_none(env_kwargs=env_kwargs, eval_env=eval_env))
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
         wrapping = RunSettings(**given).wrapping
-        if env is None:
-            env = recorded_id(table.get("env"), "run", () if wrappers else wrapping.wrappers)
-        elif not isinstance(env, str) and env_kwargs is None:
-            given["env_kwargs"] = {}
-        wrapping_over(wrapping, wrappers, None)
         state = start.learner.policy_state
+        if env is None:
+            named = table.get("env", state.env.id if state.env and state.env.is_id else None)
+            env = recorded_id(named, "run", () if wrappers else wrapping.wrappers)
+        if env_kwargs is None:
+            given["env_kwargs"] = _kwargs_for(env, RunSettings(**given).env_kwargs, state.env)
+        wrapping_over(wrapping, wrappers, None)
         eval_env = start.origin.eval_env if eval_env is None else eval_env
-        plan = make_plan(env, eval_env, given, algorithm, state.architecture.network, state)
+        network = state.architecture.network
+        plan = make_plan(env, eval_env, given, algorithm, network, state, resuming=True)
 
         budget, taken = plan.config.run.steps, start.progress.steps
         if steps is not None and budget < taken:
@@ -87,26 +99,79 @@ def resume(
                 f"The run has already taken {taken:,} steps, and steps is the budget of the whole "
                 f"run. To take {budget:,} more, give {taken + budget:,}."
             )
-        first_start = Path(str(table["start_from"])) if "start_from" in table else None
-        origin = origin_of(plan, eval_env, first_start)
-        kept = read_best(folder, modules)
-        best, score = (Policy(kept[0]), kept[1]) if kept else (None, None)
+        best = read_best(folder, modules)
         if taken >= budget:
             if verbose:
                 say(f"The run has finished its {taken:,} steps. To extend it, give more steps.")
-            final = Policy(state)
-            return Run(final, best or final, taken, folder, plan.config.values())
-        was_changed_by_a_call = start.progress.best is None
-        if was_changed_by_a_call or (
-            kept and _is_another_task(kept[0], plan.policy, start.origin, origin)
-        ):
-            score = None  # The next evaluation replaces the best policy.
+            final = decide_actions(plan, Policy(state), start.progress, folder, start)
+            return Run(final, best.policy if best else final, taken, folder, plan.config.values())
+
+        _continue_hooks(user_hooks, start, drop_hooks)
+        progress = start.progress
+        if drop_hooks:
+            calls = tuple(call._replace(may_fail=True) for call in progress.calls)
+            progress = progress._replace(calls=calls)
+
+        first_start = Path(str(table["start_from"])) if "start_from" in table else None
+        origin = origin_of(plan, eval_env, first_start)
+        is_new_task = best is not None and (
+            _has_another_env(state_of(best.policy), plan.policy)
+            or _has_another_evaluation(start.origin, origin, folder)
+        )
+        if is_new_task:
+            best = None
+            progress = progress._replace(made_trial=False)
+        was_changed_by_a_call = progress.best is None
+        score = None if best is None or was_changed_by_a_call else best.score
         start = start._replace(
             learner=start.learner._replace(policy_state=plan.policy),
-            progress=start.progress._replace(best=score),
+            progress=progress._replace(best=score),
             origin=origin,
         )
-        return run_training(plan, start, folder, user_hooks, verbose, ray, best=best)
+
+        def claim() -> None:
+            if is_new_task:
+                kept = printable(set_best_aside(folder, taken))
+                logging.getLogger("surefoot").warning(
+                    f"The task has changed, so its best policy so far is kept as {kept}"
+                )
+
+        return run_training(plan, start, folder, user_hooks, verbose, ray, claim, best)
+
+
+def _kwargs_for(
+    env: EnvLike, in_config: dict[str, Any], recorded: EnvName | None
+) -> dict[str, Any]:
+    """The run's `env_kwargs`, as far as they are for this environment.
+
+    The policy's record has them with their types, and config.toml at most as JSON.
+    """
+    name = name_of(env)
+    if name and recorded and same_env(name, recorded.id):
+        as_json = recorded.as_json()
+        was_edited = in_config != (as_json.kwargs if as_json else {})
+        return kwargs_taken_by(env, in_config if was_edited else recorded.kwargs)
+    return in_config if isinstance(env, str) else {}
+
+
+def _continue_hooks(given: list[TrackedHook], start: TrainState, drop_hooks: bool) -> None:
+    """Refuse to go on without a hook that has made calls, since the task would stop changing."""
+    if start.hooks is None:
+        if drop_hooks or given or not start.progress.calls:
+            return
+        which, how = "a hook", "--hooks file.py:Class"
+    else:
+        missing = [state for state in continue_hooks(given, start.hooks) if state.made_calls]
+        if drop_hooks or not missing:
+            return
+        which = f"the hook {missing[0].name}"
+        sources = (state.source or f"file.py:{state.name}" for state in start.hooks)
+        how = shlex.join(["--hooks", ", ".join(sources)])
+    raise SettingError(
+        f"This run had {which}, which has called its environments. Give it again, with {how} "
+        "(hooks= in Python). To go on without it, and with the environments as its calls have left "
+        "them, add --drop-hooks (drop_hooks=True)."
+    )
 
 
 def _ask_again(origin: RunOrigin, given: Mapping[str, Any]) -> None:
@@ -123,12 +188,23 @@ def _ask_again(origin: RunOrigin, given: Mapping[str, Any]) -> None:
         )
 
 
-def _is_another_task(best: PolicyState, now: PolicyState, old: RunOrigin, new: RunOrigin) -> bool:
-    """Whether the best policy's score is known to come from other episodes than the next one."""
-    renamed = False
-    if best.env and now.env:
-        renamed = not same_env(best.env.id, now.env.id) or best.env.kwargs != now.env.kwargs
-    return renamed or best.wrapping != now.wrapping or old.eval_env != new.eval_env
+def _has_another_env(best: PolicyState, now: PolicyState) -> bool:
+    """Whether the best policy is known to have been trained on another environment."""
+    if best.wrapping != now.wrapping or best.actions.masked != now.actions.masked:
+        return True
+    if not (best.env and now.env):
+        return False
+    return not same_env(best.env.id, now.env.id) or _as_text(best.env) != _as_text(now.env)
+
+
+def _as_text(env: EnvName) -> dict[str, str]:
+    """Its keyword arguments in a form that compares, arrays too. A tuple may have become a list."""
+    return {key: to_json(value) for key, value in (env.as_json() or env).kwargs.items()}
+
+
+def _has_another_evaluation(old: RunOrigin, new: RunOrigin, folder: Path) -> bool:
+    caps = {parse_toml(origin.config, folder / LAST).get("eval_max_steps") for origin in (old, new)}
+    return old.eval_env != new.eval_env or len(caps) > 1
 
 
 def _folder(path: PathLike) -> Path:

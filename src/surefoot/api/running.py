@@ -4,30 +4,34 @@ import logging
 import shlex
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from surefoot.api.policies import import_flags
+from surefoot.api.policies import as_flags, import_arguments
 from surefoot.config.plan import Plan
 from surefoot.core.machine import usable_cores
 from surefoot.engines.networks import Modules
 from surefoot.policy.container import as_file_error
-from surefoot.policy.policy import Policy
-from surefoot.report.console import ConsoleReport
+from surefoot.policy.policy import Policy, state_of
+from surefoot.report.console import SAMPLES, ConsoleReport
 from surefoot.report.notices import Notices
+from surefoot.report.output import say
 from surefoot.report.tensorboard import MetricsMirror
 from surefoot.report.text import printable
 from surefoot.training import run_folder
-from surefoot.training.checkpoints import CheckpointSaver, TrainState
+from surefoot.training.checkpoints import CheckpointSaver, TrainState, write_checkpoint
+from surefoot.training.evaluator import DECIDING_EPISODES, BestPolicy, Evaluator
+from surefoot.training.hook_states import TrackedHook
 from surefoot.training.hooks import Hook
 from surefoot.training.learner import Learner
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.metrics_log import MetricsLog
+from surefoot.training.progress import Progress
 from surefoot.training.signals import SignalHandler
 from surefoot.training.workers import WorkerGroup, start_workers
-from surefoot.workers.local import warm_up
+from surefoot.workers.local import LocalWorker, warm_up
 
 
 @dataclass(frozen=True)
@@ -45,41 +49,78 @@ def run_training(
     plan: Plan,
     start: TrainState,
     folder: Path | None,
-    user_hooks: list[Hook],
+    user_hooks: list[TrackedHook],
     verbose: bool,
     ray: str | None,
     claim: Callable[[], None] = lambda: None,
-    best: Policy | None = None,
+    best: BestPolicy | None = None,
 ) -> Run:
     """Train from `start`. `claim` takes the folder, once nothing else can refuse the run."""
     config, signals = plan.config, SignalHandler()
+    start = start._replace(hooks=[hook.first_state() for hook in user_hooks])
+    first_policy = plan.policy
+    if isinstance(config.run.deterministic, bool):
+        first_policy = replace(first_policy, deterministic=config.run.deterministic)
+    saver = None
     with signals.handled(), ExitStack() as stack:
         workers = start_workers(plan, ray, stack)
         spare_core = min(workers.size, usable_cores()) > 1  # Workers are idle during an update.
-        learner = Learner(config, plan.policy, plan.backend, spare_core=spare_core)
+        learner = Learner(config, first_policy, plan.backend, spare_core=spare_core)
         if start.learner.training:
             with as_file_error(Path(folder or "", run_folder.LAST)):
                 learner.restore(start.learner.training)
         warm_up(plan.policy, plan.factory, plan.eval_factory)
-        claim()
         if start.env_snapshots:
             _restore_envs(workers, plan, start)
+        claim()
 
         hooks: list[Hook] = []
         if folder:
             mirror = MetricsMirror(folder, start.progress.steps)
             log = MetricsLog(folder, learner.metric_names, start.progress, mirror)
-            saver = CheckpointSaver(folder, start, learner, workers.collectors, log.sync)
+            saver = CheckpointSaver(
+                folder, start, learner, workers.collectors, user_hooks, log.sync
+            )
             saver.begin()
             hooks += [log, saver]  # Each row is written before the checkpoint that follows it.
             stack.push(lambda kind, *_: _tell_to_resume(plan, folder, saver, ray) if kind else None)
         if verbose:
             hooks.append(ConsoleReport(plan, workers.size, folder))
         hooks += [Notices(config.run), *user_hooks, signals]
-        loop = TrainingLoop(config, learner, workers.collectors, workers, hooks, start.progress)
+        loop = TrainingLoop(
+            config, learner, workers.collectors, workers, hooks, start.progress, best
+        )
         loop.run()
-    kept = loop.best or best or loop.policy
-    return Run(loop.policy, kept, loop.progress.steps, folder, config.values())
+    final = decide_actions(plan, loop.policy, loop.progress, folder, saver.saved if saver else None)
+    if verbose and final is not loop.policy and not final.deterministic:
+        say(SAMPLES)
+    kept = loop.best.policy if loop.best else final
+    return Run(final, kept, loop.progress.steps, folder, config.values())
+
+
+def decide_actions(
+    plan: Plan, policy: Policy, progress: Progress, folder: Path | None, saved: TrainState | None
+) -> Policy:
+    """The final policy of a run without evaluation, marked as sampling if that is clearly better.
+
+    Call it when the run's own environments are closed, since there may be room for no other. A
+    run is left alone if this would play more episodes than it has trained on.
+    """
+    run = plan.config.run
+    if run.eval_every or run.deterministic != "auto" or progress.episodes < 2 * DECIDING_EPISODES:
+        return policy
+    cap = run.eval_max_steps or 2 * max(progress.lengths)  # The likeliest actions may get stuck.
+    run = replace(run, eval_episodes=DECIDING_EPISODES, eval_max_steps=cap)
+    with closing(LocalWorker(plan.factory, {}, plan.factory)) as worker:
+        worker.restore(state_of(policy), {}, progress.calls)
+        state = Evaluator(run, worker).evaluate(state_of(policy), progress, is_last=True).policy
+    if state.deterministic == policy.deterministic:
+        return policy
+    if folder and saved:
+        marked = replace(saved.learner.policy_state, deterministic=state.deterministic)
+        learner = saved.learner._replace(policy_state=marked)
+        write_checkpoint(folder / run_folder.LAST, saved._replace(learner=learner))
+    return Policy(state)
 
 
 def _restore_envs(workers: WorkerGroup, plan: Plan, start: TrainState) -> None:
@@ -99,15 +140,24 @@ def _tell_to_resume(plan: Plan, folder: Path, saver: CheckpointSaver, ray: str |
     if not (saver.saved and saver.saved.progress.steps):
         return
     run = plan.config.run
-    needs = [] if plan.factory.name else ["env"]
+    env, hooks = plan.policy.env, saver.saved.hooks or ()
+    needs = [] if env and env.is_id else ["env"]
     needs += saver.saved.origin.needs
     if isinstance(plan.config.network, Modules):
         needs.append("network")
+    sources = [hook.source for hook in hooks if hook.source]
+    if hooks and (needs or len(sources) < len(hooks)):
+        needs.append("hooks")
+    imports = import_arguments(plan.factory.env_id, run.wrappers)
+    if ray:
+        imports["ray"] = ray
     if needs:
-        again = [f"{name}=..." for name in needs] + ([f"ray={ray!r}"] if ray else [])
+        again = [f"{name}={value!r}" for name, value in imports.items() if name not in needs]
+        again += [f"{name}=..." for name in needs]
         how = f"surefoot.resume({str(folder)!r}, {', '.join(again)})"
     else:
-        flags = import_flags(plan.factory.env_id, run.wrappers) + (["--ray", ray] if ray else [])
-        how = shlex.join(["surefoot", "resume", str(folder), *flags])
+        if sources:
+            imports["hooks"] = ", ".join(sources)
+        how = shlex.join(["surefoot", "resume", str(folder), *as_flags(imports)])
     message = f"The run is saved at {saver.saved.progress.steps:,} steps. Go on with: {how}"
     logging.getLogger("surefoot").warning(printable(message))

@@ -1,12 +1,13 @@
 """`train`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from surefoot.algorithms import PPO, Algorithm
 from surefoot.api.policies import load, wrapping_over
 from surefoot.api.running import Run, run_training
+from surefoot.api.user_hooks import HooksLike, read_hooks
 from surefoot.config.plan import as_network, make_plan
 from surefoot.config.run import RunSettings
 from surefoot.core import settings
@@ -21,7 +22,6 @@ from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.training import run_folder
 from surefoot.training.checkpoints import TrainState, origin_of
-from surefoot.training.hooks import Hook, checked_hooks
 from surefoot.training.progress import Progress
 
 # A saved critic's unit counts as this many samples of the new run's returns.
@@ -56,7 +56,7 @@ def train(
     eval_every: int | None = None,
     eval_episodes: int | None = None,
     eval_max_steps: int | str | None = None,
-    deterministic: bool | None = None,
+    deterministic: bool | str | None = None,
     info_keys: str | Sequence[str] | None = None,
     best_by: str | None = None,
     norm_obs: bool | None = None,
@@ -67,7 +67,7 @@ def train(
     worker_restarts: int | str | None = None,
     replay: bool | None = None,
     ray: str | None = None,
-    hooks: Hook | Iterable[Hook] = (),
+    hooks: HooksLike = (),
     verbose: bool = True,
 ) -> Run:
     """Train a policy on `env`: an id, a factory, an environment or a vector environment.
@@ -105,7 +105,9 @@ def train(
         clip_reward=clip_reward,
         rescale_actions=rescale_actions,
     )
-    user_hooks, overwrite = checked_hooks(hooks), SWITCH.read("overwrite", overwrite)
+    if eval_every is not None and not RunSettings(**given).eval_every:
+        given.setdefault("deterministic", True)  # To choose, it would have to evaluate.
+    user_hooks, overwrite = read_hooks(hooks), SWITCH.read("overwrite", overwrite)
     folder = None if out is None else as_path("out", out)
     if folder and not overwrite:
         run_folder.check_free(folder)

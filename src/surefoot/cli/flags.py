@@ -22,6 +22,7 @@ Json = Annotated[str | None, Parameter(metavar="JSON")]
 Name = Annotated[str | None, Parameter(metavar="NAME")]
 Text = Annotated[str | None, Parameter(metavar="TEXT")]
 Switch = Annotated[bool, Parameter(show_default=False)]
+Deterministic = Annotated[bool | None, Parameter(negative="--stochastic", show_default=False)]
 
 
 RUN = Group("Run", sort_key=1)
@@ -94,7 +95,7 @@ def _help(name: str, by_algo: dict[str, Declaration]) -> str:
 
 
 def _parameter(name: str, declared: Declaration, text: str, group: Group) -> inspect.Parameter:
-    switch = declared.validator is SWITCH
+    switch = declared.validator is SWITCH or bool(declared.off_flag)
     negative = (
         tuple(filter(None, (declared.off_flag, f"--no-{name.replace('_', '-')}"))) if switch else ()
     )

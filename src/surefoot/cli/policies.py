@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from surefoot.api import policies as api
-from surefoot.cli.flags import Count, File, Id, Json, Switch, Text
+from surefoot.cli.flags import Count, Deterministic, File, Id, Json, Switch, Text
 from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path
 from surefoot.core.settings import without_none
@@ -28,7 +28,7 @@ def evaluate(
     wrappers: Text = None,
     frame_stack: Count = None,
     max_steps: Count = None,
-    stochastic: Switch = False,
+    deterministic: Deterministic = None,
     info_keys: Text = None,
     engine: Annotated[str, Parameter(metavar="NAME")] = "auto",
     device: Annotated[str, Parameter(metavar="NAME")] = "cpu",
@@ -48,12 +48,12 @@ def evaluate(
         frame_stack: Observations to stack. [default: as in training]
         engine: compiled, torch or auto.
         device: Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
-        max_steps: Cut an episode here. [default: the time limit, or 10,000 if there is none]
-        stochastic: Sample the actions, as in training. Without it, they are the likeliest ones.
+        max_steps: Cut an episode here. [default: only one that seems endless is cut]
+        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
         info_keys: Numbers in the environment's info to report, such as fuel,error.
         render: Show the episodes in a window.
         as_json: Print one JSON object: returns, lengths, mean, std, min and max, and any
-            success_rate and info. What the environment prints then goes to standard error.
+            cut, success_rate and info. What the environment prints then goes to standard error.
     """
     if render and not has_screen():
         raise SettingError("--render needs a screen, and there is none. Use surefoot video.")
@@ -62,12 +62,14 @@ def evaluate(
         kwargs["render_mode"] = "human"
     typed = without_none(episodes=episodes, seed=seed, max_steps=max_steps)
     typed |= without_none(env_kwargs=kwargs, wrappers=wrappers, frame_stack=frame_stack)
-    typed |= without_none(deterministic=not stochastic, info_keys=info_keys)
+    typed |= without_none(deterministic=deterministic, info_keys=info_keys)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         result = api.evaluate(api.load(path, engine=engine, device=device), env, **typed)
     summary = {"returns": result.returns, "lengths": result.lengths, "mean": result.mean}
     summary |= {"std": result.std, "min": min(result.returns), "max": max(result.returns)}
     summary |= without_none(success_rate=result.success_rate, info=result.info or None)
+    if any(result.cut):
+        summary["cut"] = result.cut
     print(json.dumps(summary) if as_json else episode_table(result))
 
 
@@ -83,7 +85,7 @@ def video(
     wrappers: Text = None,
     max_steps: Count = None,
     width: Count = None,
-    stochastic: Switch = False,
+    deterministic: Deterministic = None,
 ) -> None:
     """Film a saved policy. No screen is needed.
 
@@ -98,20 +100,21 @@ def video(
         wrappers: Wrappers for the environment. [default: those it was trained with]
         max_steps: Cut an episode here.
         width: Scale the frames to this many pixels across.
-        stochastic: Sample the actions, as in training.
+        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
     """
     typed = without_none(out=out, episodes=episodes, seed=seed, max_steps=max_steps, width=width)
     typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers)
-    print(episode_table(api.video(api.load(path), deterministic=not stochastic, **typed)))
+    print(episode_table(api.video(api.load(path), deterministic=deterministic, **typed)))
     print(printable(f"Wrote {out}"))
 
 
-def export(path: str, /, *, out: File = "policy.onnx") -> None:
+def export(path: str, /, *, out: File = "policy.onnx", deterministic: Deterministic = None) -> None:
     """Write a policy as ONNX or as C, from raw observations to actions within their space.
 
     Args:
         path: A policy file, or a run folder for its best policy.
         out: An .onnx file, or a .h file for one C99 header.
+        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
     """
-    api.export(api.load(path), as_path("out", out))
+    api.export(api.load(path), as_path("out", out), deterministic=deterministic)
     print(printable(f"Wrote {out}"))

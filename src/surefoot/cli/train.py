@@ -16,6 +16,7 @@ from surefoot.cli.flags import (
     Address,
     Id,
     Switch,
+    Text,
     resume_parameters,
     setting_parameters,
     with_flags,
@@ -38,6 +39,7 @@ def train(
     overwrite: Annotated[bool, Parameter(group=RUN, show_default=False)] = False,
     config: Annotated[str | None, Parameter(group=RUN, metavar="FILE")] = None,
     start_from: Annotated[str | None, Parameter(group=RUN, metavar="PATH")] = None,
+    hooks: Annotated[str | None, Parameter(group=RUN, metavar="TEXT")] = None,
     ray: Annotated[str | None, Parameter(group=RUN, metavar="ADDRESS")] = None,
     quiet: Annotated[bool, Parameter(group=RUN, show_default=False)] = False,
     **flags: Any,
@@ -57,6 +59,7 @@ def train(
         config: A TOML file of settings, such as a run's config.toml.
         start_from: Begin with this policy file or run folder's policy: its network, weights and
             normaliser.
+        hooks: Hook classes, as in curriculum.py:Curriculum or "a.py:First(0.5), b.py:Second".
         ray: Step environments on this Ray cluster, such as 10.0.0.1:6379.
         quiet: Print only warnings and errors.
     """
@@ -72,6 +75,7 @@ def train(
         start_from=given.get("start_from"),
         out=_new_folder(env, algorithm._name) if out is None else out,
         overwrite=overwrite and out is not None,
+        hooks=hooks or (),
         ray=ray,
         verbose=not quiet,
         **settings,
@@ -90,14 +94,32 @@ def _new_folder(env: str, algo: str) -> Path:
 
 @with_flags(resume_parameters())
 def resume(
-    folder: str, /, *, env: Id = None, ray: Address = None, quiet: Switch = False, **flags: Any
+    folder: str,
+    /,
+    *,
+    env: Id = None,
+    hooks: Text = None,
+    drop_hooks: Switch = False,
+    ray: Address = None,
+    quiet: Switch = False,
+    **flags: Any,
 ) -> None:
     """Go on with a run from its latest checkpoint, or extend a finished one.
 
     Args:
         folder: The run folder.
         env: The environment, if the run does not name it or it is in a file or a package.
+        hooks: The run's hooks, as in curriculum.py:Curriculum. Their attributes are restored.
+        drop_hooks: Go on even without a hook that has called the environments.
         ray: Step environments on this Ray cluster.
         quiet: Print only warnings and errors.
     """
-    sf.resume(folder, env=env, ray=ray, verbose=not quiet, **flags)
+    sf.resume(
+        folder,
+        env=env,
+        hooks=hooks or (),
+        drop_hooks=drop_hooks,
+        ray=ray,
+        verbose=not quiet,
+        **flags,
+    )

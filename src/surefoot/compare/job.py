@@ -86,6 +86,8 @@ def main(job: Job, folder: Path) -> None:
         else:
             given |= {"network": network, "start_from": job.table.get("start_from")}
             run = sf.train(job.env, algorithm, out=folder, verbose=False, **given)
+        asked = run.settings["deterministic"]
+        deterministic = run.policy.deterministic if asked == "auto" else asked
         score = sf.evaluate(
             run.policy,
             job.env,
@@ -93,11 +95,15 @@ def main(job: Job, folder: Path) -> None:
             seed=FIRST_SCORING_SEED,
             wrappers=run.settings["wrappers"],
             max_steps=run.settings["eval_max_steps"],
-            deterministic=run.settings["deterministic"],
+            deterministic=deterministic,
             info_keys=run.settings["info_keys"],
         )
         stored = {"mean": score.mean, "returns": score.returns, "lengths": score.lengths}
         stored |= without_none(success_rate=score.success_rate, info=score.info or None)
+        if any(score.cut):
+            stored["cut"] = score.cut
+        if not deterministic:
+            stored["sampled"] = True
         write_atomically(folder / SCORE, json.dumps(stored).encode())
     except SurefootError as error:
         sys.exit(f"Error: {error}")

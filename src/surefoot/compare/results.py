@@ -26,11 +26,11 @@ class Result(NamedTuple):
     env: str
     label: str
     scores: dict[int, float | None]
-    figures: list[dict[str, float]]  # success_rate and info/KEY, for each finished seed
+    figures: list[dict[str, float]]  # from `task_figures_of`, for each finished seed
 
     def mean_of(self, name: str) -> float | None:
-        """Of one of those figures. A run that reports no success, where others do, had none."""
-        if name == "success_rate" and any(name in one for one in self.figures):
+        """Of one of those figures. A run that reports no share, where others do, had none."""
+        if not name.startswith("info/") and any(name in one for one in self.figures):
             return float(np.mean([one.get(name, 0.0) for one in self.figures]))
         known = [one[name] for one in self.figures if name in one]
         return float(np.mean(known)) if known else None

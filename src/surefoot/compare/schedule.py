@@ -1,6 +1,7 @@
 """Carrying out the runs that are not finished."""
 
 import json
+import statistics
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,6 +19,8 @@ from surefoot.training.run_folder import CONFIG, LAST
 
 IDENTITY, ERROR = "job.json", "error.txt"
 
+_CHANGED_DEFAULTS = {"preset": "default", "deterministic": "auto"}
+
 Runner = Callable[[Job, Path, threading.Event], None]
 
 
@@ -32,10 +35,18 @@ def score_of(job: Job, out: Path) -> float | None:
 
 
 def task_figures_of(job: Job, out: Path) -> dict[str, float]:
-    """A finished run's success_rate and info/KEY figures, as far as it has them."""
+    """A finished run's figures besides its return, as far as it has them.
+
+    `cut` and `sampled` are the shares of its episodes that were cut, and played by sampling.
+    """
     stored = _read_json(job.folder(out) / SCORE) or {}
-    success = {"success_rate": stored["success_rate"]} if "success_rate" in stored else {}
-    return success | {f"info/{name}": mean for name, mean in stored.get("info", {}).items()}
+    figures = {"success_rate": stored["success_rate"]} if "success_rate" in stored else {}
+    figures |= {f"info/{name}": mean for name, mean in stored.get("info", {}).items()}
+    if "cut" in stored:
+        figures["cut"] = statistics.fmean(stored["cut"])
+    if "sampled" in stored:
+        figures["sampled"] = 1.0
+    return figures
 
 
 def check_same(jobs: Sequence[Job], out: Path) -> None:
@@ -63,8 +74,9 @@ def run_all(
         write_atomically(folder / IDENTITY, json.dumps(job.identity()).encode())
         with writing(folder):
             (folder / ERROR).unlink(missing_ok=True)
-        if job.table.get("preset", "default") == "default":
-            job = job._replace(table=job.table | {"preset": _default_so_far(folder)})
+        for name, default in _CHANGED_DEFAULTS.items():
+            if job.table.get(name, default) == default:
+                job = job._replace(table=job.table | {name: _default_so_far(folder, name)})
         try:
             runner(job, folder, stop)
         except JobFailed as failure:
@@ -86,18 +98,18 @@ def run_all(
         threads.shutdown(cancel_futures=True)
 
 
-def _default_so_far(folder: Path) -> str:
-    """The preset that "default" gave the other runs on this environment, its variant's first.
+def _default_so_far(folder: Path, name: str) -> Any:
+    """The value that the default gave the other runs on this environment, its variant's first.
 
     An earlier release may have begun the comparison, and new runs must match those.
     """
-    variant, env = folder.parent, folder.parent.parent
+    variant, env, default = folder.parent, folder.parent.parent, _CHANGED_DEFAULTS[name]
     for path in (*variant.glob(f"seed-*/{CONFIG}"), *sorted(env.glob(f"*/seed-*/{CONFIG}"))):
         with suppress(FileError):
             asked = _read_json(path.with_name(IDENTITY)) or {}
-            if asked.get("preset", "default") == "default":
-                return str(read_config(path).get("preset", "default"))
-    return "default"
+            if asked.get(name, default) == default:
+                return read_config(path).get(name, default)
+    return default
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ class Score(NamedTuple):
 
     value: float | None  # None if it has no such figure, or if only the return counts
     mean_return: float
+    is_overstated: bool = False  # by an episode that was cut while it was losing return
 
 
 class Criterion(NamedTuple):
@@ -24,15 +25,27 @@ class Criterion(NamedTuple):
     info_key: str | None = None
     lowest: bool = False
 
-    def value_in(self, evaluation: Evaluation) -> float | None:
-        """Its figure in an evaluation."""
+    def score_of(self, evaluation: Evaluation, *, has_own_cap: bool) -> Score:
+        """A cap of the user's own is part of the task, so the episodes that it cuts are whole."""
+        episodes = zip(evaluation.returns, evaluation.cut, strict=True)
+        is_overstated = not has_own_cap and any(cut and total < 0 for total, cut in episodes)
+        return Score(self._value_in(evaluation), evaluation.mean, is_overstated)
+
+    def is_as_good(self, new: Score, old: Score) -> bool:
+        """The return decides between equal values. Of equal scores, the new has learnt more.
+
+        An overstated return loses to any other. An episode that is cut while it gains, as when a
+        pole stays up, would only have returned more.
+        """
+        return self._order(new) >= self._order(old)
+
+    def _order(self, score: Score) -> tuple[float, bool, float]:
+        return self._rank(score), not score.is_overstated, score.mean_return
+
+    def _value_in(self, evaluation: Evaluation) -> float | None:
         if self.name == "success_rate":
             return evaluation.success_rate
         return evaluation.info.get(self.name.removeprefix("info/"))
-
-    def is_as_good(self, new: Score, old: Score) -> bool:
-        """The return decides between equal values. Of equal scores, the new has learnt more."""
-        return (self._rank(new), new.mean_return) >= (self._rank(old), old.mean_return)
 
     def _rank(self, score: Score) -> float:
         if score.value is None or math.isnan(score.value):

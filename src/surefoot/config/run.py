@@ -13,7 +13,7 @@ from surefoot.config.presets import DEFAULT_PRESET, PRESETS, Rule, RunSize
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import Settings, setting, storable_values
-from surefoot.core.validators import KEYWORDS, SWITCH, choice, keys, optional, real, whole
+from surefoot.core.validators import KEYWORDS, SWITCH, choice, keys, optional, or_auto, real, whole
 from surefoot.engines.backend import DEVICE, ENGINE
 from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
@@ -27,6 +27,8 @@ SEED = whole(0, 2**63 - 1)
 EPISODES = whole(1, 10**6)
 EPISODE_CAP = optional(whole(1))
 INFO_KEYS = keys("keys of the environment's info, such as fuel,error")
+
+_PREPROCESSING = ("env_kwargs", "wrappers", "frame_stack")
 
 
 class RunSettings(Settings):
@@ -109,7 +111,8 @@ class RunSettings(Settings):
     action_masks: bool = setting(
         default=True,
         validator=SWITCH,
-        help="Keep to the environment's action masks, if it gives any.",
+        help="Keep to the environment's action masks, if it gives any: by action_masks(), or as "
+        "action_mask in its info or in a Dict observation.",
     )
     engine: str = setting(
         default="auto",
@@ -133,15 +136,16 @@ class RunSettings(Settings):
     eval_max_steps: int | None = setting(
         default=None,
         validator=EPISODE_CAP,
-        help="Cut an evaluation episode here. With none, at the environment's time limit, or at "
-        f"{DEFAULT_CAP:,} steps if it has none.",
+        help="Cut an evaluation episode here. With none, only one that seems endless is cut: past "
+        f"{DEFAULT_CAP:,} steps, any time limit, and the longest episode that has ended.",
     )
-    deterministic: bool = setting(
-        default=True,
-        validator=SWITCH,
+    deterministic: bool | str = setting(
+        default="auto",
+        validator=or_auto(SWITCH),
         fixed=True,
         off_flag="--stochastic",
-        help="Evaluate the likeliest actions. Off, or with --stochastic, they are sampled.",
+        help="Play the likeliest actions, in evaluation and afterwards. Off, or with --stochastic, "
+        "they are sampled. With auto, they are sampled only if that clearly returns more.",
     )
     info_keys: tuple[str, ...] = setting(
         default=(),
@@ -178,7 +182,8 @@ class RunSettings(Settings):
         default=True,
         validator=SWITCH,
         fixed=True,
-        help="Map the policy's [-1, 1] onto a bounded Box. Actions are clipped either way.",
+        help="Map the policy's [-1, 1] onto a bounded Box. Actions are clipped either way. Bounds "
+        "that look like a way to write no bound, such as ±1e5, are refused until this is given.",
     )
 
     def __post_init__(self) -> None:
@@ -216,13 +221,17 @@ class Config:
         return kinds | named | storable_values(self.network)
 
 
-def resolve_run(given: Mapping[str, Any], algorithm: Algorithm) -> RunSettings:
+def resolve_run(
+    given: Mapping[str, Any], algorithm: Algorithm, *, is_vector: bool = False
+) -> RunSettings:
     """The run's own settings, which say how to make the environment."""
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
     asked = RunSettings(**given)
     name = DEFAULT_PRESET if asked.preset == "default" else asked.preset
     preset = settings.belonging_to(RunSettings, PRESETS[name].settings_for(algorithm._name))
+    if is_vector:  # It comes with its own preprocessing.
+        preset = {name: value for name, value in preset.items() if name not in _PREPROCESSING}
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
     settled: dict[str, Any] = {"env_kwargs": kwargs, "preset": name}
     return RunSettings(**preset | dict(given) | settled)
@@ -232,7 +241,8 @@ def resolve(
     run: Mapping[str, Any], algorithm: Algorithm, network: Network, env: EnvInfo | None = None
 ) -> Config:
     """What the user gave wins over the preset, which wins over the defaults."""
-    resolved_run, given = resolve_run(run, algorithm), settings.given(algorithm)
+    resolved_run = resolve_run(run, algorithm, is_vector=bool(env and env.vector_size))
+    given = settings.given(algorithm)
     preset = PRESETS[resolved_run.preset]
     size = RunSize(_count_box_actions(env) if env else 0, resolved_run.steps)
     mixed = {

@@ -1,7 +1,6 @@
 """A call of an environment's method, as data that can be sent to a worker and stored."""
 
 import reprlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,9 +91,12 @@ def call_vector_env(vector: Any, call: EnvCall) -> list[Any]:
 
 def repeat_call(call_all: Callable[[EnvCall], list[Any]], call: EnvCall) -> None:
     """Make an earlier call again, in environments that are new."""
-    if failure := first_failure(call_all(call)):
-        warnings.warn(
-            f"An earlier call of {call.name} could not be repeated. {failure}", stacklevel=1
+    failure = first_failure(call_all(call))
+    if failure and not call.may_fail:
+        raise EnvError(
+            f"A hook has called {call.name} in this run, and that cannot be repeated, so the task "
+            "would change. Restore the method, or resume with --drop-hooks (drop_hooks=True in "
+            f"Python). {failure}"
         )
 
 

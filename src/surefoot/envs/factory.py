@@ -1,7 +1,6 @@
 """Where environments come from: an id, a file, a factory, or a ready environment or vector."""
 
 import inspect
-import json
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,7 +15,7 @@ from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import FAILURES, env_failure, old_api_error, pass_on_signal, users_lines
 from surefoot.envs.user_code import UserCode, attribute_of, find_code
 from surefoot.envs.wrappers import Env, wrap
-from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, parse
+from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, name_env, parse
 
 VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 EnvLike = str | Callable[..., Env | VectorEnv] | Env | VectorEnv
@@ -95,10 +94,10 @@ class EnvFactory:
 
     @property
     def name(self) -> EnvName | None:
-        """The id and kwargs, if a file can hold them."""
-        if self.env_id is not None and _is_json(self.kwargs):
-            return EnvName(self.env_id, json.loads(json.dumps(self.kwargs)))
-        return None
+        """What a policy records of it. A ready environment has no name."""
+        if self.is_instance:
+            return None
+        return name_env(self.label, self.kwargs, is_id=self.env_id is not None)
 
     def make(self, *, quiet: bool = False) -> Any:
         """An environment without its wrappers.
@@ -213,15 +212,6 @@ def _close(env: Any) -> None:
         env.close()
     except SystemExit as error:
         pass_on_signal(error)
-
-
-def _is_json(value: object) -> bool:
-    """Whether JSON gives the value back, tuples as lists. It would turn a key 1 into "1"."""
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_json, value))
-    return value is None or isinstance(value, str | int | float)
 
 
 def _check_type(env: object) -> object:

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.config.plan import Plan
-from surefoot.policy.policy import state_of
+from surefoot.policy.policy import Policy, state_of
 from surefoot.report.output import TolerantStream, say
 from surefoot.report.text import duration, mean_and_std, number, percentage, printable, task_figures
 from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import hooks
+from surefoot.training.evaluator import BestPolicy
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 SPEED_WINDOW_SECONDS = 20.0
 SECONDS_BETWEEN_LINES = 10.0
+SAMPLES = "The policy samples its actions, since that returns clearly more than its likeliest ones"
 
 
 class ConsoleReport(hooks.Hook):
@@ -33,10 +35,12 @@ class ConsoleReport(hooks.Hook):
         self._workers, self._folder = workers, folder
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
+        self._first_mark: tuple[float, int] | None = None  # The time before it includes compiling.
         self._recent = "return -"
         self._is_best_by_return = plan.config.run.best_by == "return"
-        self._best: hooks.EvaluationEvent | None = None
-        self._line_elapsed, self._line_tenth, self._first_step = 0.0, 0, 0
+        self._best: BestPolicy | None = None
+        self._chooses_actions = plan.config.run.deterministic == "auto"
+        self._line_elapsed, self._line_tenth = 0.0, 0
 
     def on_start(self, event: hooks.StartEvent) -> None:
         settings, n_envs = event.settings, event.settings["n_envs"]
@@ -49,7 +53,7 @@ class ConsoleReport(hooks.Hook):
         )
         if event.steps:
             self._say(f"Resuming at {event.steps:,} steps")
-        self._first_step, self._line_tenth = event.steps, 10 * event.steps // event.total_steps
+        self._line_tenth = 10 * event.steps // event.total_steps
         evaluation = "no evaluation"
         if settings["eval_every"]:
             evaluation = f"evaluation every {settings['eval_every']:,} steps"
@@ -78,6 +82,7 @@ class ConsoleReport(hooks.Hook):
     def on_update(self, event: hooks.UpdateEvent) -> None:
         self._gamma_so_far = event.metrics["gamma"]
         self._marks.append((event.elapsed, event.steps))
+        self._first_mark = self._first_mark or self._marks[0]
         while len(self._marks) > 2 and event.elapsed - self._marks[0][0] > SPEED_WINDOW_SECONDS:
             self._marks.popleft()
         tenth = 10 * event.steps // event.total_steps
@@ -89,31 +94,34 @@ class ConsoleReport(hooks.Hook):
             self._say(f"{event.steps / event.total_steps:4.0%} {self._status(event)}")
 
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
-        self._best = event if event.is_best else self._best
+        self._best = event._new_best or self._best
         label = f"Evaluation at {event.steps:>{len(f'{event.total_steps:,}')},} steps"
         best = f", best {number(event.best_mean)}" if self._is_best_by_return else ""
         if event.is_best:
             best += " (new)" if best else " (new best)"
-        self._say(f"{label}: {_figures(event.evaluation)}{best}")
+        self._say(f"{label}: {_figures(event.evaluation, event.policy)}{best}")
 
     def on_end(self, event: hooks.EndEvent) -> None:
         if self._bar:
             self._bar.stop()
         finished = event.error is None and event.steps >= event.total_steps
-        speed = (event.steps - self._first_step) / event.elapsed
+        speed = _speed_since(self._first_mark, event)
         self._say(
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
-            f"{duration(event.elapsed)} ({speed:,.0f} steps/s)"
+            f"{duration(event.elapsed)}{f' ({speed:,.0f} steps/s)' if speed else ''}"
         )
         if self._gamma_adapts and not math.isnan(self._gamma_so_far):
             self._say(f"Gamma ended at {self._gamma_so_far:g}, {self._gamma_source}")
-        if self._best:
-            score = _figures(self._best.evaluation)
+        if self._best and self._best.evaluation:
+            score = _figures(self._best.evaluation, self._best.policy)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")
+            if self._chooses_actions and not self._best.policy.deterministic:
+                self._say(SAMPLES)
 
     def _status(self, event: hooks.Event) -> str:
-        then, steps_then = self._marks[0] if len(self._marks) > 1 else (0.0, self._first_step)
-        speed = (event.steps - steps_then) / (event.elapsed - then)
+        speed = _speed_since(self._marks[0], event)
+        if not speed:
+            return f"{event.steps:,} steps | {self._recent}"
         return (
             f"{event.steps:,} steps | {speed:,.0f} steps/s | {self._recent} | "
             f"{duration(max(event.total_steps - event.steps, 0) / speed)} left"
@@ -143,8 +151,16 @@ def start_bar(total: int, *, keep: bool = False) -> "Progress | None":
     return bar
 
 
-def _figures(evaluation: Evaluation) -> str:
-    return ", ".join(filter(None, [mean_and_std(evaluation), task_figures(evaluation)]))
+def _speed_since(mark: tuple[float, int] | None, event: hooks.Event) -> float:
+    """Steps per second since an earlier (elapsed, steps), or 0 if no step lies between."""
+    if mark is None or event.steps == mark[1]:
+        return 0.0
+    return (event.steps - mark[1]) / (event.elapsed - mark[0])
+
+
+def _figures(evaluation: Evaluation, policy: Policy) -> str:
+    how = "" if policy.deterministic else " sampled"
+    return ", ".join(filter(None, [mean_and_std(evaluation) + how, task_figures(evaluation)]))
 
 
 def _count(count: int, noun: str) -> str:

@@ -1,14 +1,9 @@
 """The hook that points out what a run's figures suggest is amiss."""
 
-import logging
-import math
 import warnings
 from collections.abc import Iterable
 
-import numpy as np
-
 from surefoot.config.run import RunSettings
-from surefoot.report.text import number
 from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import hooks
 from surefoot.training.progress import Progress
@@ -17,7 +12,7 @@ _ENOUGH_EPISODES = 10
 
 
 class Notices(hooks.Hook):
-    """Tells of a figure that never appears, and of a policy that needs its randomness."""
+    """Tells of a figure that never appears."""
 
     def __init__(self, run: RunSettings) -> None:
         self._run, self._progress, self._has_checked_keys = run, Progress(), False
@@ -43,31 +38,12 @@ class Notices(hooks.Hook):
                 "the return chose the best policy.",
                 stacklevel=1,
             )
-        if self._run.deterministic and self._run.eval_max_steps is None:
-            self._compare_returns(self._evaluation)
 
     def _check_keys(self) -> None:
         if self._progress.infos and not self._has_checked_keys:
             self._has_checked_keys = True
             seen = zip(self._run.info_keys, self._progress.infos.seen[1:], strict=True)
             warn_of_absent_keys(key for key, was_seen in seen if not was_seen)
-
-    def _compare_returns(self, evaluation: Evaluation) -> None:
-        """The gap must be large, and more than three standard errors."""
-        training = np.array(self._progress.returns)
-        if len(training) < _ENOUGH_EPISODES:
-            return
-        variances = training.var() / len(training), evaluation.std**2 / len(evaluation.returns)
-        gap, size = (
-            training.mean() - evaluation.mean,
-            max(abs(training.mean()), abs(evaluation.mean)),
-        )
-        if gap > max(size / 3, 3 * math.sqrt(sum(variances))):
-            logging.getLogger("surefoot").warning(
-                f"The training return ({number(training.mean())}) is far above the evaluation's "
-                f"({number(evaluation.mean)}). If both are of the same task, it may have no good "
-                "deterministic policy. Evaluate with --stochastic (deterministic=False in Python)."
-            )
 
 
 def warn_of_absent_keys(keys: Iterable[str]) -> None:

@@ -48,11 +48,16 @@ def mean_and_std(evaluation: "Evaluation") -> str:
 
 
 def task_figures(evaluation: "Evaluation") -> str:
-    """Such as "success 80%, fuel_sum 12.5, fuel_last 0.1", or nothing if there are none."""
+    """Such as "success 80%, fuel_sum 12.5, 2 of 10 episodes cut", or nothing if there are none."""
     rate = evaluation.success_rate
     success = [] if rate is None else [f"success {percentage(rate)}"]
     means = (f"{printable(name)} {number(mean)}" for name, mean in evaluation.info.items())
-    return ", ".join([*success, *means])
+    cut = (
+        [f"{sum(evaluation.cut)} of {len(evaluation.cut)} episodes cut"]
+        if any(evaluation.cut)
+        else []
+    )
+    return ", ".join([*success, *means, *cut])
 
 
 def percentage(share: float) -> str:
@@ -62,11 +67,15 @@ def percentage(share: float) -> str:
 
 def episode_table(evaluation: "Evaluation") -> str:
     """Each episode's return and length, then mean ± std, highest and lowest."""
-    rows = zip(evaluation.returns, evaluation.lengths, strict=True)
+    episodes = zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)
+    rows = [
+        f"{i:>7} {number(total):>12} {length:>8,}{' cut' if cut else ''}"
+        for i, (total, length, cut) in enumerate(episodes, 1)
+    ]
     return "\n".join(
         [
             f"{'episode':>7} {'return':>12} {'length':>8}",
-            *(f"{i:>7} {number(r):>12} {length:>8,}" for i, (r, length) in enumerate(rows, 1)),
+            *rows,
             f"mean {mean_and_std(evaluation)}, highest {number(max(evaluation.returns))}, "
             f"lowest {number(min(evaluation.returns))}",
             *filter(None, [task_figures(evaluation)]),

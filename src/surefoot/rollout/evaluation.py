@@ -73,6 +73,7 @@ class Evaluation:
     lengths: list[int]
     success_rate: float | None = None  # None if no episode's last info reports success or failure
     info: Mapping[str, float] = field(default_factory=dict)  # the mean KEY_sum and KEY_last
+    cut: list[bool] = field(default_factory=list)  # whether each was stopped before its end
 
     @property
     def mean(self) -> float:
@@ -90,9 +91,9 @@ def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluat
     capped = [episode.length for episode in episodes if episode.capped]
     if capped and settings.max_steps is None:
         warnings.warn(
-            f"Evaluation episodes were cut at {capped[0]:,} steps, because the environment has no "
-            "time limit. Give it one (max_episode_steps), or set the cap: eval_max_steps in "
-            "training, max_steps in evaluation.",
+            f"Evaluation episodes were cut at {capped[0]:,} steps, because they seem endless, so "
+            "their returns are not whole. Give the environment a time limit (max_episode_steps), "
+            "or set the cap: eval_max_steps in training, max_steps in evaluation.",
             stacklevel=2,
         )
     summaries = np.array([episode.info for episode in episodes])
@@ -101,6 +102,7 @@ def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluat
         lengths=[episode.length for episode in episodes],
         success_rate=None if np.isnan(summaries[:, 0]).all() else infos.success_rate_of(summaries),
         info=infos.means_of(summaries, settings.info_keys),
+        cut=[episode.capped for episode in episodes],
     )
 
 
@@ -108,6 +110,21 @@ def trial_length(play: Play, seed: int, settings: EpisodeSettings) -> int:
     """The length of one episode, or 0 if it does not end within `TRIAL_CAP` steps."""
     (episode,) = play([seed], settings._replace(max_steps=TRIAL_CAP))
     return 0 if episode.capped else episode.length
+
+
+def replay_if_long(
+    play: Play, seeds: Sequence[int], settings: EpisodeSettings, episodes: list[Episode]
+) -> tuple[list[Episode], int]:
+    """If the default cap has cut an episode that does end, play them all again with room for it.
+
+    Returns the episodes, and the longest that is now known to end.
+    """
+    cut = [seed for seed, episode in zip(seeds, episodes, strict=True) if episode.capped]
+    if cut and settings.max_steps is None:
+        length = trial_length(play, cut[0], settings)
+        if length > settings.longest_episode:
+            return play(seeds, settings._replace(longest_episode=length)), length
+    return episodes, settings.longest_episode
 
 
 def noise_generator(seed: int) -> np.random.Generator:

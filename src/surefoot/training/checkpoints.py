@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,13 +15,15 @@ from surefoot.config.plan import Plan
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
+from surefoot.core.plain_data import from_json
 from surefoot.engines.networks import Network
 from surefoot.envs.calls import EnvCall
 from surefoot.policy.container import as_file_error
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
-from surefoot.policy.policy import state_of
-from surefoot.policy.state import PolicyState
+from surefoot.policy.policy import Policy, state_of
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog
+from surefoot.training.evaluator import BestPolicy
+from surefoot.training.hook_states import HookState, TrackedHook
 from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
 from surefoot.training.learner import Learner
 from surefoot.training.progress import Progress
@@ -45,11 +47,13 @@ class RunOrigin(NamedTuple):
 def origin_of(plan: Plan, eval_env: object, start_from: Path | None) -> RunOrigin:
     """What to store of a new or resumed run, so that the next resume goes on in the same way."""
     by_id, needs = eval_env if isinstance(eval_env, str) else None, []
-    if plan.config.run.env_kwargs and not plan.factory.name:
+    env = plan.factory.name
+    if env and env.unstored:
         needs.append("env_kwargs")
     if eval_env is not None and (by_id is None or ":" in by_id):
         needs.append("eval_env")
-    return RunOrigin(config_text(plan.config, plan.factory.name, start_from), needs, by_id)
+    config = config_text(plan.config, env.as_json() if env else None, start_from)
+    return RunOrigin(config, needs, by_id)
 
 
 class TrainState(NamedTuple):
@@ -59,6 +63,7 @@ class TrainState(NamedTuple):
     progress: Progress
     env_snapshots: EnvSnapshots
     origin: RunOrigin
+    hooks: Sequence[HookState] | None = ()  # None in a checkpoint from before they were stored
 
 
 def write_checkpoint(path: Path, state: TrainState) -> None:
@@ -78,6 +83,7 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
         "origin": {"config": origin.config, "needs": origin.needs, "eval_env": origin.eval_env},
         "slots": json.loads(json.dumps(snapshots, default=lambda array: array.tolist())),
         "recent_returns": progress.returns,
+        "made_trial": progress.made_trial,
     }
     tensors = {"actions": np.concatenate(actions)}
     if states := b"".join(snapshot.state or b"" for snapshot in env_snapshots.values()):
@@ -87,8 +93,9 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
         tensors["infos.unfinished"] = progress.infos.unfinished
         header["infos_seen"] = progress.infos.seen.tolist()
     if progress.calls:  # A header has a size limit, and a tensor has none.
-        calls = [[call.name, call.arguments, call.evaluation] for call in progress.calls]
-        tensors["calls"] = np.frombuffer(json.dumps(calls).encode(), np.uint8)
+        tensors["calls"] = _json_tensor(_stored_calls(progress.calls))
+    if state.hooks is not None:
+        tensors["hooks"] = _json_tensor([_stored_hook(hook) for hook in state.hooks])
     write_policy_file(path, state.learner.adding(header, tensors))
 
 
@@ -116,10 +123,46 @@ def read_checkpoint(folder: Path, network: Network | None) -> TrainState:
             best=None if best_mean is None else Score(None, best_mean),  # `read_best` has it whole
             infos=infos,
             calls=tuple(EnvCall(*call) for call in calls),
+            made_trial=header.get("made_trial", False),
         )
         snapshots, origin = _read_snapshots(header["slots"], tensors), header["origin"]
         origin = RunOrigin(origin["config"], origin["needs"], origin["eval_env"])
-        return TrainState(learner, progress, snapshots, origin)
+        hooks = None
+        if "hooks" in tensors:
+            hooks = [_read_hook(stored) for stored in json.loads(tensors["hooks"].tobytes())]
+        return TrainState(learner, progress, snapshots, origin, hooks)
+
+
+def _json_tensor(value: Any) -> Array:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _stored_calls(calls: Sequence[EnvCall]) -> list[list[Any]]:
+    return [[call.name, call.arguments, call.evaluation, call.may_fail] for call in calls]
+
+
+def _stored_hook(hook: HookState) -> dict[str, Any]:
+    return {
+        "name": hook.name,
+        "source": hook.source,
+        "attributes": hook.attributes,
+        "unsaved": hook.unsaved,
+        "made_calls": hook.made_calls,
+        "start_calls": _stored_calls(hook.start_calls),
+    }
+
+
+def _read_hook(stored: dict[str, Any]) -> HookState:
+    for text in stored["attributes"].values():
+        from_json(text)  # so that a fault is told as this file's
+    return HookState(
+        name=stored["name"],
+        source=stored["source"],
+        attributes=stored["attributes"],
+        unsaved=stored["unsaved"],
+        made_calls=stored["made_calls"],
+        start_calls=[EnvCall(*call) for call in stored["start_calls"]],
+    )
 
 
 def _stored_snapshot(snapshot: EnvSnapshot) -> dict[str, Any]:
@@ -162,18 +205,30 @@ def _read_snapshots(stored: dict[str, Any], tensors: Mapping[str, Array]) -> Env
     return snapshots
 
 
-def read_best(folder: Path, network: Network | None) -> tuple[PolicyState, Score] | None:
+def read_best(folder: Path, network: Network | None) -> BestPolicy | None:
     """The kept policy and its score. It may be from just after the latest checkpoint."""
     if not (folder / BEST).exists():
         return None
     try:
         state, training = read_policy_file(folder / BEST, network)
         with as_file_error(folder / BEST):
-            scores: Any = training
-            return state, Score(scores.header.get("eval_value"), float(scores.header["eval_mean"]))
+            stored: Any = training
+            header = stored.header
+            is_overstated = bool(header.get("eval_overstated"))
+            score = Score(header.get("eval_value"), float(header["eval_mean"]), is_overstated)
+            return BestPolicy(Policy(state), score, int(header["steps"]))
     except FileError:
         warnings.warn(f"{folder / BEST} is damaged. The next evaluation replaces it.", stacklevel=3)
         return None
+
+
+def _write_best(folder: Path, best: BestPolicy) -> None:
+    header: dict[str, Any] = {"steps": best.steps, "eval_mean": best.score.mean_return}
+    if best.score.value is not None:
+        header["eval_value"] = best.score.value
+    if best.score.is_overstated:
+        header["eval_overstated"] = True
+    write_policy_file(folder / BEST, PolicyFile(state_of(best.policy)).adding(header, {}))
 
 
 class CheckpointSaver(Hook):
@@ -185,10 +240,12 @@ class CheckpointSaver(Hook):
         start: TrainState,
         learner: Learner,
         workers: Workers,
+        user_hooks: Sequence[TrackedHook],
         before_saving: Callable[[], None],
     ) -> None:
         self._folder, self._learner, self._workers = folder, learner, workers
         self._latest, self._before_saving, self._due_at = start, before_saving, 0.0
+        self._user_hooks = user_hooks
         self.saved: TrainState | None = None
 
     def begin(self) -> None:
@@ -198,12 +255,8 @@ class CheckpointSaver(Hook):
 
     def on_evaluation(self, event: EvaluationEvent) -> None:
         self._due_at = 0.0
-        if event.is_best:
-            score = {"steps": event.steps, "eval_mean": event.best_mean}
-            if event._best_value is not None:
-                score["eval_value"] = event._best_value
-            best = PolicyFile(state_of(event.policy)).adding(score, {})
-            write_policy_file(self._folder / BEST, best)
+        if event._new_best:
+            _write_best(self._folder, event._new_best)
 
     def _on_round(self, event: RoundEvent) -> None:
         self._latest = TrainState(
@@ -211,6 +264,7 @@ class CheckpointSaver(Hook):
             progress=event.progress,
             env_snapshots=self._workers.snapshots(),
             origin=self._latest.origin,
+            hooks=[hook.state() for hook in self._user_hooks],
         )
         if perf_counter() >= self._due_at:
             self._save()

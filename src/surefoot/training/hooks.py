@@ -1,15 +1,15 @@
 """Hooks, and the events that the training loop sends them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from surefoot.core.errors import SettingError
 from surefoot.core.validators import SWITCH
 from surefoot.envs.calls import EnvCall, make_call
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Evaluation
+from surefoot.training.evaluator import BestPolicy
 from surefoot.training.progress import Progress
 
 
@@ -69,7 +69,7 @@ class RolloutEvent(Event):
     mean_return: float  # of the last 100 training episodes; NaN until one has ended
     seconds: float
     success_rate: float | None  # of the same episodes; None until one has reported it
-    info: Mapping[str, float]  # their mean KEY_sum and KEY_last, for `info_keys`
+    info: Mapping[str, float]  # their mean KEY_sum and KEY_last, for `info_keys`, or NaN
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class EvaluationEvent(Event):
     best_mean: float  # the mean return of the best policy so far, this one included
     is_best: bool
     seconds: float
-    _best_value: float | None = field(repr=False)  # its figure for `best_by`
+    _new_best: BestPolicy | None = field(repr=False)  # if the best policy or its score has changed
 
 
 @dataclass(frozen=True)
@@ -128,18 +128,3 @@ class Hook:
 
     def on_end(self, event: EndEvent) -> None:
         """Called once, also after an error or Ctrl-C."""
-
-
-def checked_hooks(hooks: Hook | Iterable[Hook]) -> list[Hook]:
-    """The user's hooks as a list. One that could never be called is refused."""
-    listed = list(hooks) if isinstance(hooks, Iterable) else [hooks]
-    methods = [name for name in vars(Hook) if name.startswith("on_")]
-    for hook in listed:
-        if not isinstance(hook, Hook):
-            raise SettingError(f"Each hook must be an instance of a surefoot.Hook, not {hook!r}.")
-        if all(getattr(getattr(hook, m), "__func__", None) is getattr(Hook, m) for m in methods):
-            raise SettingError(
-                f"The hook {type(hook).__name__} would never be called. Define one of: "
-                f"{', '.join(methods)}."
-            )
-    return listed

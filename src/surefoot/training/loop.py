@@ -1,20 +1,20 @@
 """The one training loop: collect, update, evaluate. Hooks do everything else."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from surefoot.config.criterion import Score
-from surefoot.config.run import Config, RandomStreams
+from surefoot.config.run import Config
 from surefoot.core.errors import SettingError
 from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.envs.infos import means_of
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import EpisodeSettings, summarise
 from surefoot.training import hooks
+from surefoot.training.evaluator import BestPolicy, Evaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
@@ -33,13 +33,13 @@ class TrainingLoop:
         workers: WorkerGroup | None,
         all_hooks: Sequence[hooks.Hook],
         progress: Progress,
+        best: BestPolicy | None = None,
     ) -> None:
         self._config, self._learner, self._hooks = config, learner, all_hooks
         self._collector, self._workers = collector, workers
-        self._eval_seeds = RandomStreams(config.run.seed).evaluation(config.run.eval_episodes)
         self._stopped, self._began = False, perf_counter()
         self.progress, self.policy = progress, Policy(learner.policy_state)
-        self.best: Policy | None = None
+        self.best = best
         self._has_ended = False
 
     def run(self) -> None:
@@ -70,13 +70,18 @@ class TrainingLoop:
         """`Event.call`. A call that fails is kept too, since it may have changed something."""
         assert self._workers is not None
         self._refuse_after_end("call")
-        results, earlier = self._workers.call(self._learner.policy_state, call), self.progress.calls
-        self.progress = self.progress._replace(calls=(*earlier, call))
-        if failure := first_failure(results):
+        results = self._workers.call(self._learner.policy_state, call)
+        failure = first_failure(results)
+        earlier = self.progress.calls
+        kept = call._replace(may_fail=failure is not None)
+        self.progress = self.progress._replace(calls=(*earlier, kept))
+        if failure:
             raise failure
-        alike = (old for old in reversed(earlier) if old.evaluation and old.name == call.name)
-        if call.evaluation and call != next(alike, None):  # Earlier scores no longer compare.
-            self.progress = self.progress._replace(best=None)
+        alike = (
+            old.arguments for old in reversed(earlier) if old.evaluation and old.name == call.name
+        )
+        if call.evaluation and call.arguments != next(alike, None):
+            self.progress = self.progress._replace(best=None)  # Earlier scores no longer compare.
         return results
 
     def _refuse_after_end(self, method: str) -> None:
@@ -114,13 +119,20 @@ class TrainingLoop:
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
         buffer = self._collector.collect(self._learner.rollout_policy(), shares, episodes)
-        self.progress, seconds = (
-            self.progress.after(buffer, self._config.run),
-            perf_counter() - began,
-        )
+        seconds = perf_counter() - began
+        self.progress = self.progress.after(buffer, self._config.run)
+        longest = int(buffer.episode_lengths.max(initial=0))
+        if longest > self._learner.policy_state.longest_episode:
+            self._learner.policy_state = replace(
+                self._learner.policy_state, longest_episode=longest
+            )
+
         mean_return, infos = self.progress.mean_return, self.progress.infos
         success_rate = infos.success_rate() if infos else None
-        info = means_of(infos.finished, self._config.run.info_keys) if infos else {}
+        keys = self._config.run.info_keys
+        info = {f"{key}_{kind}": math.nan for key in keys for kind in ("sum", "last")}
+        if infos:
+            info |= means_of(infos.finished, keys)
         event = hooks.RolloutEvent(
             *self._event_fields(), buffer, mean_return, seconds, success_rate, info
         )
@@ -149,23 +161,30 @@ class TrainingLoop:
 
     def _evaluate(self) -> None:
         assert self._workers is not None
-        began, run, progress = perf_counter(), self._config.run, self.progress
-        settings = EpisodeSettings(run.eval_max_steps, run.deterministic, run.info_keys)
-        episodes = self._workers.evaluators.run_episodes(
-            self._learner.policy_state, self._eval_seeds, settings
+        began = perf_counter()
+        evaluator = Evaluator(self._config.run, self._workers.evaluators)
+        state, episodes, made_trial = evaluator.evaluate(
+            self._learner.policy_state, self.progress, is_last=self._finished
         )
-        evaluation = summarise(episodes, settings)
-        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
-            evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
+        self._learner.policy_state = state
+        self.policy = Policy(state)
+        evaluation = evaluator.summarise(state, episodes, self.progress)
+        score = evaluator.score_of(evaluation)
 
-        score, best = Score(run.criterion.value_in(evaluation), evaluation.mean), progress.best
-        is_best = best is None or run.criterion.is_as_good(score, best)
+        best = None
+        if self.best and self.progress.best:
+            best = evaluator.under_cap_of(state, self.best, self.progress)
+        is_best = best is None or self._config.run.criterion.is_as_good(score, best.score)
         if best is None or is_best:
-            self.best, best = self.policy, score
-        self.progress = progress._replace(evaluated_at=progress.steps, best=best)
+            best = BestPolicy(self.policy, score, self.progress.steps, evaluation)
+        new_best = None if best is self.best else best
+        self.best = best
+        self.progress = self.progress._replace(
+            evaluated_at=self.progress.steps, best=best.score, made_trial=made_trial
+        )
         seconds = perf_counter() - began
         event = hooks.EvaluationEvent(
-            *self._event_fields(), evaluation, best.mean_return, is_best, seconds, best.value
+            *self._event_fields(), evaluation, best.score.mean_return, is_best, seconds, new_best
         )
         for hook in self._hooks:
             hook.on_evaluation(event)

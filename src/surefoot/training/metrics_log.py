@@ -23,7 +23,8 @@ Row = dict[str, float]
 _FIRST = ("steps", "episodes", "mean_return", "mean_length", "eval_mean", "eval_std", "eval_best")
 _LAST = ("rollout_seconds", "update_seconds", "eval_seconds", "elapsed_seconds")
 _OF_UPDATES = [name for algorithm in ALGORITHMS.values() for name in algorithm._report._fields]
-_OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, "success_rate", "eval_success_rate"}
+_OF_SOME_RUNS = ("success_rate", "eval_success_rate", "eval_cut", "eval_sampled")
+_OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, *_OF_SOME_RUNS}
 
 MAX_NAME_LENGTH = 200
 
@@ -86,6 +87,10 @@ class MetricsLog(hooks.Hook):
             "eval_best": event.best_mean,
             "eval_seconds": event.seconds,
         }
+        if any(event.evaluation.cut):
+            self._row["eval_cut"] = sum(event.evaluation.cut)
+        if not event.policy.deterministic:
+            self._row["eval_sampled"] = 1
         self._row |= _task_columns("eval_", event.evaluation.success_rate, event.evaluation.info)
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
@@ -129,7 +134,8 @@ class MetricsLog(hooks.Hook):
 
 def _task_columns(prefix: str, success_rate: float | None, info: Mapping[str, float]) -> Row:
     success = {} if success_rate is None else {f"{prefix}success_rate": success_rate}
-    return success | {f"{prefix}info/{name}": mean for name, mean in info.items()}
+    known = {name: mean for name, mean in info.items() if not math.isnan(mean)}
+    return success | {f"{prefix}info/{name}": mean for name, mean in known.items()}
 
 
 def read_metrics(path: Path) -> list[Row]:

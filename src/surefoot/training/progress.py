@@ -23,6 +23,7 @@ class Progress(NamedTuple):
     best: Score | None = None
     infos: RecentInfos | None = None
     calls: tuple[EnvCall, ...] = ()  # that hooks have made
+    made_trial: bool = False  # whether evaluation has played one cut episode on, to see if it ends
 
     def after(self, rollout: RolloutBuffer, run: RunSettings) -> "Progress":
         """With a rollout's steps and episodes counted."""

@@ -1,6 +1,7 @@
 """The files of a run folder, and who may write them."""
 
 import errno
+import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from surefoot.core.files import TEMPORARY, writing
 CONFIG = "config.toml"
 METRICS = "metrics.csv"
 BEST = "best.safetensors"
+EARLIER_BEST = "best-until-*.safetensors"
 LAST = "last.safetensors"
 EVENTS = "events.out.tfevents.*.surefoot-*"
 LOCK = ".lock"
@@ -65,8 +67,17 @@ def locked(folder: Path) -> Iterator[None]:
 def clear(folder: Path) -> None:
     """Remove a run's files, and no others."""
     with writing(folder):
-        for path in (*(folder / name for name in _RUN_FILES), *folder.glob(EVENTS)):
+        others = [*folder.glob(EVENTS), *folder.glob(EARLIER_BEST)]
+        for path in (*(folder / name for name in _RUN_FILES), *others):
             path.unlink(missing_ok=True)
+
+
+def set_best_aside(folder: Path, steps: int) -> Path:
+    """Give the best policy a name of its own, which tells how far the run had come."""
+    labels = itertools.chain([str(steps)], (f"{steps}-{number}" for number in itertools.count(2)))
+    paths = (folder / EARLIER_BEST.replace("*", label) for label in labels)
+    with writing(folder / BEST):
+        return (folder / BEST).rename(next(path for path in paths if not path.exists()))
 
 
 def find_policy_file(path: Path) -> Path:

@@ -1,0 +1,147 @@
+"""A run's evaluations: how long their episodes may be, and whether their actions are sampled."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.config.criterion import Score
+from surefoot.config.run import RandomStreams, RunSettings
+from surefoot.policy.policy import Policy, state_of
+from surefoot.policy.state import PolicyState
+from surefoot.rollout.evaluation import (
+    Episode,
+    EpisodeSettings,
+    Evaluation,
+    default_cap,
+    replay_if_long,
+    summarise,
+)
+from surefoot.training.progress import Progress
+from surefoot.workers.local import Workers
+
+# The likeliest and the sampled actions are compared over at least so many episodes each.
+DECIDING_EPISODES = 10
+
+
+class BestPolicy(NamedTuple):
+    """The policy with the best evaluation so far."""
+
+    policy: Policy
+    score: Score
+    steps: int  # at which it was the run's policy
+    evaluation: Evaluation | None = None  # unless it was read from a file
+
+
+class Outcome(NamedTuple):
+    """An evaluation's episodes, and the policy with what they showed about it."""
+
+    policy: PolicyState
+    episodes: list[Episode]
+    made_trial: bool  # whether the run has had its one trial of a long episode by now
+
+
+class Evaluator:
+    """Plays the run's evaluation episodes in `workers`. Their seeds are the same each time."""
+
+    def __init__(self, run: RunSettings, workers: Workers) -> None:
+        self._run = run
+        self._workers = workers
+        streams = RandomStreams(run.seed)
+        self._deciding_seeds = streams.evaluation(max(run.eval_episodes, DECIDING_EPISODES))
+        self._seeds = self._deciding_seeds[: run.eval_episodes]
+
+    def evaluate(self, policy: PolicyState, progress: Progress, *, is_last: bool) -> Outcome:
+        """Play the episodes, and find out on the way how this policy is best played."""
+        was_sampling = not policy.deterministic
+        policy = replace(policy, deterministic=self._run.deterministic is not False)
+        episodes = self._play(policy, self._seeds)
+
+        made_trial = progress.made_trial
+        if not made_trial:  # Training may be far from the end of its first long episode.
+            made_trial = any(episode.capped for episode in episodes)
+            play = partial(self._workers.run_episodes, policy)
+            episodes, longest = replay_if_long(
+                play, self._seeds, self._settings_for(policy), episodes
+            )
+            policy = replace(policy, longest_episode=longest)
+
+        is_open = self._run.deterministic == "auto"
+        if is_open and (was_sampling or _sampling_may_help(episodes, progress, is_last)):
+            policy, episodes = self._choose_actions(policy, episodes, was_sampling)
+        return Outcome(policy, episodes, made_trial)
+
+    def summarise(
+        self, policy: PolicyState, episodes: list[Episode], progress: Progress
+    ) -> Evaluation:
+        """The figures of this policy's episodes."""
+        evaluation = summarise(episodes, self._settings_for(policy))
+        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
+            return replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
+        return evaluation
+
+    def score_of(self, evaluation: Evaluation) -> Score:
+        """What the run compares of it."""
+        has_own_cap = self._run.eval_max_steps is not None
+        return self._run.criterion.score_of(evaluation, has_own_cap=has_own_cap)
+
+    def under_cap_of(self, policy: PolicyState, best: BestPolicy, progress: Progress) -> BestPolicy:
+        """The best policy, evaluated again if its episodes had less room than this policy's."""
+        old = state_of(best.policy)
+        has_grown = default_cap(policy.longest_episode) > default_cap(old.longest_episode)
+        if self._run.eval_max_steps or not has_grown:
+            return best
+        state = replace(old, longest_episode=policy.longest_episode)
+        evaluation = self.summarise(state, self._play(state, self._seeds), progress)
+        return BestPolicy(Policy(state), self.score_of(evaluation), best.steps, evaluation)
+
+    def _settings_for(self, policy: PolicyState) -> EpisodeSettings:
+        cap, keys = self._run.eval_max_steps, self._run.info_keys
+        return EpisodeSettings(cap, policy.deterministic, keys, policy.longest_episode)
+
+    def _play(self, policy: PolicyState, seeds: Sequence[int]) -> list[Episode]:
+        return self._workers.run_episodes(policy, seeds, self._settings_for(policy))
+
+    def _choose_actions(
+        self, policy: PolicyState, episodes: list[Episode], was_sampling: bool
+    ) -> tuple[PolicyState, list[Episode]]:
+        """Sampling must win clearly to take over. From then on, it stays as long as it wins."""
+        sampling = replace(policy, deterministic=False)
+        sampled = self._play(sampling, self._deciding_seeds)
+        likeliest = episodes
+        if len(episodes) < len(sampled):
+            likeliest = self._play(policy, self._deciding_seeds)
+        if was_sampling:
+            is_better = bool(np.mean(_returns(sampled)) > np.mean(_returns(likeliest)))
+        else:
+            is_better = is_clearly_higher(_returns(sampled), _returns(likeliest))
+        return (sampling, sampled[: len(episodes)]) if is_better else (policy, episodes)
+
+
+def _sampling_may_help(likeliest: list[Episode], progress: Progress, is_last: bool) -> bool:
+    """Whether sampled episodes are worth their time. Training's episodes are such, and are free."""
+    if is_last and (not progress.returns or any(episode.capped for episode in likeliest)):
+        return True  # Training has no episodes like these.
+    if not progress.returns:
+        return False
+    could_be_best = progress.best is None or progress.mean_return > progress.best.mean_return
+    return (is_last or could_be_best) and is_clearly_higher(progress.returns, _returns(likeliest))
+
+
+def is_clearly_higher(returns: Sequence[float], others: Sequence[float]) -> bool:
+    """The gap between the means must be over two standard errors, and also large.
+
+    Large is a third of the returns' size, or twice their spread, since an offset inflates the size.
+    """
+    first, second = np.array(returns), np.array(others)
+    standard_error = math.sqrt(first.var() / len(first) + second.var() / len(second))
+    size = max(abs(first.mean()), abs(second.mean()))
+    spread = max(first.std(), second.std())
+    return bool(first.mean() - second.mean() > max(2 * standard_error, min(size / 3, 2 * spread)))
+
+
+def _returns(episodes: list[Episode]) -> list[float]:
+    return [episode.total_reward for episode in episodes]

@@ -1,0 +1,165 @@
+"""What a checkpoint keeps of the user's hooks, and how a resumed run gives it back to them."""
+
+import inspect
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from surefoot.core.plain_data import from_json, stored_json
+from surefoot.envs.calls import EnvCall
+from surefoot.training import hooks
+
+E = TypeVar("E", bound=hooks.Event)
+
+
+class HookState(NamedTuple):
+    """One hook between two updates."""
+
+    name: str  # of its class
+    source: str | None  # as in file.py:Class, if it was given so
+    attributes: dict[str, str]  # those that have changed since `on_start`, as JSON
+    unsaved: list[str]  # the attributes that are not plain data
+    made_calls: bool
+    start_calls: list[EnvCall]  # from `on_start`, and with no results
+
+
+class TrackedHook(hooks.Hook):
+    """Passes each event on to a user's hook, and notes that hook's calls and what changes in it.
+
+    An attribute that never changes is a setting. It is not saved, so a resume may give another.
+    """
+
+    def __init__(self, hook: hooks.Hook, source: str | None = None) -> None:
+        self.name = type(hook).__name__
+        self._hook = hook
+        self._source = source
+        self._earlier = HookState(self.name, source, {}, [], False, [])
+        self._at_start: dict[str, str | None] = {}
+        self._changed: set[str] = set()
+        self._unsaved: set[str] = set()
+        self._made_calls = False
+        self._start_calls: list[EnvCall] = []
+        self._starting: hooks.StartEvent | None = None  # during `on_start`
+        self._run: hooks.RunControls
+
+    def continue_from(self, earlier: HookState) -> None:
+        """Have the hook take this state when the run starts."""
+        self._earlier = earlier
+        self._changed = set(earlier.attributes)
+        self._made_calls = earlier.made_calls
+        self._start_calls = list(earlier.start_calls)
+
+    def first_state(self) -> HookState:
+        """The state before the run starts."""
+        return self._earlier._replace(source=self._source)
+
+    def state(self) -> HookState:
+        """A copy of the state as it is now."""
+        texts = self._attributes_as_json()
+        self._changed |= {name for name in texts if texts[name] != self._at_start.get(name)}
+        attributes = {name: text for name, text in texts.items() if text and name in self._changed}
+        unsaved = [name for name, text in texts.items() if text is None]
+        calls = list(self._start_calls)
+        return HookState(self.name, self._source, attributes, unsaved, self._made_calls, calls)
+
+    def on_start(self, event: hooks.StartEvent) -> None:
+        self._run = event._run
+        if self._earlier.made_calls and self._earlier.unsaved:
+            warnings.warn(
+                f"The hook {self.name} could not be saved whole, because these are not plain data: "
+                f"{', '.join(self._earlier.unsaved)}. If they had changed, the run will differ "
+                "from an unbroken one.",
+                stacklevel=1,
+            )
+        self._restore_attributes()
+        self._starting = event
+        self._hook.on_start(self._through_this(event))
+        self._starting = None
+        self._restore_attributes()  # which `on_start` may have given their first values
+        self._at_start = self._attributes_as_json()
+
+    def on_rollout(self, event: hooks.RolloutEvent) -> None:
+        self._hook.on_rollout(self._through_this(event))
+
+    def on_update(self, event: hooks.UpdateEvent) -> None:
+        self._hook.on_update(self._through_this(event))
+
+    def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
+        self._hook.on_evaluation(self._through_this(event))
+
+    def on_end(self, event: hooks.EndEvent) -> None:
+        self._hook.on_end(self._through_this(event))
+
+    def stop(self) -> None:
+        """`Event.stop`."""
+        self._run.stop()
+
+    def record(self, name: str, value: float) -> None:
+        """`Event.record`."""
+        self._run.record(name, value)
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """`Event.call`. To set up the environments a second time would undo the later calls."""
+        if self._starting and call in self._earlier.start_calls:
+            return [None] * self._starting.settings["n_envs"]
+        self._made_calls = True
+        results = self._run.call(call)
+        is_first_start = self._starting is not None and not self._earlier.made_calls
+        if is_first_start and all(result is None for result in results):
+            self._start_calls.append(call)
+        return results
+
+    def _through_this(self, event: E) -> E:
+        """The event, with its calls passing through this object."""
+        return replace(event, _run=self)
+
+    def _attributes_as_json(self) -> dict[str, str | None]:
+        """None stands for one that cannot be saved. One that has grown too large is left alone."""
+        texts: dict[str, str | None] = {}
+        for name, value in _data_of(self._hook).items():
+            texts[name] = None if name in self._unsaved else stored_json(value)
+            if texts[name] is None and isinstance(value, list | dict | set):
+                self._unsaved.add(name)
+        return texts
+
+    def _restore_attributes(self) -> None:
+        """A container is filled in place, since other code may hold it too."""
+        present = _data_of(self._hook)
+        for name, text in self._earlier.attributes.items():
+            value, old = from_json(text), present.get(name)
+            if isinstance(old, list | deque) and isinstance(old, type(value)):
+                old.clear()
+                old.extend(value)
+            elif isinstance(old, dict | set) and isinstance(old, type(value)):
+                old.clear()
+                old.update(value)
+            else:
+                vars(self._hook)[name] = value
+
+
+def _data_of(hook: hooks.Hook) -> dict[str, Any]:
+    """Its attributes that are not code. Those of its class count, since a list there may grow."""
+    named: dict[str, Any] = {}
+    for owner in (*reversed(type(hook).__mro__), hook):
+        named |= vars(owner)
+    return {
+        name: value
+        for name, value in named.items()
+        if not (name.startswith(("__", "_abc_")) or _is_code(value))
+    }
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or inspect.isroutine(value) or inspect.isdatadescriptor(value)
+
+
+def continue_hooks(given: Sequence[TrackedHook], stored: Sequence[HookState]) -> list[HookState]:
+    """Give each hook the first state left of its class's name. Returns the states left over."""
+    left = list(stored)
+    for hook in given:
+        if state := next((one for one in left if one.name == hook.name), None):
+            hook.continue_from(state)
+            left.remove(state)
+    return left
