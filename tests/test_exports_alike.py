@@ -164,6 +164,10 @@ def test_a_policy_that_samples_is_exported_so_unless_told_otherwise(kind, tmp_pa
     np.testing.assert_allclose(found.mean(axis=0) / scale, wanted.mean(axis=0) / scale, atol=0.08)
     np.testing.assert_allclose(np.cov((found / scale).T), np.cov((wanted / scale).T), atol=0.15)
 
+    likeliest = flat(done, policy.predict(observation, deterministic=True))
+    found = kind(policy, tmp_path, deterministic=True)(observation)
+    np.testing.assert_allclose(found, likeliest, atol=1e-5)
+
 
 @pytest.mark.parametrize(("name", "module"), [("p.h", c_arithmetic), ("p.onnx", onnx_policy)])
 def test_a_mismatch_is_refused_and_an_older_file_is_kept(name, module, tmp_path, monkeypatch):
