@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -105,6 +106,54 @@ class FarAway(gym.Wrapper):
         return result
 
 
+BALL = """
+import sys
+import mujoco
+from envs import Constant, train
+import surefoot as sf
+from surefoot.report import screens
+
+WORLD = '<mujoco><worldbody><geom size="1" rgba="1 0 0 1"/></worldbody></mujoco>'
+
+class Ball(Constant):
+    render_mode = "rgb_array"
+
+    def __init__(self):
+        super().__init__()
+        self.model = mujoco.MjModel.from_xml_string(WORLD)
+        self.renderer = mujoco.Renderer(self.model, 40, 40)
+
+    def render(self):
+        data = mujoco.MjData(self.model)
+        mujoco.mj_forward(self.model, data)
+        self.renderer.update_scene(data)
+        return self.renderer.render()
+
+if sys.argv[1] == "none works":
+    screens._TRIAL = "raise SystemExit(1)"
+sf.video(train(Constant, steps=10).policy, "ball.gif", Ball)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a screen")
+def test_an_environment_with_its_own_renderer_needs_no_screen():
+    def film(word):
+        hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM")
+        variables = {name: value for name, value in os.environ.items() if name not in hidden}
+        variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, "-c", BALL, word]
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    assert "apt install" in film("none works").stderr
+    done = film("as it is")
+    if "MuJoCo cannot draw" in done.stderr:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    with Image.open("ball.gif") as picture:
+        red, green, _ = picture.convert("RGB").getpixel((20, 20))
+    assert red > green + 50
+
+
 def test_a_gif_has_each_frame_of_the_episode(tmp_path):
     policy = train("CartPole-v1", steps=100).policy
     result = sf.video(policy, "a b.gif", seed=3, width=100)
@@ -123,6 +172,19 @@ class Fading(Constant):
         return np.full((4, 4, 3), self.t % 256, np.uint8)
 
 
+def test_floats_are_filmed_at_their_brightness_and_what_is_no_picture_is_refused():
+    policy, env = train(Constant, steps=10).policy, Fading()
+    for value, shape in [(0.8, (4, 4, 3)), (204.0, (4, 4, 3)), (np.uint8(204), (4, 4, 1))]:
+        env.render = partial(np.full, shape, value)
+        sf.video(policy, "a.gif", env)
+        with Image.open("a.gif") as film:
+            assert film.convert("RGB").getpixel((0, 0)) == (204, 204, 204)
+    for rendered in (None, np.zeros((3, 8, 8), np.uint8)):
+        env.render = lambda rendered=rendered: rendered
+        with pytest.raises(sf.EnvError, match="render must return pixels"):
+            sf.video(policy, "a.gif", env)
+
+
 @pytest.mark.parametrize(("rate", "stride"), [(30, 2), (24, 1), (125, 5), (80, 4), (7, 1)])
 def test_a_gif_plays_in_real_time(rate, stride):
     env = Fading(length=60 * stride - 1)
@@ -138,6 +200,7 @@ def test_without_a_screen_the_message_says_what_to_do(monkeypatch, capsys):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(screens, "_TRIAL", "import os; os.abort()")
+    monkeypatch.setattr(screens, "_works", screens._works.__wrapped__)  # without its cache
     train("Hopper-v5", steps=10, out="run")
     assert main(["video", "run"]) == main(["eval", "run", "--render"]) == 1
     assert re.search("egl or osmesa.*apt install.*\n.*surefoot video", capsys.readouterr().err)
