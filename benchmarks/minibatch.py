@@ -87,6 +87,7 @@ def measure(label: str, size: int, threads: int) -> None:
     data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]
     states = Observations(data[0], np.empty((SAMPLES, 0), np.uint8), np.empty((SAMPLES, 0), bool))
     unused = dict.fromkeys(("rewards", "terminated", "segment_ends", "final_observations"))
+    unused |= dict.fromkeys(("gamma", "gae_lambda"))
     old = {"old_values": engine.values(states), "old": engine.distribution(states)}
     batch = Batch(
         states, data[1], advantages=data[2], targets=data[3], old_parameters=flat, **old, **unused

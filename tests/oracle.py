@@ -181,7 +181,9 @@ def random_problem(architecture, count, seed, masked=False):
         old_values=engine.values(observations),
         old=engine.distribution(observations),
         old_parameters=old,
-        **dict.fromkeys(("rewards", "terminated", "gamma", "segment_ends", "final_observations")),
+        **dict.fromkeys(
+            ("rewards", "terminated", "gamma", "gae_lambda", "segment_ends", "final_observations")
+        ),
     )
     return Problem(architecture, old, new, batch)
 

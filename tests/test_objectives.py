@@ -117,10 +117,10 @@ def test_the_critics_two_targets():
 
     states, final, rewards = np.array([[2.0], [4.0]]), np.array([[8.0]]), np.array([1.0, 2.0])
     batch = Batch(
-        states, None, rewards, np.zeros(2, bool), 0.5, np.array([2]), final, None, None, None
+        states, None, rewards, np.zeros(2, bool), 0.5, 1.0, np.array([2]), final, None, None, None
     )
     for target, expected in (("one_step", [3, 6]), ("gae", [4, 6])):
-        ppo = sf.PPO(gae_lambda=1, critic_target=target)
+        ppo = sf.PPO(critic_target=target)
         found = compute_advantages(ppo, FirstNumberIsTheValue(), batch, states[:, 0])
         assert (found.advantages.tolist(), found.targets.tolist()) == ([2, 2], expected)
 

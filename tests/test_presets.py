@@ -9,7 +9,6 @@ from envs import Constant, Recorder, train, weights
 
 import surefoot as sf
 from surefoot.algorithms.ppo import MAX_RATE_FACTOR, MIN_RATE_FACTOR, steered_rate_factor
-from surefoot.config.file import read_config
 from surefoot.config.run import resolve
 
 
@@ -46,7 +45,10 @@ class Lengths(Constant):
 
 
 def settings_of(env, algorithm=None, **given):
-    return train(env, algorithm, steps=8, **given).settings
+    """A run's settings, with the γ and λ that its one update used."""
+    seen = Recorder()
+    settings = train(env, algorithm, steps=8, hooks=seen, **given).settings
+    return dict(settings) | {name: seen.metric(name)[0] for name in ("gamma", "gae_lambda")}
 
 
 @pytest.mark.parametrize("algorithm", [sf.PPO, sf.TRPO, sf.PolicyGradient])
@@ -56,15 +58,14 @@ def test_hiding_a_task_changes_no_setting_but_where_gamma_comes_from(task, algor
         settings_of(env, algorithm(), n_envs=1) for env in (task, lambda: Hidden(task))
     )
     assert named["preset"] == "adaptive"
-    assert hidden == named | {"gamma": "auto"}
+    assert hidden == named | {"gamma": 0.97}
 
 
 @pytest.mark.parametrize(("limit", "gamma"), [(20, 0.97), (200, 0.975), (500, 0.99), (9000, 0.995)])
-def test_gamma_comes_from_the_time_limit_and_is_printed_and_stored(limit, gamma, tmp_path, capsys):
+def test_gamma_comes_from_the_time_limit_and_is_printed(limit, gamma, capsys):
     kwargs = {"max_episode_steps": limit}
-    train("CartPole-v1", steps=8, env_kwargs=kwargs, out=tmp_path, verbose=True)
+    assert settings_of("CartPole-v1", env_kwargs=kwargs, verbose=True)["gamma"] == gamma
     assert f"Gamma is {gamma}, from the time limit of {limit:,} steps" in capsys.readouterr().out
-    assert read_config(tmp_path / "config.toml")["gamma"] == pytest.approx(gamma)
 
 
 def test_a_vector_environment_has_the_time_limit_of_what_it_holds():
@@ -77,7 +78,7 @@ def test_with_no_declared_limit_gamma_follows_the_episodes(capsys):
     train(lambda: Lengths(lengths), sf.PPO(n_steps=100), steps=800, hooks=seen, **options)
     by_longest = [0.97, 1 - 1 / 50, 1 - 1 / 100, 1 - 1 / 100, 1 - 1 / 200, 0.995]
     assert seen.metric("gamma") == pytest.approx([*by_longest, 1 - 5 / 400, 1 - 5 / 400])
-    assert "Gamma ended at 0.9875, from the lengths of the episodes" in capsys.readouterr().out
+    assert "Gamma ended at 0.9875, from the episodes and rewards" in capsys.readouterr().out
 
 
 def test_a_gamma_from_the_episodes_is_used_as_a_given_one_is():

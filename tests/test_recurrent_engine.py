@@ -63,7 +63,7 @@ def random_problem(architecture, lengths, seed, masked=False):
         old=policy,
         old_parameters=old,
         memory=Memory(starts, actor, critic),
-        **dict.fromkeys(("rewards", "terminated", "gamma", "final_observations")),
+        **dict.fromkeys(("rewards", "terminated", "gamma", "gae_lambda", "final_observations")),
     )
     return oracle.Problem(architecture, old, old * (1 + 0.05 * normal(len(old))), batch)
 

@@ -58,10 +58,26 @@ class Algorithm(Settings):
     gamma: float | Literal["auto"] = setting(
         default=0.99,
         validator=or_auto(real(0, 1)),
-        help="Discount factor. With auto, it follows the time limit or the episodes' lengths.",
+        help="Discount factor. With auto, it follows the episodes' length and how late their "
+        "rewards come.",
     )
-    gae_lambda: float = setting(
-        default=0.95, validator=real(0, 1), help="GAE's lambda: 0 is one-step TD, 1 is Monte Carlo."
+    gae_lambda: float | Literal["auto"] = setting(
+        default=0.95,
+        validator=or_auto(real(0, 1)),
+        help="GAE's lambda: 0 is one-step TD, 1 is Monte Carlo. With auto, it follows the number "
+        "of actions and how late the rewards come.",
+    )
+    finite_horizon: bool | Literal["auto"] = setting(
+        default=False,
+        validator=or_auto(SWITCH),
+        help="Treat a time limit as the end of the task, with no value after it. With auto, only "
+        "if a large reward is paid at the limit.",
+    )
+    count_forced_steps: bool = setting(
+        default=True,
+        validator=SWITCH,
+        help="Whether an update's mean KL includes the steps whose mask allows just one action. "
+        "They add 0, so they loosen any limit on it.",
     )
     critic_target: str = setting(
         default="gae",
@@ -117,7 +133,7 @@ def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, value
         next_values[ends - 1] = engine.values(batch.final_observations)
     with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
         errors = td_errors(batch.rewards, values, next_values, batch.terminated, gamma)
-        advantages = generalized_advantages(errors, ends, gamma * algorithm.gae_lambda)
+        advantages = generalized_advantages(errors, ends, gamma * batch.gae_lambda)
         targets = values + (advantages if algorithm.critic_target == "gae" else errors)
         advantages, targets = advantages.astype(np.float32), targets.astype(np.float32)
         return batch._replace(advantages=advantages, targets=targets)
@@ -129,6 +145,15 @@ def recompute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch) -> 
         values, memory = sequences.unroll_critic_again(engine, batch, batch.memory)
         return compute_advantages(algorithm, engine, batch._replace(memory=memory), values)
     return compute_advantages(algorithm, engine, batch, engine.values(batch.observations))
+
+
+def counted_share(algorithm: Algorithm, architecture: Architecture, batch: Batch) -> float:
+    """The share of the steps that the mean KL is taken over. Divide the engine's mean by it."""
+    masks = batch.observations.masks
+    if algorithm.count_forced_steps or architecture.gaussian_outputs or not masks.size:
+        return 1.0
+    decisions = sum(head.action_size for head in architecture.heads)  # A forced one has one flag.
+    return float(np.mean(masks.sum(axis=1) > decisions)) or 1.0
 
 
 def log_std_range(

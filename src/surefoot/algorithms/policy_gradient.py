@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
-from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, minibatches_of
+from surefoot.algorithms.base import (
+    AlgorithmState,
+    FirstOrder,
+    clamp_log_std,
+    counted_share,
+    minibatches_of,
+)
 from surefoot.engines.protocol import Batch, Engine
 from surefoot.maths.distributions import log_probabilities
 
@@ -43,7 +49,7 @@ class PolicyGradient(FirstOrder):
             value_loss=step.losses.value_loss,
             auxiliary_loss=step.auxiliary_loss,
             entropy=after.entropy,
-            kl=after.kl,
+            kl=after.kl / counted_share(self, engine.architecture, batch),
             grad_norm=step.grad_norm,
             gradient_steps=step.steps,
             skipped_steps=step.skipped,

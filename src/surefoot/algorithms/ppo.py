@@ -7,14 +7,16 @@ from surefoot.algorithms.base import (
     AlgorithmState,
     FirstOrder,
     clamp_log_std,
+    counted_share,
     joined_epochs,
     minibatches_of,
     recompute_advantages,
 )
+from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import declarations, inherited, setting
 from surefoot.core.validators import SWITCH, choice, optional, real, whole
-from surefoot.engines.protocol import Batch, Engine, EpochReport, Objective, combine
+from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, Objective, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
 # β stays in this range, from which halving and doubling can always bring it back.
@@ -22,6 +24,8 @@ MIN_KL_COEF, MAX_KL_COEF = 2.0**-30, 2.0**30
 
 # The same for the factor on a steered learning rate.
 MIN_RATE_FACTOR, MAX_RATE_FACTOR = 1e-3, 5.0
+
+MAX_BACKTRACKS = 30  # By then, an update's change is below a float32's precision.
 
 _PENALTIES = ("fixed_kl", "adaptive_kl")
 
@@ -34,6 +38,7 @@ class PPOReport(NamedTuple):
     auxiliary_loss: float
     entropy: float
     kl: float
+    backtracks: int
     clip_fraction: float
     grad_norm: float
     gradient_steps: int
@@ -57,6 +62,12 @@ def steered_rate_factor(factor: float, kl: float, desired: float) -> float:
         return factor
     change = min(max((desired / kl) ** 0.3, 0.6), 1.3) if math.isfinite(kl) else 0.6
     return min(max(factor * change, MIN_RATE_FACTOR), MAX_RATE_FACTOR)
+
+
+def halve_actor_step(engine: Engine, old_parameters: Array) -> None:
+    """θ ← (θ + θ_old) / 2 for the actor, which about quarters the KL."""
+    new = engine.actor_parameters()
+    engine.set_actor_parameters((new + old_parameters[: len(new)]) / 2)
 
 
 class PPO(FirstOrder):
@@ -111,6 +122,12 @@ class PPO(FirstOrder):
         help="After each update, raise or lower the actor's learning rate so that the KL of an "
         "update comes near this. learning_rate is then where it starts.",
     )
+    max_kl_ratio: float | None = setting(
+        default=None,
+        validator=optional(real(1)),
+        help="With desired_kl: halve the actor's whole change in an update until its KL is at most "
+        "this multiple of desired_kl.",
+    )
     recompute_advantage: bool = setting(
         default=True, validator=SWITCH, help="Estimate the advantages again before each epoch."
     )
@@ -129,7 +146,8 @@ class PPO(FirstOrder):
         self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
     ) -> PPOReport:
         objective = self._objective(state, progress)
-        max_kl = 1.5 * (self.target_kl or math.inf)
+        share = counted_share(self, engine.architecture, batch)
+        max_kl = 1.5 * (self.target_kl or math.inf) * share
         config = self._optimizer_config(progress)
         rate_factor = state.coefficients.get("rate_factor", 1.0) if self.desired_kl else 1.0
         config = config._replace(actor_rate=rate_factor * config.actor_rate, max_kl=max_kl)
@@ -143,13 +161,21 @@ class PPO(FirstOrder):
             if epochs[-1].stopped_early:
                 break
 
-        during, after = combine(epochs), engine.actor_losses(batch, objective)
+        def measure() -> Losses:
+            losses = engine.actor_losses(batch, objective)
+            return losses._replace(kl=losses.kl / share)
+
+        during, after, backtracks = combine(epochs), measure(), 0
         if self.objective == "adaptive_kl":
             beta = adapted_kl_coef(objective.kl_coef, after.kl, self.adaptive_kl_target)
             state.coefficients["kl_coef"] = beta
         if self.desired_kl:
             desired = value_at(self.desired_kl, progress)
             state.coefficients["rate_factor"] = steered_rate_factor(rate_factor, after.kl, desired)
+            limit = desired * (self.max_kl_ratio or math.inf)
+            while after.kl > limit and backtracks < MAX_BACKTRACKS:
+                halve_actor_step(engine, batch.old_parameters)
+                after, backtracks = measure(), backtracks + 1
         clamp_log_std(self, engine, progress)
         return PPOReport(
             policy_loss=objective.kl_coef * during.losses.kl - during.losses.surrogate,
@@ -157,6 +183,7 @@ class PPO(FirstOrder):
             auxiliary_loss=during.auxiliary_loss,
             entropy=after.entropy,
             kl=after.kl,
+            backtracks=backtracks,
             clip_fraction=during.losses.clip_fraction,
             grad_norm=during.grad_norm,
             gradient_steps=during.steps,

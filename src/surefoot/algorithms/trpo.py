@@ -11,6 +11,7 @@ from surefoot.algorithms.base import (
     Algorithm,
     AlgorithmState,
     FirstOrder,
+    counted_share,
     joined_epochs,
     log_std_range,
     make_minibatches,
@@ -156,21 +157,22 @@ class TRPO(Algorithm):
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
         log_stds = log_std_range(self, engine.architecture, progress)
+        share = counted_share(self, engine.architecture, batch)
         if self.recompute_advantage:
             critic, batch = self._fit_critic_and_recompute(engine, batch, state, rate)
-            actor = self._trust_region_step(engine, batch, delta, log_stds)
+            actor = self._trust_region_step(engine, batch, delta * share, log_stds)
         else:
             # The two share no parameters, so the critic's fit can use a core that would be idle.
             with ThreadPoolExecutor(max_workers=1) as other_core:
                 fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
-                actor = self._trust_region_step(engine, batch, delta, log_stds)
+                actor = self._trust_region_step(engine, batch, delta * share, log_stds)
                 critic = fit.result()
         return TRPOReport(
             policy_loss=-actor.losses.surrogate,
             value_loss=critic.losses.value_loss,
             auxiliary_loss=critic.auxiliary_loss,
             entropy=actor.losses.entropy,
-            kl=actor.losses.kl,
+            kl=actor.losses.kl / share,
             target_kl=delta,
             expected_improvement=actor.expected_improvement,
             actual_improvement=actor.actual_improvement,

@@ -98,7 +98,7 @@ def imitate(
                     stacklevel=2,
                 )
     with closing(LocalWorker(plan.factory, streams.envs(plan.config.run.n_envs), None)) as worker:
-        policy = cloning.fit_critic(policy, plan.config, worker)
+        policy = cloning.fit_critic(policy, plan.config, worker, plan.time_limit)
     if verbose:
         say(report)
     return Policy(policy)

@@ -65,7 +65,9 @@ def run_training(
     with signals.handled(), ExitStack() as stack:
         workers = start_workers(plan, ray, stack)
         spare_core = min(workers.size, usable_cores()) > 1  # Workers are idle during an update.
-        learner = Learner(config, first_policy, plan.backend, spare_core=spare_core)
+        learner = Learner(
+            config, first_policy, plan.backend, time_limit=plan.time_limit, spare_core=spare_core
+        )
         if start.learner.training:
             with as_file_error(Path(folder or "", run_folder.LAST)):
                 learner.restore(start.learner.training)

@@ -18,7 +18,7 @@ from surefoot.engines.networks import CNN, MLP, Network, Recurrent
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 
@@ -29,11 +29,13 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0, "critic_only": []}
     | {"deterministic": True, "info_keys": [], "best_by": "return"}
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
+    5: {"finite_horizon": False, "count_forced_steps": True},
 }
-_NEW_IN_4_BY_ALGORITHM: dict[str, dict[str, Any]] = {
-    "ppo": {"actor_epsilon": 1e-5, "desired_kl": "none"},
-    "pg": {"actor_epsilon": 1e-5},
-    "trpo": {"recompute_advantage": False},
+_NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
+    (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},
+    (4, "pg"): {"actor_epsilon": 1e-5},
+    (4, "trpo"): {"recompute_advantage": False},
+    (5, "ppo"): {"max_kl_ratio": "none"},
 }
 
 
@@ -105,13 +107,12 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
             f"{path} has format version {version!r}, and this Surefoot reads up to "
             f"{FORMAT_VERSION}. Upgrade Surefoot."
         )
-    if version < 4:
-        named = _NEW_IN_4_BY_ALGORITHM.get(str(named.get("algo", "ppo")), {}) | named
-        if named.get("preset", "default") == "default":
-            named["preset"] = "general"
+    if version < 4 and named.get("preset", "default") == "default":
+        named["preset"] = "general"
+    algo = str(named.get("algo", "ppo"))
     for newer, settings in _NEW_IN.items():
         if newer > version:
-            named = settings | named
+            named = settings | _NEW_BY_ALGORITHM.get((newer, algo), {}) | named
     return named
 
 

@@ -44,7 +44,8 @@ class Plan(NamedTuple):
     backend: Backend
     policy: PolicyState
     env_form: str  # how its environments are stepped, in words
-    gamma_source: str  # where γ comes from, in words, or "" if it was given as a number
+    time_limit: int | None  # as the environment declares it
+    has_tasks_gamma: bool  # whether γ is the preset's exception for this task
 
 
 def as_network(network: object) -> Network:
@@ -107,19 +108,10 @@ def make_plan(
         eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
         check_spaces(policy, eval_factory.label, eval_info)
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
-    gamma_source = _gamma_source(algorithm, config.run.preset, env_info)
-    return Plan(config, factory, eval_factory, backend, policy, env_form, gamma_source)
-
-
-def _gamma_source(asked: Algorithm, preset_name: str, env_info: EnvInfo) -> str:
-    preset, given = PRESETS[preset_name], settings.given(asked)
-    if "gamma" not in given and "gamma" in preset.exceptions_for(asked._name, env_info.module):
-        return "the preset's exception for this task"
-    if (preset.settings_for(asked._name) | given).get("gamma") != "auto":
-        return ""
-    if env_info.time_limit:
-        return f"from the time limit of {env_info.time_limit:,} steps"
-    return "from the lengths of the episodes"
+    exceptions = PRESETS[config.run.preset].exceptions_for(algorithm._name, env_info.module)
+    has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
+    limit = env_info.time_limit
+    return Plan(config, factory, eval_factory, backend, policy, env_form, limit, has_tasks_gamma)
 
 
 def _choose_form(

@@ -68,7 +68,6 @@ _MIN_STD_RATIO = _by_actions(
     "1, falling to 0.1 n or at most 0.3", lambda n: Schedule(1.0, _within(0.1 * n, 0.1, 0.3))
 )
 _NOISE_EXPONENT = _by_actions("1 / n, at most 0.35", lambda n: _within(1 / n, 0.0, 0.35))
-_LAMBDA = _by_actions("1 - n / 60, from 0.8 to 0.9", lambda n: _within(1 - n / 60, 0.8, 0.9))
 _DESIRED_KL = _by_actions(
     "0.007 n, from 0.04 to 0.12, falling to a quarter",
     lambda n: Schedule(_within(0.007 * n, 0.04, 0.12), _within(0.007 * n / 4, 0.01, 0.03)),
@@ -81,7 +80,7 @@ _ADAPTIVE_COMMON = {
     "max_std_ratio": Schedule(1.2, 0.35),
     "min_std_ratio": _MIN_STD_RATIO,
     "noise_exponent": _NOISE_EXPONENT,
-    "gae_lambda": _LAMBDA,
+    "gae_lambda": "auto",
     "optimizer": "soap",
     "batch_size": _BATCH_SIZE,
     "weight_decay": 0.05,
@@ -91,7 +90,7 @@ _ADAPTIVE_COMMON = {
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
     rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
-    common={"gamma": "auto"},
+    common={"gamma": "auto", "finite_horizon": "auto", "count_forced_steps": False},
     by_algorithm={
         "ppo": {
             **_ADAPTIVE_COMMON,
@@ -99,6 +98,7 @@ _ADAPTIVE = Preset(
             "learning_rate": 1e-3,
             "actor_epsilon": 1e-3,
             "desired_kl": _DESIRED_KL,
+            "max_kl_ratio": 2.0,
             "critic_learning_rate": Schedule(2e-3, 2e-4),
             "clip_range": 0.35,
             "n_epochs": 8,

@@ -18,7 +18,6 @@ from surefoot.engines.backend import DEVICE, ENGINE
 from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
 from surefoot.maths.distributions import HeadKind
-from surefoot.maths.horizon import Horizon
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
 from surefoot.rollout.evaluation import DEFAULT_CAP
 from surefoot.spaces.actions import ActionLayout
@@ -260,8 +259,6 @@ def resolve(
         mixed["desired_kl"] = None
     mixed |= given | settings.given(network)
 
-    if mixed.get("gamma") == "auto" and env and env.time_limit:
-        mixed["gamma"] = Horizon(truncated=env.time_limit).gamma
     if mixed.get("n_steps") is None:
         rollouts = preset.rollout_steps | (preset.rollout_steps_with_cell if network.cell else {})
         share = math.ceil(rollouts[algorithm._name] / resolved_run.n_envs)

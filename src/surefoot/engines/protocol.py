@@ -51,6 +51,7 @@ class Batch(NamedTuple):
     rewards: Array  # (N,), scaled
     terminated: Array  # (N,)
     gamma: float
+    gae_lambda: float
     segment_ends: Array  # (K,): one past each segment's last step
     final_observations: Observations  # what each segment's last step returned
     old_values: Array  # (N,): V before the update

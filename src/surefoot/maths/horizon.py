@@ -1,22 +1,73 @@
-"""The discount factor that suits the length of a task's episodes."""
+"""The γ and λ that suit the length of a task's episodes and the time at which its rewards come.
+
+A horizon of H steps means γ = 1 - 1 / H.
+"""
 
 from typing import NamedTuple
 
-MIN_GAMMA, MAX_GAMMA = 0.97, 0.995
+import numpy as np
+
+from surefoot.core.arrays import Array
+
+MIN_GAMMA, MAX_GAMMA_BY_LENGTH, MAX_GAMMA = 0.97, 0.995, 0.9999
+MAX_LAMBDA = 0.99
+
+# A reward is large if it is over this many standard deviations from the mean. Equal rewards are
+# that large when they come less than once in 26 steps.
+LARGE = 5.0
+
+# The horizons whose discounted returns are compared with the plain sums: 32, 64, and so on.
+TRIED_HORIZONS = 32.0 * 2.0 ** np.arange(9)
 
 
 class Horizon(NamedTuple):
-    """The most steps that an episode is known to have had. 0 means that there is no such one."""
+    """What is known of a task's timing, in steps. 0 means that nothing of the kind is known."""
 
-    truncated: int = 0  # of those that a time limit cut
-    longest: int = 0  # of all, finished or not
+    time_limit: int = 0
+    longest: int = 0  # of all episodes, finished or not
+    wait: float = 0.0  # for a large reward, times the share of the rewards' variance in those
+    misleading: float = 0.0  # the longest horizon that has ranked episodes in the wrong order
 
     @property
     def gamma(self) -> float:
+        """The higher of what the episodes' length asks for and what the rewards ask for."""
+        return max(self.gamma_by_length, self.gamma_by_rewards)
+
+    @property
+    def gamma_by_length(self) -> float:
         """1 - 5 / T for a time limit T, as in TD-MPC2 (arXiv 2310.16828), within the bounds.
 
-        Until a limit has been seen it is 1 - 1 / T for the longest episode, since such episodes end
-        by what the agent does, and it has to foresee that.
+        With no limit it is 1 - 1 / T for the longest episode, since such episodes end by what the
+        agent does, and it has to foresee that.
         """
-        steps_ahead = self.truncated / 5 if self.truncated else self.longest
-        return min(max(1 - 1 / max(steps_ahead, 1), MIN_GAMMA), MAX_GAMMA)
+        steps_ahead = self.time_limit / 5 if self.time_limit else self.longest
+        return min(max(1 - 1 / max(steps_ahead, 1), MIN_GAMMA), MAX_GAMMA_BY_LENGTH)
+
+    @property
+    def gamma_by_rewards(self) -> float:
+        """A horizon that reaches the next large reward, and is well past any that misleads."""
+        return min(1 - 1 / max(self.wait, 4 * self.misleading, 1), MAX_GAMMA)
+
+    def gae_lambda(self, actions: int) -> float:
+        """1 - n / 60 for n Box actions, from 0.8 to 0.9, or 1 - 5 / wait if that is higher.
+
+        An advantage holds the rewards of about 1 / (1 - λ) steps, and the critic's guess of the
+        rest. Where large rewards are much further apart than that, it is nearly all guess.
+        """
+        by_actions = round(min(max(1 - actions / 60, 0.8), 0.9), 3)
+        steps_ahead = max(self.wait, self.misleading, 1)
+        return min(max(by_actions, 1 - 5 / steps_ahead), MAX_LAMBDA)
+
+
+def misleading_horizon(discounted: Array, sums: Array) -> float:
+    """The longest of `TRIED_HORIZONS` under which the episodes with higher sums look worse, or 0.
+
+    `discounted` has a row for each episode and a column for each horizon. The correlation with the
+    sums must be four standard errors below 0, by Fisher's transformation.
+    """
+    if len(sums) < 8:
+        return 0.0
+    discounted, sums = discounted - discounted.mean(axis=0), sums - sums.mean()
+    covariances, spreads = sums @ discounted, np.sqrt((sums @ sums) * (discounted**2).sum(axis=0))
+    reversed_order = covariances < -np.tanh(4 / np.sqrt(len(sums) - 3)) * spreads
+    return float(TRIED_HORIZONS[reversed_order].max(initial=0.0))

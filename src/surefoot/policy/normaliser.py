@@ -29,6 +29,16 @@ class RunningMoments(NamedTuple):
         """The moments of no data."""
         return cls(0, np.zeros(shape), np.zeros(shape))
 
+    @classmethod
+    def from_list(cls, stored: list[float]) -> "RunningMoments":
+        """The inverse of `as_list`."""
+        samples, mean, variance = stored
+        return cls(int(samples), np.array(mean), np.array(variance))
+
+    def as_list(self) -> list[float]:
+        """The moments of single numbers, for a file's header."""
+        return [self.samples, float(self.mean), float(self.variance)]
+
     def merged(self, rows: Array) -> "RunningMoments":
         """The moments with `rows` included."""
         total = self.samples + len(rows)

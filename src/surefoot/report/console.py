@@ -1,12 +1,12 @@
 """The hook that shows a run: a progress bar on a terminal, plain lines anywhere else."""
 
-import math
 import sys
 from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.config.plan import Plan
+from surefoot.maths.horizon import Horizon
 from surefoot.policy.policy import Policy, state_of
 from surefoot.report.output import TolerantStream, say
 from surefoot.report.text import duration, mean_and_std, number, percentage, printable, task_figures
@@ -30,8 +30,8 @@ class ConsoleReport(hooks.Hook):
         if plan.backend.engine == "torch":
             self._engine += f" ({plan.backend.device})"
         self._env, self._env_form = plan.factory.label, plan.env_form
-        self._gamma_source, self._gamma_so_far = plan.gamma_source, math.nan
-        self._gamma_adapts = plan.config.algorithm.gamma == "auto"
+        self._time_limit, self._has_tasks_gamma = plan.time_limit, plan.has_tasks_gamma
+        self._gamma_shown = self._gamma_so_far = plan.config.algorithm.gamma
         self._workers, self._folder = workers, folder
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
@@ -66,10 +66,13 @@ class ConsoleReport(hooks.Hook):
             network = cell if settings["network"] == "mlp" else f"{network} and {cell}"
         self._say(f"{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
-        if self._gamma_adapts:
-            self._say("Gamma follows the lengths of the episodes, since no time limit is declared")
-        elif self._gamma_source:
-            self._say(f"Gamma is {settings['gamma']:g}, {self._gamma_source}")
+        if self._has_tasks_gamma:
+            self._say(f"Gamma is {settings['gamma']:g}, the preset's exception for this task")
+        elif settings["gamma"] == "auto" and (limit := self._time_limit):
+            self._gamma_shown = self._gamma_so_far = gamma = Horizon(time_limit=limit).gamma
+            self._say(f"Gamma is {gamma:g}, from the time limit of {limit:,} steps")
+        elif settings["gamma"] == "auto":
+            self._say("Gamma follows the episodes, since no time limit is declared")
         if self._folder:
             self._say(f"Run folder: {self._folder}")
         self._bar = start_bar(event.total_steps)
@@ -110,8 +113,9 @@ class ConsoleReport(hooks.Hook):
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
             f"{duration(event.elapsed)}{f' ({speed:,.0f} steps/s)' if speed else ''}"
         )
-        if self._gamma_adapts and not math.isnan(self._gamma_so_far):
-            self._say(f"Gamma ended at {self._gamma_so_far:g}, {self._gamma_source}")
+        if self._gamma_so_far != self._gamma_shown:
+            why = "since rewards come late" if self._time_limit else "from the episodes and rewards"
+            self._say(f"Gamma ended at {self._gamma_so_far:g}, {why}")
         if self._best and self._best.evaluation:
             score = _figures(self._best.evaluation, self._best.policy)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")

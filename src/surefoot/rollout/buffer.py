@@ -132,6 +132,18 @@ class RolloutBuffer:
         ended: Array = (causes == SegmentEnd.TERMINATED) | (causes == SegmentEnd.TRUNCATED)
         return ended
 
+    def carried_in(self, by_env: Array) -> Array:
+        """For each segment, its environment's row of `by_env`, or zeros if it starts an episode."""
+        rows: Array = by_env[self.segment_envs]
+        rows[self.segment_is_first] = 0
+        return rows
+
+    def carried_out(self, by_env: Array, by_segment: Array) -> Array:
+        """A copy of `by_env`, in which each environment that stepped has its last segment's row."""
+        last_of_env, rows = np.diff(self.segment_envs, append=-1) != 0, by_env.copy()
+        rows[self.segment_envs[last_of_env]] = by_segment[last_of_env]
+        return rows
+
 
 def _arrays_of(rows: dict[str, str]) -> list[str]:
     return [array.name for array in fields(RolloutBuffer) if array.metadata == rows]

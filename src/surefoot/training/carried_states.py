@@ -28,23 +28,11 @@ class CarriedStates:
         ends, length = buffer.segment_ends, engine.architecture.network.sequence_length
         assert length is not None
         distribution, actor = unroll_segments(
-            engine.unroll_actor, observations, ends, _first_states(buffer, self.actor)
+            engine.unroll_actor, observations, ends, buffer.carried_in(self.actor)
         )
         values, critic = unroll_segments(
-            engine.unroll_critic, observations, ends, _first_states(buffer, self.critic)
+            engine.unroll_critic, observations, ends, buffer.carried_in(self.critic)
         )
-        self.actor = _last_states(buffer, self.actor, actor.final)
-        self.critic = _last_states(buffer, self.critic, critic.final)
+        self.actor = buffer.carried_out(self.actor, actor.final)
+        self.critic = buffer.carried_out(self.critic, critic.final)
         return distribution, values, Memory(sequence_starts(ends, length), actor, critic)
-
-
-def _first_states(buffer: RolloutBuffer, carried: Array) -> Array:
-    """The state before each segment."""
-    return np.where(buffer.segment_is_first[:, None], np.float32(0), carried[buffer.segment_envs])
-
-
-def _last_states(buffer: RolloutBuffer, carried: Array, final: Array) -> Array:
-    """The state after each environment's last segment. One that took no step keeps its own."""
-    last_of_env, states = np.diff(buffer.segment_envs, append=-1) != 0, carried.copy()
-    states[buffer.segment_envs[last_of_env]] = final[last_of_env]
-    return states

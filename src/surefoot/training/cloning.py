@@ -66,6 +66,7 @@ def fit_actor(policy: PolicyState, data: Demonstrations, rng: np.random.Generato
         rewards=zeros,
         terminated=np.zeros(rows, bool),
         gamma=0.0,
+        gae_lambda=0.0,
         segment_ends=np.array([rows]),
         final_observations=inputs.rows(slice(1)),
         old_values=zeros,
@@ -102,13 +103,15 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
     )
 
 
-def fit_critic(policy: PolicyState, config: Config, collector: Collector) -> PolicyState:
+def fit_critic(
+    policy: PolicyState, config: Config, collector: Collector, time_limit: int | None
+) -> PolicyState:
     """Evaluate the noisy actor: PPO's updates with the actor and the normaliser held still."""
     assert isinstance(config.algorithm, PPO)
     frozen = replace(
         config.algorithm, learning_rate=0.0, min_std_ratio=None, max_std_ratio=None, desired_kl=None
     )
-    learner = Learner(replace(config, algorithm=frozen), policy, AUTO_ON_CPU)
+    learner = Learner(replace(config, algorithm=frozen), policy, AUTO_ON_CPU, time_limit=time_limit)
     assert frozen.n_steps is not None
     steps = dict.fromkeys(range(config.run.n_envs), frozen.n_steps)
     rollouts = math.ceil(config.run.steps / config.rollout_steps)

@@ -11,17 +11,17 @@ from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
 from surefoot.engines.backend import Backend, make_engine
 from surefoot.engines.protocol import Batch, Engine, OptimizerState
-from surefoot.maths.horizon import Horizon
 from surefoot.maths.returns import explained_variance, running_returns
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
 from surefoot.policy.state import PolicyState
-from surefoot.rollout.buffer import RolloutBuffer, SegmentEnd
+from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
+from surefoot.training.timing import Timing
 
-LEARNER_METRICS = ("explained_variance", "gamma")
+LEARNER_METRICS = ("explained_variance", "gamma", "gae_lambda")
 
 
 class RewardScaler:
@@ -33,11 +33,9 @@ class RewardScaler:
 
     def observe(self, buffer: RolloutBuffer, rewards: Array, gamma: float) -> None:
         """Include the rewards of a buffer's steps."""
-        envs, ends = buffer.segment_envs, buffer.segment_ends
-        carried = np.where(buffer.segment_is_first, 0.0, self.returns[envs])
-        returns = running_returns(rewards, ends, carried, gamma)
-        last_of_env = np.append(envs[1:] != envs[:-1], True)
-        self.returns[envs[last_of_env]] = returns[ends[last_of_env] - 1]
+        ends = buffer.segment_ends
+        returns = running_returns(rewards, ends, buffer.carried_in(self.returns), gamma)
+        self.returns = buffer.carried_out(self.returns, returns[ends - 1])
         self.moments = self.moments.merged(returns)
 
     @property
@@ -54,13 +52,19 @@ class Learner:
     """Owns all that learning changes. `algorithm` may be replaced between updates."""
 
     def __init__(
-        self, config: Config, policy: PolicyState, backend: Backend, *, spare_core: bool = False
+        self,
+        config: Config,
+        policy: PolicyState,
+        backend: Backend,
+        *,
+        time_limit: int | None = None,
+        spare_core: bool = False,
     ) -> None:
         self.algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
         self._algorithm_state = AlgorithmState(RandomStreams(config.run.seed).updates())
         self._backend, self._spare_core = backend, spare_core
         self.policy_state, self._engine = policy, self._make_engine(policy)
-        self._horizon, self._reward_scaler = Horizon(), None
+        self._timing, self._reward_scaler = Timing(config.run.n_envs, time_limit), None
         if config.run.norm_reward:
             self._reward_scaler = RewardScaler(config.run.n_envs)
         size = policy.architecture.state_size
@@ -74,7 +78,14 @@ class Learner:
     @property
     def gamma(self) -> float:
         """The setting, or with "auto" what suits the episodes so far."""
-        return self._horizon.gamma if self.algorithm.gamma == "auto" else self.algorithm.gamma
+        given = self.algorithm.gamma
+        return self._timing.horizon.gamma if given == "auto" else given
+
+    @property
+    def gae_lambda(self) -> float:
+        """The same."""
+        given, actions = self.algorithm.gae_lambda, self.policy_state.architecture.gaussian_outputs
+        return self._timing.horizon.gae_lambda(len(actions)) if given == "auto" else given
 
     def rollout_policy(self) -> PolicyState:
         """The policy, with what it needs to go on with the training episodes."""
@@ -96,18 +107,15 @@ class Learner:
 
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
-        self._observe_horizon(buffer)
+        _, reward_scale = self._observe_rewards(buffer)
         self.skip(buffer)
-        _, reward_scale = self._scale_rewards(buffer)
         self._publish_policy(buffer, reward_scale)
 
     def update(self, buffer: RolloutBuffer, progress: float) -> dict[str, float]:
         """Learn from a rollout. The normaliser stays as it was in it until the update is over."""
         algorithm, engine = self.algorithm, self._engine
-        self._observe_horizon(buffer)
-        rewards, reward_scale = self._scale_rewards(buffer)
-        batch = self._make_batch(buffer, rewards)
-        batch = compute_advantages(algorithm, engine, batch, batch.old_values)
+        rewards, reward_scale = self._observe_rewards(buffer)
+        batch = self._add_advantages(self._make_batch(buffer, rewards))
         report = algorithm._update(engine, batch, self._algorithm_state, progress)
         engine.track_statistics(batch.observations)
         self._publish_policy(buffer, reward_scale)
@@ -118,7 +126,8 @@ class Learner:
                 stacklevel=1,
             )
         fit = explained_variance(batch.old_values, batch.targets)
-        return dict(zip(self.metric_names, (*report, fit, batch.gamma), strict=True))
+        figures = (*report, fit, batch.gamma, batch.gae_lambda)
+        return dict(zip(self.metric_names, figures, strict=True))
 
     def set_weights(self, policy_state: PolicyState) -> None:
         """Go on from other weights of the same network, with the optimiser as it is."""
@@ -131,10 +140,10 @@ class Learner:
         header, tensors = stored_optimizer(self._engine.optimizer.state())
         header["coefficients"] = dict(self._algorithm_state.coefficients)
         header["rng"] = self._algorithm_state.rng.bit_generator.state
-        header["horizon"] = {"truncated": self._horizon.truncated, "longest": self._horizon.longest}
+        timing = self._timing.stored()
+        header, tensors = header | timing.header, tensors | timing.tensors
         if self._reward_scaler:
-            samples, mean, variance = self._reward_scaler.moments
-            header["returns"] = [samples, float(mean), float(variance)]
+            header["returns"] = self._reward_scaler.moments.as_list()
             tensors["running_returns"] = self._reward_scaler.returns.copy()
         if self._carried:
             tensors["states.actor"] = self._carried.actor
@@ -150,14 +159,12 @@ class Learner:
             self._engine.optimizer.load_state(
                 OptimizerState(*moments, int(header["adam_steps"]), soap)
             )
-        if seen := header.get("horizon"):
-            self._horizon = Horizon(int(seen["truncated"]), int(seen["longest"]))
+        self._timing.restore(training)
         self._algorithm_state.coefficients = dict(header.get("coefficients", {}))
         if "rng" in header:
             self._algorithm_state.rng.bit_generator.state = header["rng"]
         if scaler and "returns" in header:
-            samples, mean, variance = header["returns"]
-            scaler.moments = RunningMoments(samples, np.array(mean), np.array(variance))
+            scaler.moments = RunningMoments.from_list(header["returns"])
             scaler.returns[:] = tensors.get("running_returns", 0)
         if self._carried and "states.actor" in tensors:
             self._carried.actor = tensors["states.actor"]
@@ -170,18 +177,14 @@ class Learner:
             *weights, self._backend, optimizer=optimizer, spare_core=self._spare_core
         )
 
-    def _observe_horizon(self, buffer: RolloutBuffer) -> None:
-        lengths, seen = buffer.lengths_so_far, self._horizon
-        truncated = lengths[buffer.segment_causes == SegmentEnd.TRUNCATED]
-        self._horizon = Horizon(
-            int(truncated.max(initial=seen.truncated)), int(lengths.max(initial=seen.longest))
-        )
-
-    def _scale_rewards(self, buffer: RolloutBuffer) -> tuple[Array, float]:
-        """The rewards in the critic's unit, and that unit."""
+    def _observe_rewards(self, buffer: RolloutBuffer) -> tuple[Array, float]:
+        """Add to the rewards' statistics. Returns them in the critic's unit, and that unit."""
         rewards, scale = buffer.rewards, self.policy_state.value_scale
         if self._clip_reward:
             rewards = rewards.clip(-self._clip_reward, self._clip_reward)
+        algorithm = self.algorithm
+        if "auto" in (algorithm.gamma, algorithm.gae_lambda, algorithm.finite_horizon):
+            self._timing.observe(buffer, rewards)
         if self._reward_scaler:
             self._reward_scaler.observe(buffer, rewards, self.gamma)
             scale = self._reward_scaler.scale
@@ -203,8 +206,9 @@ class Learner:
             observations=observations,
             actions=buffer.actions,
             rewards=rewards,
-            terminated=buffer.terminated,
+            terminated=self._terminal_steps(buffer),
             gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
             segment_ends=buffer.segment_ends,
             final_observations=final,
             old_values=values,
@@ -212,6 +216,16 @@ class Learner:
             old_parameters=engine.parameters(),
             memory=memory,
         )
+
+    def _add_advantages(self, batch: Batch) -> Batch:
+        return compute_advantages(self.algorithm, self._engine, batch, batch.old_values)
+
+    def _terminal_steps(self, buffer: RolloutBuffer) -> Array:
+        """For each step, whether nothing follows it: in a finite horizon, also at a time limit."""
+        terminal, given = buffer.terminated.copy(), self.algorithm.finite_horizon
+        if self._timing.pays_at_limit if given == "auto" else given:
+            terminal[buffer.segment_ends[buffer.ends_an_episode()] - 1] = True
+        return terminal
 
     def _publish_policy(self, buffer: RolloutBuffer, value_scale: float) -> None:
         old = self.policy_state
