@@ -100,7 +100,7 @@ def _score(
     state = _played_as(policy, deterministic)
     cap = EPISODE_CAP.read("max_steps", cap)
     settings = EpisodeSettings(cap, state.deterministic, factory.info_keys, state.longest_episode)
-    with ExitStack() as stack:
+    with factory.code.own_imports(), ExitStack() as stack:
         made = factory.open(stack)
         acting = replace(state, observations=actor_of(policy).observations)
         check_spaces(acting, factory.label, spaces_of(made, factory))

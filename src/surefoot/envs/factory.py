@@ -104,7 +104,8 @@ class EnvFactory:
 
         `quiet` drops Gymnasium's warnings about an id, which every copy would repeat.
         """
-        with warnings.catch_warnings(action="ignore") if quiet and self.env_id else nullcontext():
+        hush = warnings.catch_warnings(action="ignore") if quiet and self.env_id else nullcontext()
+        with hush, self.code.own_imports():
             return self.create(self.kwargs)
 
     def open(self, stack: ExitStack, *, quiet: bool = False) -> Any:
@@ -115,7 +116,8 @@ class EnvFactory:
         if not is_vector(env):
             if hasattr(type(unwrapped(env)), "_put_fields_in_info"):  # a CompiledEnv
                 unwrapped(env)._put_fields_in_info(self.info_keys)
-            env = wrap(env, self.wrapping, self.code)
+            with self.code.own_imports():
+                env = wrap(env, self.wrapping, self.code)
         elif self.wrapping != NO_WRAPPERS:
             raise SettingError(
                 "wrappers and frame_stack go around single environments. Apply them when you build "

@@ -166,7 +166,7 @@ def _run_episode(env: Env, actor: Actor, seed: int, cap: int, settings: EpisodeS
             length += 1
             observation, reward, terminated, truncated, info = env.step(action_at(0))
             total, over = total + as_reward(reward), terminated or truncated
-            heartbeat.steps += 1
+            heartbeat.beat()
             if not math.isfinite(total):
                 raise DataError(f"reward is {reward}")
             if keys or over or length == cap:
@@ -198,7 +198,7 @@ def _run_vector_episodes(
             raw.masks[:] = env.masks
         if (i := act(0, env.size)) != ALL_VALID:
             raise invalid_data(f"Evaluation environment {i}", t, actor.describe_invalid(raw, i))
-        heartbeat.steps += 1
+        heartbeat.beat()
         step = env.step(actions_in(every), env_actions)
         totals, lengths = totals + np.where(running, step.rewards, 0), lengths + running
         if not np.isfinite(totals).all():
