@@ -159,11 +159,12 @@ def test_an_edit_of_the_config_is_followed_or_refused(tmp_path):
     assert sf.resume(tmp_path, **QUIET).settings["ent_coef"] == 0.25
 
 
-def test_a_damaged_best_policy_does_not_stop_a_resume(tmp_path):
+def test_a_damaged_best_policy_does_not_stop_a_resume(tmp_path, caplog):
     interrupted("CartPole-v1", sf.PPO(n_steps=100), tmp_path)
-    (tmp_path / "best.safetensors").write_bytes(b"")
-    with pytest.warns(UserWarning, match="best.safetensors is damaged"):
-        run = sf.resume(tmp_path, **QUIET)
+    (tmp_path / "best.safetensors").write_bytes(b"part")
+    run = sf.resume(tmp_path, **QUIET)
+    assert "best.safetensors is damaged" in caplog.text
+    assert [file.read_bytes() for file in tmp_path.glob("best-until-*")] == [b"part"]
     np.testing.assert_array_equal(weights(sf.load(tmp_path)), weights(run.best))
 
 

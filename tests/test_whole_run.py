@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import surefoot as sf
 from surefoot.cli import main
-from surefoot.core.plain_data import from_json, stored_json, to_json
+from surefoot.core.plain_data import from_json, storable_copies, to_json
 from surefoot.training import checkpoints
 
 PPO = sf.PPO(n_steps=20, n_epochs=1)
@@ -39,12 +40,21 @@ PLAIN = st.recursive(
 @given(PLAIN)
 def test_plain_data_comes_back_with_its_types(value):
     assert repr(from_json(to_json(value))) == repr(value)
+    assert repr(storable_copies({"a": value})["a"]) == repr(value)
 
 
 def test_what_is_not_plain_or_too_large_is_not_stored():
     loop = []
     loop.append(loop)
-    assert list(map(stored_json, [print, [object()], loop, np.zeros(10**6)])) == [None] * 4
+    values = {"a": print, "b": [object()], "c": loop, "d": np.zeros(10**6), "e": [0] * 10**6}
+    assert storable_copies(values | {"f": None}) == {"f": None}
+
+
+def test_a_stored_copy_shares_nothing_that_can_change():
+    rng, row, array = np.random.default_rng(0), [1], np.zeros(1)
+    kept = storable_copies({"a": (rng, {"b": deque([row])}, array)})["a"]
+    row[0], array[0], drawn = 2, 2, rng.random()
+    assert (kept[0].random(), kept[1]["b"][0], kept[2][0]) == (drawn, [1], 0)
 
 
 class Levels(Constant):
@@ -89,8 +99,14 @@ class BeginsInOnStart(sf.Hook):
             event.call("set_level", sum(self.recent) + self.counts[3])
 
 
+@dataclass(slots=True)
+class Slotted(Curriculum):
+    level: float = 1.0
+    growth: float = 1.5
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("hook", [Curriculum, BeginsInOnStart])
+@pytest.mark.parametrize("hook", [Curriculum, BeginsInOnStart, Slotted])
 def test_a_curriculum_resumes_exactly(hook, tmp_path):
     whole = train(Levels, PPO, hooks=hook(), **JOB)
     with pytest.raises(KeyboardInterrupt):

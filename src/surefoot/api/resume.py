@@ -33,7 +33,7 @@ from surefoot.training.checkpoints import (
     read_checkpoint,
 )
 from surefoot.training.hook_states import TrackedHook, continue_hooks
-from surefoot.training.run_folder import CONFIG, LAST, locked, set_best_aside
+from surefoot.training.run_folder import BEST, CONFIG, LAST, locked, set_best_aside
 
 
 def resume(
@@ -130,11 +130,10 @@ def resume(
         )
 
         def claim() -> None:
-            if is_new_task:
+            if best is None and (folder / BEST).exists():
                 kept = printable(set_best_aside(folder, taken))
-                logging.getLogger("surefoot").warning(
-                    f"The task has changed, so its best policy so far is kept as {kept}"
-                )
+                cause = "is for the task as it was" if is_new_task else "is damaged or has no score"
+                logging.getLogger("surefoot").warning(f"{BEST} {cause}, so it is kept as {kept}")
 
         return run_training(plan, start, folder, user_hooks, verbose, ray, claim, best)
 

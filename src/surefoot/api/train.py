@@ -105,8 +105,6 @@ def train(
         clip_reward=clip_reward,
         rescale_actions=rescale_actions,
     )
-    if eval_every is not None and not RunSettings(**given).eval_every:
-        given.setdefault("deterministic", True)  # To choose, it would have to evaluate.
     user_hooks, overwrite = read_hooks(hooks), SWITCH.read("overwrite", overwrite)
     folder = None if out is None else as_path("out", out)
     if folder and not overwrite:
@@ -119,6 +117,9 @@ def train(
         start = state_of(start_from)
         given = _settings_to_start_from(start, env, given, as_network(network))
         network = start.architecture.network
+    if eval_every is not None and not RunSettings(**given).eval_every:
+        # To choose how to act, the run would have to evaluate.
+        given.setdefault("deterministic", start.deterministic if start else True)
     algorithm = PPO() if algorithm is None else algorithm
     plan = make_plan(env, eval_env, given, algorithm, network, start)
 

@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import SettingError
-from surefoot.core.plain_data import from_json, stored_json, to_json
+from surefoot.core.plain_data import from_json, storable_copies, to_json
 from surefoot.core.validators import KEYWORDS, Validator, whole
 
 MAX_TEXT = 10_000
@@ -43,8 +43,7 @@ class EnvName(NamedTuple):
 
 def name_env(name: str, kwargs: Mapping[str, Any], *, is_id: bool) -> EnvName:
     """A record with copies of the keyword arguments that a file can hold."""
-    texts = {key: stored_json(value) for key, value in kwargs.items()}
-    stored = {key: from_json(text) for key, text in texts.items() if text is not None}
+    stored = storable_copies(kwargs)
     return EnvName(name, stored, is_id, tuple(key for key in kwargs if key not in stored))
 
 

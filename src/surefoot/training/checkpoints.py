@@ -1,7 +1,6 @@
 """All that a run needs to go on, as part of a policy file, and the hook that saves it."""
 
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
@@ -15,7 +14,7 @@ from surefoot.config.plan import Plan
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
-from surefoot.core.plain_data import from_json
+from surefoot.core.plain_data import from_json, to_json
 from surefoot.engines.networks import Network
 from surefoot.envs.calls import EnvCall
 from surefoot.policy.container import as_file_error
@@ -86,6 +85,8 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
         "made_trial": progress.made_trial,
     }
     tensors = {"actions": np.concatenate(actions)}
+    if checks := [log.checks for log in logs if log and log.checks is not None]:
+        tensors["step_checks"] = np.concatenate(checks)
     if states := b"".join(snapshot.state or b"" for snapshot in env_snapshots.values()):
         tensors["env_states"] = np.frombuffer(states, np.uint8)
     if progress.infos:
@@ -145,7 +146,7 @@ def _stored_hook(hook: HookState) -> dict[str, Any]:
     return {
         "name": hook.name,
         "source": hook.source,
-        "attributes": hook.attributes,
+        "attributes": to_json(hook.attributes),
         "unsaved": hook.unsaved,
         "made_calls": hook.made_calls,
         "start_calls": _stored_calls(hook.start_calls),
@@ -153,12 +154,10 @@ def _stored_hook(hook: HookState) -> dict[str, Any]:
 
 
 def _read_hook(stored: dict[str, Any]) -> HookState:
-    for text in stored["attributes"].values():
-        from_json(text)  # so that a fault is told as this file's
     return HookState(
         name=stored["name"],
         source=stored["source"],
-        attributes=stored["attributes"],
+        attributes=dict(from_json(stored["attributes"])),
         unsaved=stored["unsaved"],
         made_calls=stored["made_calls"],
         start_calls=[EnvCall(*call) for call in stored["start_calls"]],
@@ -176,6 +175,8 @@ def _stored_snapshot(snapshot: EnvSnapshot) -> dict[str, Any]:
         }
         if log.call_steps:
             episode["call_steps"] = log.call_steps
+        if log.checks is not None:
+            episode["step_checks"] = len(log.checks)
     stored = {
         "rng": snapshot.rng,
         "steps": snapshot.steps,
@@ -191,6 +192,7 @@ def _stored_snapshot(snapshot: EnvSnapshot) -> dict[str, Any]:
 def _read_snapshots(stored: dict[str, Any], tensors: Mapping[str, Array]) -> EnvSnapshots:
     snapshots, actions = {}, tensors["actions"]
     states = tensors.get("env_states", np.zeros(0, np.uint8))
+    checks = tensors.get("step_checks", np.zeros((0, 2), np.uint32))
     for index, entry in stored.items():
         log = state = None
         if "state" in entry:
@@ -199,6 +201,9 @@ def _read_snapshots(stored: dict[str, Any], tensors: Mapping[str, Array]) -> Env
             own, actions = np.split(actions, [episode["actions"]])
             digest, call_steps = tuple(episode["digest"]), tuple(episode.get("call_steps", ()))
             log = EpisodeLog(episode["seed"], episode["generator"], own, digest, call_steps)
+            if "step_checks" in episode:
+                own_checks, checks = np.split(checks, [episode["step_checks"]])
+                log = log._replace(checks=own_checks)
         snapshots[int(index)] = EnvSnapshot(
             entry["rng"], entry["steps"], entry["under_way"], log, entry["episode_return"], state
         )
@@ -206,9 +211,10 @@ def _read_snapshots(stored: dict[str, Any], tensors: Mapping[str, Array]) -> Env
 
 
 def read_best(folder: Path, network: Network | None) -> BestPolicy | None:
-    """The kept policy and its score. It may be from just after the latest checkpoint."""
-    if not (folder / BEST).exists():
-        return None
+    """The kept policy and its score, unless there is no such file or it is damaged.
+
+    It may be from just after the latest checkpoint.
+    """
     try:
         state, training = read_policy_file(folder / BEST, network)
         with as_file_error(folder / BEST):
@@ -218,7 +224,6 @@ def read_best(folder: Path, network: Network | None) -> BestPolicy | None:
             score = Score(header.get("eval_value"), float(header["eval_mean"]), is_overstated)
             return BestPolicy(Policy(state), score, int(header["steps"]))
     except FileError:
-        warnings.warn(f"{folder / BEST} is damaged. The next evaluation replaces it.", stacklevel=3)
         return None
 
 

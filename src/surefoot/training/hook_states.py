@@ -1,13 +1,15 @@
 """What a checkpoint keeps of the user's hooks, and how a resumed run gives it back to them."""
 
+import copy
 import inspect
+import pickle
 import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from surefoot.core.plain_data import from_json, stored_json
+from surefoot.core.plain_data import storable_copies
 from surefoot.envs.calls import EnvCall
 from surefoot.training import hooks
 
@@ -19,7 +21,7 @@ class HookState(NamedTuple):
 
     name: str  # of its class
     source: str | None  # as in file.py:Class, if it was given so
-    attributes: dict[str, str]  # those that have changed since `on_start`, as JSON
+    attributes: dict[str, Any]  # copies of those that have changed since `on_start`
     unsaved: list[str]  # the attributes that are not plain data
     made_calls: bool
     start_calls: list[EnvCall]  # from `on_start`, and with no results
@@ -36,9 +38,9 @@ class TrackedHook(hooks.Hook):
         self._hook = hook
         self._source = source
         self._earlier = HookState(self.name, source, {}, [], False, [])
-        self._at_start: dict[str, str | None] = {}
+        self._at_start: dict[str, bytes] = {}  # pickled, since arrays do not compare with ==
         self._changed: set[str] = set()
-        self._unsaved: set[str] = set()
+        self._unsavable: set[str] = set()  # containers, which would be slow to try every time
         self._made_calls = False
         self._start_calls: list[EnvCall] = []
         self._starting: hooks.StartEvent | None = None  # during `on_start`
@@ -57,10 +59,14 @@ class TrackedHook(hooks.Hook):
 
     def state(self) -> HookState:
         """A copy of the state as it is now."""
-        texts = self._attributes_as_json()
-        self._changed |= {name for name in texts if texts[name] != self._at_start.get(name)}
-        attributes = {name: text for name, text in texts.items() if text and name in self._changed}
-        unsaved = [name for name, text in texts.items() if text is None]
+        data = _data_of(self._hook)
+        copies = storable_copies({name: data[name] for name in data if name not in self._unsavable})
+        for name in copies.keys() - self._changed:
+            if pickle.dumps(copies[name]) != self._at_start.get(name):
+                self._changed.add(name)
+        attributes = {name: value for name, value in copies.items() if name in self._changed}
+        unsaved = [name for name in data if name not in copies]
+        self._unsavable |= {name for name in unsaved if isinstance(data[name], list | dict | set)}
         calls = list(self._start_calls)
         return HookState(self.name, self._source, attributes, unsaved, self._made_calls, calls)
 
@@ -78,7 +84,8 @@ class TrackedHook(hooks.Hook):
         self._hook.on_start(self._through_this(event))
         self._starting = None
         self._restore_attributes()  # which `on_start` may have given their first values
-        self._at_start = self._attributes_as_json()
+        copies = storable_copies(_data_of(self._hook))
+        self._at_start = {name: pickle.dumps(value) for name, value in copies.items()}
 
     def on_rollout(self, event: hooks.RolloutEvent) -> None:
         self._hook.on_rollout(self._through_this(event))
@@ -115,20 +122,11 @@ class TrackedHook(hooks.Hook):
         """The event, with its calls passing through this object."""
         return replace(event, _run=self)
 
-    def _attributes_as_json(self) -> dict[str, str | None]:
-        """None stands for one that cannot be saved. One that has grown too large is left alone."""
-        texts: dict[str, str | None] = {}
-        for name, value in _data_of(self._hook).items():
-            texts[name] = None if name in self._unsaved else stored_json(value)
-            if texts[name] is None and isinstance(value, list | dict | set):
-                self._unsaved.add(name)
-        return texts
-
     def _restore_attributes(self) -> None:
         """A container is filled in place, since other code may hold it too."""
         present = _data_of(self._hook)
-        for name, text in self._earlier.attributes.items():
-            value, old = from_json(text), present.get(name)
+        for name, value in copy.deepcopy(self._earlier.attributes).items():
+            old = present.get(name)
             if isinstance(old, list | deque) and isinstance(old, type(value)):
                 old.clear()
                 old.extend(value)
@@ -136,7 +134,7 @@ class TrackedHook(hooks.Hook):
                 old.clear()
                 old.update(value)
             else:
-                vars(self._hook)[name] = value
+                object.__setattr__(self._hook, name, value)
 
 
 def _data_of(hook: hooks.Hook) -> dict[str, Any]:
@@ -144,6 +142,8 @@ def _data_of(hook: hooks.Hook) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for owner in (*reversed(type(hook).__mro__), hook):
         named |= vars(owner)
+    slots = [name for name, value in named.items() if inspect.ismemberdescriptor(value)]
+    named |= {name: getattr(hook, name) for name in slots if hasattr(hook, name)}
     return {
         name: value
         for name, value in named.items()
