@@ -1,6 +1,5 @@
 """Training, resuming and using a policy with memory."""
 
-import json
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +17,6 @@ from torch import nn
 
 import surefoot as sf
 from surefoot.cli import main
-from surefoot.policy import container
 
 SMALL = {"hidden_size": 6, "sequence_length": 4, "actor_layers": [5], "critic_layers": [5]}
 IMAGE = Box(0, 255, (16, 16, 1), np.uint8)
@@ -260,14 +258,6 @@ def test_flags_toml_and_python_give_the_same_run(tmp_path):
         assert main(["train", *words, *common, "--out", str(tmp_path / name)]) == 0
         np.testing.assert_array_equal(weights(sf.load(tmp_path / name)), weights(expected))
     assert main(["eval", str(tmp_path / "flags"), "--episodes", "1"]) == 0
-
-
-def test_only_a_file_that_needs_version_2_has_it(tmp_path):
-    for version, network in enumerate((sf.MLP(), small()), start=1):
-        train(Constant, network=network, steps=10).policy.save(tmp_path / "policy")
-        header = container.unpack(tmp_path / "policy").header
-        assert header["format_version"] == version
-        assert ("cell" in json.dumps(header)) == (version == 2)
 
 
 MIXED = Tuple([Discrete(3, start=-1), Box(2, 5, (2,)), MultiBinary(2), MultiDiscrete([2, 3])])

@@ -105,6 +105,30 @@ def test_stored_modules_answer_as_they_did():
     np.testing.assert_allclose(answers, ANSWERS["modules"], rtol=1e-4)
 
 
+BOARD = FIXTURES / "v4/own-modules/board"
+
+
+class Convolution(nn.Conv2d):
+    def __init__(self):
+        super().__init__(1, 2, 2)
+
+    def forward(self, observation):
+        return super().forward(observation["board"]).flatten(1)
+
+
+def test_a_policy_of_version_1_keeps_its_statistics_by_cell_and_its_unused_mask(tmp_path):
+    expected = json.loads((BOARD / "expected.json").read_text())
+    seen = expected["observations"]
+    sf.load(BOARD, network=Convolution()).save(tmp_path / "again")
+    assert container.unpack(tmp_path / "again").header["format_version"] == 3
+    for path in (BOARD, tmp_path / "again"):
+        policy = sf.load(path, network=Convolution())
+        assert policy.deterministic
+        assert policy.predict(seen).tolist() == expected["actions"] == [1, 1]  # which it forbids
+        np.testing.assert_allclose(policy.value(seen), expected["values"], rtol=1e-4)
+        np.testing.assert_allclose(policy.log_prob(seen, [1, 1]), expected["log_probs"], rtol=1e-4)
+
+
 def test_a_stored_model_of_the_adapter_answers_as_it_did():
     model = PPO.load(POLICIES / "adapter.zip")
     actions, _ = model.predict(np.array([[1, 0, 0.5], [0, -1, 3]]), deterministic=True)

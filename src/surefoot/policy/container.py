@@ -14,7 +14,7 @@ import safetensors.numpy
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError, SurefootError
 
-# The newest that can be read. A file has version 1 unless its header gives a later one.
+# That of every file that is written. Each earlier one is still read.
 FORMAT_VERSION = 3
 _KEY = "surefoot"
 
@@ -30,7 +30,7 @@ def pack(stored: StoredData) -> bytes:
     """A file's bytes."""
     # safetensors writes the wrong values for a view that is not contiguous.
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in stored.tensors.items()}
-    header = {"format_version": 1} | stored.header
+    header = {"format_version": FORMAT_VERSION} | stored.header
     header["checksum"] = _checksum(StoredData(header, tensors))
     return safetensors.numpy.save(tensors, {_KEY: json.dumps(header)})
 

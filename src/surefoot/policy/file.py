@@ -34,13 +34,13 @@ from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, desc
 
 _TRAINING = "training."
 
-# The network's settings that came with version 2. A network that uses none is stored as version 1.
+# The network's settings that came with version 2.
 _SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
 
-# The header's entries that came with version 3, and what an older file means by their absence. A
-# policy that has all these values is stored in an older version.
+# The header's entries that came with version 3, and what an older file means by their absence.
 _SINCE_VERSION_3: dict[str, Any] = {
     "deterministic": True,
+    "longest_episode": 0,
     "mask_key": None,
     "shared_statistics": False,
     "fitted_actions": False,
@@ -70,48 +70,32 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
     network = state.architecture.network
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
-    settings = storable_values(network)
-    newest = {
-        "deterministic": state.deterministic,
-        "mask_key": state.actions.mask_key,
-        "shared_statistics": state.normaliser is not None and state.normaliser.groups is not None,
-        "fitted_actions": state.actions.is_fitted,
-    }
-    # An older reader would apply the normaliser of an adapter's VecNormalize a second time.
-    has_vec_env = training is not None and "vec_env" in training.header
-    if newest != _SINCE_VERSION_3 or has_vec_env:
-        version = 3
-    elif any(settings[name] for name in _SINCE_VERSION_2):
-        version = 2
-    else:
-        version = 1
     header: dict[str, Any] = {
-        "format_version": version,
         "observation_space": describe(state.observations.space),
         "action_space": describe(state.actions.space),
         "rescale_actions": state.actions.rescale,
+        "fitted_actions": state.actions.is_fitted,
         "action_masks": state.actions.masked,
-        "network": {"type": network._name} | _settings_of_version(version, settings),
+        "mask_key": state.actions.mask_key,
+        "deterministic": state.deterministic,
+        "network": {"type": network._name} | storable_values(network),
         "normaliser": None,
+        "shared_statistics": state.normaliser is not None and state.normaliser.groups is not None,
         "value_scale": state.value_scale,
         **env_entries(state.env),
+        "longest_episode": state.longest_episode,
         "wrappers": state.wrapping.wrappers,
         "frame_stack": state.wrapping.frame_stack,
     }
-    if version == 3:
-        header |= newest
-    if state.longest_episode:
-        header["longest_episode"] = state.longest_episode
     if state.normaliser:
         samples, mean, variance = state.normaliser.moments
         header["normaliser"] = {
             "clip": state.normaliser.clip,
             "epsilon": state.normaliser.epsilon,
             "skipped": state.normaliser.skipped,
+            "finer_than_float32": state.normaliser.finer_than_float32,
             "samples": samples,
         }
-        if state.normaliser.finer_than_float32:
-            header["normaliser"]["finer_than_float32"] = state.normaliser.finer_than_float32
         tensors |= {"normaliser.mean": mean, "normaliser.variance": variance}
         if state.normaliser.groups is not None:
             tensors["normaliser.groups"] = state.normaliser.groups
@@ -152,7 +136,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
         parts = [_tensor(stored, name, shape) for name, shape in architecture.shapes.items()]
         if not 0 < float(header["value_scale"]) < math.inf:
             raise ValueError("value_scale is out of range")
-        longest_episode = int(header.get("longest_episode", 0))
+        longest_episode = int(header["longest_episode"])
         if not 0 <= longest_episode <= 10**15:
             raise ValueError("longest_episode is out of range")
         state = PolicyState(
@@ -218,7 +202,9 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     own = stored.header["normaliser"]
     moments = RunningMoments(int(own["samples"]), mean, variance)
     skipped = tuple(map(int, own["skipped"]))
-    finer = tuple(map(int, own.get("finer_than_float32", ())))
+    # For a file without this record: the columns in which float32's steps are 1% of the spread.
+    coarse = np.flatnonzero((variance > 0) & (np.abs(mean) > 1e5 * np.sqrt(np.abs(variance))))
+    finer = tuple(map(int, own.get("finer_than_float32", coarse)))
     groups = None
     if stored.header["shared_statistics"]:
         groups = _tensor(stored, "normaliser.groups", (size,)).astype(np.int64)
@@ -226,16 +212,11 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     return Normaliser(moments, clip, epsilon, skipped, finer, groups).checked()
 
 
-def _settings_of_version(version: int, settings: dict[str, Any]) -> dict[str, Any]:
-    return {k: value for k, value in settings.items() if version > 1 or k not in _SINCE_VERSION_2}
-
-
 def _network(path: Path, stored: dict[str, Any], version: int, given: Network | None) -> Network:
     """Every setting is read from the file, so a change of the defaults cannot change a policy."""
     kind = NETWORKS[stored["type"]]
-    settings = {
-        name: stored[name] for name in _settings_of_version(version, storable_values(kind()))
-    }
+    absent = _SINCE_VERSION_2 if version == 1 else ()
+    settings = {name: stored[name] for name in storable_values(kind()) if name not in absent}
     if kind is not Modules:
         return kind(**settings)
     if not isinstance(given, Modules):

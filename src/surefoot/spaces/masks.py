@@ -52,9 +52,9 @@ def mask_columns(observations: ObservationLayout, actions: ActionLayout) -> Arra
         if all(part.leaf.path in order for part in parts):
             parts.sort(key=lambda part: order[part.leaf.path])
     size = sum(part.leaf.size for part in parts if not part.in_pixels)
-    frames = size // actions.mask_size
+    frames = size // max(actions.mask_size, 1)
     is_stack = frames > 1 and all(part.leaf.shape[:1] == (frames,) for part in parts)
-    if size != actions.mask_size * (frames if is_stack else 1):
+    if not size or size != actions.mask_size * (frames if is_stack else 1):
         raise EnvError(
             f"The observation's {key!r} has {size:,} flags, but {actions.space} needs "
             f"{actions.mask_size:,}: one for each choice, and two for each bit. If it is no mask "
