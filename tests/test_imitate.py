@@ -177,3 +177,24 @@ def test_a_mask_in_the_observation_binds_the_expert_the_recording_and_the_clone(
         assert policy.predict({"action_mask": [*masks, [0, 0, 1]]}).tolist() == [1, 0, 2]
     with pytest.raises(sf.SettingError, match=r"row 1 of the recording.*forbids"):
         sf.imitate(env, ({"action_mask": masks}, [1, 2]), **QUICK)
+
+
+class Alternating(Constant):
+    """Pays for each change between the actions 0 and 1, and does not show the last action."""
+
+    def __init__(self):
+        super().__init__(20, action_space=Discrete(4))
+        self.last = 0
+
+    def step(self, action):
+        changed, self.last = {action, self.last} == {0, 1}, action
+        observation, _, *rest = super().step(action)
+        return observation, float(changed), *rest
+
+
+def test_the_clone_of_an_expert_that_must_be_random_samples_its_actions(recwarn):
+    rng = np.random.default_rng(0)
+    policy = sf.imitate(Alternating, lambda _: rng.integers(2), **QUICK)
+    assert not policy.deterministic
+    assert sf.evaluate(policy, Alternating).mean > 7
+    assert not recwarn

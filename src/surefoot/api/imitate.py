@@ -26,6 +26,7 @@ from surefoot.report.output import say
 from surefoot.rollout.evaluation import EpisodeSettings, run_episodes, trial_length
 from surefoot.training import cloning
 from surefoot.training.demonstrations import Demonstrations, Expert, play, read_recording
+from surefoot.training.evaluator import is_clearly_higher
 from surefoot.workers.local import LocalWorker
 
 ROUNDS = 5
@@ -71,7 +72,7 @@ def imitate(
     streams = RandomStreams(plan.config.run.seed)
     function = Expert(expert, plan.policy.actions) if callable(expert) else None
     recording = None if function else read_recording(plan.policy, expert)
-    with ExitStack() as stack:
+    with plan.factory.code.own_imports(), ExitStack() as stack:
         made = plan.factory.open(stack, quiet=True)
         if is_vector(made):
             raise SettingError("imitate asks the expert step by step. Give one Env, not a vector.")
@@ -83,15 +84,22 @@ def imitate(
             clone = replace(clone, longest_episode=length)
         # An untrained actor in the clone's units, or its poor return would excuse any clone.
         first = replace(plan.policy, actions=clone.actions, longest_episode=clone.longest_episode)
-        untrained = _mean_return(made, first, scored, deterministic=False)
-        cloned = _mean_return(made, clone, scored, deterministic=True)
+        untrained = float(np.mean(_returns(made, first, scored, deterministic=False)))
+        likeliest = _returns(made, clone, scored, deterministic=True)
+        cloned = float(np.mean(likeliest))
         tolerated = cloned - NOISE_COST * abs(cloned - untrained)
-        policy, noisy = _with_most_noise(made, clone, scored, tolerated)
+        policy, sampled = _with_most_noise(made, clone, scored, tolerated)
+        noisy = float(np.mean(sampled))
+        if is_clearly_higher(sampled, likeliest):  # as it is where the expert must be random
+            policy = replace(policy, deterministic=False)
         report = f"The clone returns {cloned:,.5g}, and {noisy:,.5g} with its noise."
+        if not policy.deterministic:
+            report += " So it samples its actions."
         if function:
             own = _experts_return(made, clone, function, scored)
             report = f"The expert returns {own:,.5g}. {report}"
-            if cloned < own - SHORTFALL * abs(own - untrained):
+            played = cloned if policy.deterministic else noisy
+            if played < own - SHORTFALL * abs(own - untrained):
                 warnings.warn(
                     f"{report} The expert must depend on nothing but the observation. If it does, "
                     "give more steps or a larger network.",
@@ -148,20 +156,21 @@ def _clone(
 
 def _with_most_noise(
     env: Env, clone: PolicyState, seeds: list[int], tolerated: float
-) -> tuple[PolicyState, float]:
-    """The noisiest form of the clone that still returns `tolerated`, and its return."""
+) -> tuple[PolicyState, list[float]]:
+    """The noisiest form of the clone that still returns `tolerated`, and its episodes' returns."""
     for halvings in range(MOST_HALVINGS + 1):
         policy = cloning.with_noise(clone, halvings)
-        mean = _mean_return(env, policy, seeds, deterministic=False)
-        if mean >= tolerated:
+        returns = _returns(env, policy, seeds, deterministic=False)
+        if np.mean(returns) >= tolerated:
             break
-    return policy, mean
+    return policy, returns
 
 
-def _mean_return(env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool) -> float:
+def _returns(
+    env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool
+) -> list[float]:
     played = EpisodeSettings(None, deterministic, (), policy.longest_episode)
-    episodes = run_episodes(env, Actor(policy), seeds, played)
-    return float(np.mean([episode.total_reward for episode in episodes]))
+    return [episode.total_reward for episode in run_episodes(env, Actor(policy), seeds, played)]
 
 
 def _experts_return(env: Env, policy: PolicyState, expert: Expert, seeds: list[int]) -> float:
