@@ -180,6 +180,7 @@ class ObservationLayout(SpaceLayout):
         return write
 
     def _flags_in(self, numbers: Array) -> Array:
+        assert self._mask_columns is not None
         given = numbers.take(self._mask_columns, axis=-1)
         flags: Array = given == 1
         if (given != flags).any():
