@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import surefoot as sf
-from surefoot.engines.backend import make_architecture, observation_layout, weight_sharing_groups
+from surefoot.engines.backend import make_architecture, observation_layout
 from surefoot.policy.normaliser import Normaliser, ObservationEncoder, RunningMoments
 from surefoot.spaces import ActionLayout, ObservationLayout
 
@@ -97,7 +97,7 @@ def test_the_network_decides_which_numbers_share_statistics(case):
     space, network, expected = CASES[case]
     heads = ActionLayout(Discrete(2), rescale=True).heads
     architecture = make_architecture(network, observation_layout(space, network), heads)
-    groups = weight_sharing_groups(architecture)
+    groups = architecture.trace_inputs().groups
     assert (groups if groups is None else groups.tolist()) == expected
 
 
@@ -135,3 +135,28 @@ def test_a_module_gets_the_observations_mask_as_it_is():
     seen, space = set(), Dict(a=free(2), action_mask=Box(1, 1, (2,), np.int8))
     train(lambda: Sampled(space, Discrete(2)), network=trunk(nn.Linear(2, 2), check), steps=600)
     assert seen == {1}
+
+
+TOKENS = Box(0, 9, (2,), np.int64)
+
+
+@pytest.mark.parametrize(
+    ("space", "layer", "function", "kept"),
+    [
+        (TOKENS, nn.Embedding(10, 2), lambda f, x: f(x.long()), [True, True]),
+        (TOKENS, None, lambda _, x: nn.functional.one_hot(x.long(), 10).float(), [True, True]),
+        (TOKENS, nn.Linear(2, 2), lambda f, x: f(x), [False, False]),
+        (TOKENS, Matrix(), lambda f, x: f(x), [False, False]),
+        (Box(0, 9, (2,)), nn.Embedding(10, 1), lambda f, x: f(x[:, 0].long()) * x[:, 1:], [1, 0]),
+        (Box(0, 9, (2,)), nn.Linear(2, 2), lambda f, x: f(x.detach()), [False, False]),
+    ],
+)
+def test_numbers_that_are_indices_are_not_normalised(space, layer, function, kept):
+    def remember(layer, x):
+        seen.append(x[0].tolist())
+        return function(layer, x)
+
+    seen = []
+    run = train(lambda: Sampled(space, Discrete(2)), network=trunk(layer, remember), steps=16)
+    run.policy.predict([7, 7])
+    assert [number == 7 for number in seen[-1]] == kept

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from envs import Bandit
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.wrappers import NormalizeReward
 from torch import nn
 
 import surefoot as sf
@@ -127,6 +130,20 @@ def test_a_policy_of_version_1_keeps_its_statistics_by_cell_and_its_unused_mask(
         assert policy.predict(seen).tolist() == expected["actions"] == [1, 1]  # which it forbids
         np.testing.assert_allclose(policy.value(seen), expected["values"], rtol=1e-4)
         np.testing.assert_allclose(policy.log_prob(seen, [1, 1]), expected["log_probs"], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The episodes of")
+def test_a_run_of_version_1_resumes_as_it_was_where_a_new_one_would_differ(tmp_path):
+    def board():
+        space = Dict(action_mask=MultiBinary(2), board=Box(0, 1, (1, 3, 3)))
+        seen = {"action_mask": np.int8([1, 0]), "board": np.ones((1, 3, 3), np.float32)}
+        return NormalizeReward(Bandit(space, Discrete(2), lambda _: seen, lambda _, act: act))
+
+    folder = shutil.copytree(BOARD, tmp_path / "run")
+    for steps in (650, 660):  # from its own checkpoint, and then from one of today's version
+        run = sf.resume(folder, env=board, network=Convolution(), steps=steps, verbose=False)
+        assert run.policy.predict(board().reset()[0]) == 1
+        assert len(set(run.policy._state.normaliser.moments.mean[2:])) > 5
 
 
 def test_a_stored_model_of_the_adapter_answers_as_it_did():

@@ -7,7 +7,8 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from envs import Bandit, Catch, Recorder, Sampled, train, weights
+from ale_py import AtariVectorEnv
+from envs import Bandit, Catch, Constant, Recorder, Sampled, train, weights
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from hypothesis import given, settings
 from torch import nn
@@ -352,6 +353,29 @@ def test_pong_trains_for_a_few_updates_and_evaluates(tmp_path, capsys):
     assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 1 + 3
     assert sf.load(tmp_path).observation_space == Box(0, 255, (4, 84, 84), np.uint8)
     assert sf.evaluate(sf.load(tmp_path), episodes=1, max_steps=150).returns[0] < 0
+
+
+@pytest.mark.filterwarnings("ignore:The episodes of")
+def test_the_atari_preset_leaves_a_vector_environment_its_own_preprocessing(tmp_path):
+    def pong(**kwargs):
+        assert not kwargs
+        return AtariVectorEnv("pong", 2, num_threads=1, img_height=16, img_width=16)
+
+    settings = {"preset": "atari", "network": sf.CNN(cnn_features=4), "steps": 8}
+    for env in (pong(), pong):
+        run = train(env, out=tmp_path, overwrite=True, **settings)
+        assert run.policy.observation_space.shape == (4, 16, 16)
+        assert (run.settings["clip_reward"], run.settings["n_epochs"]) == (1, 3)
+    assert sf.resume(tmp_path, env=pong, steps=16, verbose=False).steps == 16
+
+
+def test_a_presets_keyword_argument_goes_only_where_it_is_taken():
+    def needing(frameskip):
+        return Constant(length=frameskip)
+
+    for env, length in ((needing, 1), (lambda: Constant(), 5), (Constant(), 5)):
+        run = train(env, preset="atari", wrappers=(), steps=8)
+        assert sf.evaluate(run.policy, env, episodes=1).lengths == [length]
 
 
 WITHOUT_TORCH = """

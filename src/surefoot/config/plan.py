@@ -17,13 +17,12 @@ from surefoot.engines.backend import (
     initial_weights,
     make_architecture,
     observation_layout,
-    weight_sharing_groups,
 )
 from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
 from surefoot.envs.compiled.selection import try_compiling
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_factory
-from surefoot.envs.probe import EnvInfo, check_spaces, probe
+from surefoot.envs.probe import EnvInfo, check_spaces, makes_vector, probe
 from surefoot.policy.env_spec import EnvName
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
@@ -80,7 +79,7 @@ def make_plan(
     With `resuming`, `start` is a stored run's policy, and that run goes on as it was.
     """
     run, asked = resolve_run(given, algorithm), as_network(network)
-    factory = make_factory(env, run.env_kwargs, run.wrapping, run.info_keys)
+    factory = _make_training_factory(env, run, resolve_run(given, algorithm, is_vector=True))
     needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
     is_new = not resuming
     env_info = probe(
@@ -112,6 +111,19 @@ def make_plan(
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
     limit = env_info.time_limit
     return Plan(config, factory, eval_factory, backend, policy, env_form, limit, has_tasks_gamma)
+
+
+def _make_training_factory(env: EnvLike, run: RunSettings, plain: RunSettings) -> EnvFactory:
+    """`plain` is `run` without the preset's preprocessing, which a vector environment does itself.
+
+    Of the preset's keyword arguments, any other environment gets those that it takes.
+    """
+    added = {key: value for key, value in run.env_kwargs.items() if key not in plain.env_kwargs}
+    has_preprocessing = bool(added) or run.wrapping != plain.wrapping
+    if has_preprocessing and makes_vector(make_factory(env, plain.env_kwargs)):
+        return make_factory(env, plain.env_kwargs, plain.wrapping, plain.info_keys)
+    kwargs = kwargs_taken_by(env, added) | plain.env_kwargs
+    return make_factory(env, kwargs, run.wrapping, run.info_keys)
 
 
 def _choose_form(
@@ -152,13 +164,14 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
 def _first_normaliser(
     observations: ObservationLayout, architecture: Architecture, mask_key: str | None
 ) -> Normaliser:
-    """An action mask stays 0 or 1, and numbers that share weights share their statistics."""
-    skipped: list[int] = []
+    """Indices and an action mask stay as they are. Numbers that share weights share statistics."""
+    use = architecture.trace_inputs()
+    skipped = set(use.indices)
     for leaf, in_pixels, columns, _ in observations.parts:
         if leaf.path[:1] == (mask_key,) and not in_pixels:
-            skipped += range(columns.start, columns.stop)
-    moments, groups = RunningMoments.empty(observations.size), weight_sharing_groups(architecture)
-    return Normaliser(moments, skipped=tuple(skipped), groups=groups)
+            skipped.update(range(columns.start, columns.stop))
+    moments = RunningMoments.empty(observations.size)
+    return Normaliser(moments, skipped=tuple(sorted(skipped)), groups=use.groups)
 
 
 def _refuse_placeholder_bounds(actions: ActionLayout) -> None:

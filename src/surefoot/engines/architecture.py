@@ -21,6 +21,13 @@ CRITIC_GAIN = 1.0
 Shapes = dict[str, tuple[int, ...]]
 
 
+class InputUse(NamedTuple):
+    """How a network reads the observed numbers, as far as that bears on normalising them."""
+
+    groups: Array | None = None  # a label for each, the same for those that reach the same weights
+    indices: tuple[int, ...] = ()  # the columns that it only looks up or compares
+
+
 class Architecture:
     """Parameters travel as one flat float32 vector: trunk, actor, log std, critic."""
 
@@ -87,6 +94,10 @@ class Architecture:
     def actor_size(self) -> int:
         """The length of "actor" and "log_std" together, which decide the action distribution."""
         return int(self.groups["log_std"].stop)
+
+    def trace_inputs(self) -> InputUse:
+        """In dense layers, each observed number has weights of its own."""
+        return InputUse()
 
     def split(self, flat: Array) -> dict[str, Array]:
         """Named views of a flat vector."""

@@ -92,19 +92,6 @@ def initial_weights(
     return architecture.initial(rng)
 
 
-def weight_sharing_groups(architecture: Architecture) -> Array | None:
-    """A label for each observed number, the same for those that reach the same weights.
-
-    None if each has weights of its own, as in an MLP.
-    """
-    if isinstance(architecture, DenseArchitecture):
-        return None
-    from surefoot.engines.torch.assembly import ModuleArchitecture
-
-    assert isinstance(architecture, ModuleArchitecture)
-    return architecture.weight_sharing_groups()
-
-
 def make_engine(
     architecture: Architecture,
     parameters: Array,

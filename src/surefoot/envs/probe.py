@@ -1,6 +1,6 @@
 """What a trial environment tells, before any other is made."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -40,7 +40,7 @@ def probe(
     check_wrappers: bool = False,
 ) -> EnvInfo:
     """Make an environment and look at it. `check_wrappers` refuses those that would spoil a run."""
-    with ExitStack() as stack:
+    with factory.code.own_imports(), ExitStack() as stack:
         env = factory.open(stack)
         may_repeat = needs_copies and factory.is_users_function
         if may_repeat and unwrapped(factory.open(stack, quiet=True)) is unwrapped(env):
@@ -70,6 +70,14 @@ def probe(
         return EnvInfo(
             observations, actions, masked, size, module, may_compile, limit, mask_key, state
         )
+
+
+def makes_vector(factory: EnvFactory) -> bool:
+    """Whether it gives a vector environment. If it fails, `probe` is left to say why."""
+    if factory.is_instance or factory.is_users_function:
+        with suppress(EnvError), ExitStack() as stack:
+            return is_vector(factory.open(stack, quiet=True))
+    return False
 
 
 def spaces_of(env: Any, factory: EnvFactory) -> tuple[gym.Space[Any], gym.Space[Any]]:

@@ -16,6 +16,7 @@ from surefoot.engines.architecture import (
     CRITIC_GAIN,
     Architecture,
     DenseArchitecture,
+    InputUse,
     Shapes,
     check_size,
     initialise_noise_and_cells,
@@ -34,7 +35,7 @@ from surefoot.engines.torch.modules import (
     untrained,
 )
 from surefoot.engines.torch.recurrent import Cell, RecurrentPart
-from surefoot.engines.torch.sharing import weight_sharing_groups
+from surefoot.engines.torch.sharing import trace_inputs
 from surefoot.maths.distributions import Head
 from surefoot.spaces.observations import ObservationLayout
 
@@ -75,10 +76,9 @@ class ModuleArchitecture(Architecture):
         initialise_noise_and_cells(self.network, named, rng)
         return flat, {name: t.numpy().copy() for name, t in untrained(self.template).items()}
 
-    def weight_sharing_groups(self) -> Array | None:
+    def trace_inputs(self) -> InputUse:
         with seeded(0), torch.enable_grad():
-            groups = weight_sharing_groups(self.template, self.layout, self.state_size)
-        return groups if len(np.unique(groups)) < len(groups) else None
+            return trace_inputs(self.template, self.layout, self.state_size)
 
     def _cnn(self, network: CNN) -> ActorCritic:
         width = network.cnn_features

@@ -3,7 +3,8 @@
 A convolution treats all cells of a channel alike, and a layer over rows of items treats all rows
 alike. That holds only if those numbers are normalised alike too. An observation's shape does not
 say which they are, since a module may reshape it in any way. So the network is run once, and
-gradients show which numbers reach each input feature of its first layers.
+gradients show which numbers reach each input feature of its first layers. They also show which
+numbers are only indices, such as an embedding's, and so must not be normalised at all.
 """
 
 import copy
@@ -16,8 +17,9 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from surefoot.core.arrays import Array
+from surefoot.engines.architecture import InputUse
 from surefoot.engines.torch import trial
-from surefoot.engines.torch.modules import ActorCritic, structured
+from surefoot.engines.torch.modules import ActorCritic, structured, tensors_in
 from surefoot.spaces.observations import ObservationLayout
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -33,14 +35,33 @@ class LayerInput(NamedTuple):
     shared: list[Array]  # for each feature that reads several numbers, their columns
 
 
-def weight_sharing_groups(
-    network: ActorCritic, layout: ObservationLayout, state_size: int
-) -> Array:
-    """A label for each observed number. Those with one label reach the same weights."""
+def trace_inputs(network: ActorCritic, layout: ObservationLayout, state_size: int) -> InputUse:
+    """Which observed numbers reach the same weights, and which are indices."""
     try:
-        layers = _first_layers(copy.deepcopy(network), layout, state_size)
+        layers, has_gradient = _first_layers(copy.deepcopy(network), layout, state_size)
     except RuntimeError:  # The module does what has no gradient, such as calling .numpy().
-        layers = []
+        layers, has_gradient = [], np.ones(layout.size, bool)
+    groups = _sharing_groups(layers, layout)
+    is_shared = len(np.unique(groups)) < len(groups)
+    return InputUse(groups if is_shared else None, _indices(network, layout, has_gradient))
+
+
+def _indices(
+    network: ActorCritic, layout: ObservationLayout, has_gradient: Array
+) -> tuple[int, ...]:
+    """The columns without a gradient: all if there is an embedding, or else whole integer Boxes."""
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in network.modules())
+    indices: list[int] = []
+    for leaf, in_pixels, columns, _ in layout.parts:
+        if isinstance(leaf.space, Box) and not in_pixels:
+            without = ~has_gradient[columns]
+            if embeds or (leaf.space.dtype.kind != "f" and without.all()):
+                indices += (columns.start + np.flatnonzero(without)).tolist()
+    return tuple(indices)
+
+
+def _sharing_groups(layers: list[LayerInput], layout: ObservationLayout) -> Array:
+    """A label for each observed number. Those with one label reach the same weights."""
     low, high, could_be_channel = _declared(layout)
     reached = np.zeros(layout.size, bool)
     shared = []
@@ -84,8 +105,11 @@ def _features_of_rows(layout: ObservationLayout, unknown: Array) -> Iterator[Arr
 
 def _first_layers(
     network: ActorCritic, layout: ObservationLayout, state_size: int
-) -> list[LayerInput]:
-    """Run `network`, which this spoils. Each layer's input is cut off from the layers after it."""
+) -> tuple[list[LayerInput], Array]:
+    """What the first layers read, and for each observed number whether it has any gradient.
+
+    This runs `network`, and spoils it: each layer's input is cut off from the layers after it.
+    """
     inputs: list[Tensor] = []  # with the features last
     network.requires_grad_(False)
     other_weights = []  # of layers whose features are not known
@@ -113,26 +137,30 @@ def _first_layers(
     numbers[:, continuous] = torch.empty(trial.ROWS, len(continuous)).uniform_(*_PROBE_RANGE)
     features = network.trunk(structured(layout, numbers.requires_grad_().clone(), pixels))
     states = [torch.zeros(trial.ROWS, state_size)] if state_size else []
-    network.actor(network.for_actor(features), *states)
-    network.critic(features, *states)
+    outputs = network.actor(network.for_actor(features), *states), network.critic(features, *states)
+    has_gradient = np.zeros(layout.size, bool)
+    for x in (*inputs, *tensors_in(outputs)):
+        if x.requires_grad:
+            has_gradient |= _reaching(x, numbers, layout)
     first = (x for x in inputs if not any(g is not None for g in _gradients(x, other_weights)))
-    return [_trace(x, numbers, layout) for x in first]
+    return [_trace(x, numbers, layout) for x in first], has_gradient
+
+
+def _reaching(x: Tensor, numbers: Tensor, layout: ObservationLayout) -> Array:
+    """For each observed number, whether `x` has a gradient by it."""
+    (gradient,) = _gradients(x, [numbers])
+    if gradient is None:
+        return np.zeros(layout.size, bool)
+    found: Array = gradient.ne(0).any(dim=0).numpy()[layout.input_at]
+    return found
 
 
 def _trace(x: Tensor, numbers: Tensor, layout: ObservationLayout) -> LayerInput:
     """Which observed numbers reach each feature of a layer's input `x`."""
-
-    def reaching(part: Tensor) -> Array:
-        (gradient,) = _gradients(part, [numbers])
-        if gradient is None:
-            return np.zeros(layout.size, bool)
-        found: Array = gradient.ne(0).any(dim=0).numpy()[layout.input_at]
-        return found
-
-    features, reached = x.shape[-1], reaching(x)
+    features, reached = x.shape[-1], _reaching(x, numbers, layout)
     if x.numel() == trial.ROWS * features and reached.sum() <= features:
         return LayerInput(features, reached, [])  # a dense layer, with weights for each number
-    by_feature = (np.flatnonzero(reaching(x[..., feature])) for feature in range(features))
+    by_feature = (np.flatnonzero(_reaching(x[..., j], numbers, layout)) for j in range(features))
     return LayerInput(features, reached, [own for own in by_feature if len(own) > 1])
 
 
