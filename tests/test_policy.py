@@ -195,11 +195,10 @@ def test_a_full_disk_leaves_the_last_good_file(policy, saved, monkeypatch):
 
 
 @pytest.mark.parametrize("gravity", [np.array(5.0), {1: 5.0}], ids=str)
-def test_kwargs_that_json_would_change_are_not_recorded(gravity):
+def test_kwargs_that_json_would_change_keep_their_types(gravity, tmp_path):
     gym.register("AnyKwargs-v0", lambda g: Constant())
     try:
-        policy = train("AnyKwargs-v0", env_kwargs={"g": gravity}, steps=5).policy
+        train("AnyKwargs-v0", env_kwargs={"g": gravity}, steps=5).policy.save(tmp_path / "policy")
     finally:
         del gym.registry["AnyKwargs-v0"]
-    with pytest.raises(sf.SettingError, match="does not name its environment"):
-        sf.evaluate(policy)
+    assert repr(sf.load(tmp_path / "policy").env_kwargs) == repr({"g": gravity})
