@@ -1,6 +1,6 @@
 """SB3's `VecEnv` interface, and a wrapper that passes all of it on."""
 
-import secrets
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -58,9 +58,13 @@ class VecEnv(ABC):
         return self.step_wait()
 
     def seed(self, seed: int | None = None) -> list[int | None]:
-        """Seed the next reset: environment i gets `seed` + i."""
-        first = secrets.randbits(31) if seed is None else int(seed)
-        self._seeds = list(range(first, first + self.num_envs))
+        """Seed the next reset: environment i gets `seed` + i.
+
+        Without a seed, NumPy's global generator draws one, so `set_random_seed` repeats it.
+        """
+        if seed is None:
+            seed = int(np.random.randint(2**32 - 1, dtype=np.uint32))  # noqa: NPY002
+        self._seeds = list(range(seed, seed + self.num_envs))
         return self._seeds
 
     def set_options(self, options: Any = None) -> None:
@@ -72,11 +76,11 @@ class VecEnv(ABC):
         raise EnvError(f"To render, {type(self).__name__} must define get_images.")
 
     def render(self, mode: str | None = None) -> Any:
-        """Render as each environment's `render_mode` says. Images are put side by side."""
+        """Render as each environment's `render_mode` says. Images are put in a grid."""
         if "human" in (mode, self.render_mode) and self.render_mode != "human":
             raise EnvError('To see a window, make the environment with render_mode="human".')
         images = self.get_images()
-        return np.hstack(images) if self.render_mode == "rgb_array" else images[0]
+        return _in_a_grid(images) if self.render_mode == "rgb_array" else images[0]
 
     def getattr_depth_check(self, name: str, already_found: bool) -> str | None:
         """SB3's wrappers ask this before they look up an attribute of ours."""
@@ -131,6 +135,14 @@ class VecEnvWrapper(VecEnv):
 
     def render(self, mode: str | None = None) -> Any:
         return self.venv.render(mode)
+
+
+def _in_a_grid(images: list[Any]) -> Any:
+    """Images as one that is as near to square as can be, row by row. Spare places are black."""
+    rows = math.ceil(math.sqrt(len(images)))
+    columns = math.ceil(len(images) / rows)
+    places = images + [np.zeros_like(images[0])] * (rows * columns - len(images))
+    return np.vstack([np.hstack(places[i : i + columns]) for i in range(0, len(places), columns)])
 
 
 def pass_as_sb3s() -> None:

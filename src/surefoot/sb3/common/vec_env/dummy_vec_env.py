@@ -1,6 +1,7 @@
 """Several environments in this process, behind SB3's `VecEnv` interface."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,8 +69,9 @@ class DummyVecEnv(VecEnv):
         return [env.get_wrapper_attr(attr_name) for env in self._chosen(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        for env in self._chosen(indices):
-            env.set_wrapper_attr(attr_name, value)
+        """As in SB3, on each environment's outermost wrapper."""
+        if any(self._set_outermost(attr_name, value, indices)):
+            warn_of_hidden_attribute(attr_name)
 
     def env_method(
         self, method_name: str, *arguments: Any, indices: Indices = None, **keywords: Any
@@ -79,8 +81,26 @@ class DummyVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         return [wrapped_by(env, wrapper_class) for env in self._chosen(indices)]
 
+    def _set_outermost(self, name: str, value: Any, indices: Indices = None) -> list[bool]:
+        """Returns, for each environment, whether that hides an attribute further in."""
+        hides = []
+        for env in self._chosen(indices):
+            is_inside = isinstance(env, gym.Wrapper) and env.env.has_wrapper_attr(name)
+            hides.append(is_inside and not hasattr(env, name))
+            setattr(env, name, value)
+        return hides
+
     def _chosen(self, indices: Indices) -> list[Any]:
         return [self.envs[i] for i in self._get_indices(indices)]
+
+
+def warn_of_hidden_attribute(name: str) -> None:
+    """Warn the caller of `set_attr` that the environment itself keeps its value."""
+    warnings.warn(
+        f"As in SB3, set_attr sets {name!r} on the outermost wrapper, and the environment inside "
+        f"keeps its own. To change that one, use env_method('set_wrapper_attr', {name!r}, value).",
+        stacklevel=3,
+    )
 
 
 def _batch(space: gym.Space[Any], observations: list[Any]) -> Any:

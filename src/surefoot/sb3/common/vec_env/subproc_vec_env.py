@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,11 +14,9 @@ import numpy as np
 
 from surefoot.core.errors import EnvError
 from surefoot.sb3.common.vec_env.base_vec_env import Indices, StepResult, VecEnv
-from surefoot.sb3.common.vec_env.dummy_vec_env import DummyVecEnv
+from surefoot.sb3.common.vec_env.dummy_vec_env import DummyVecEnv, warn_of_hidden_attribute
 
 __all__ = ["SubprocVecEnv"]
-
-_SECONDS_TO_CLOSE = 5
 
 
 class SubprocVecEnv(VecEnv):
@@ -64,13 +62,20 @@ class SubprocVecEnv(VecEnv):
         return _joined(observations), _joined(rewards), _joined(dones), list(infos)
 
     def close(self) -> None:
-        for pipe in self._pipes:
-            with suppress(OSError), pipe:
-                pipe.send(None)
-        for process in self.processes:
-            process.join(_SECONDS_TO_CLOSE)
-            process.kill()
-        self._asked.clear()
+        """Wait for each environment's `close`, however long it takes. Ctrl-C ends the wait."""
+        try:
+            with suppress(EnvError):
+                self._replies()  # A process cannot go on until its reply is read.
+            for pipe in self._pipes:
+                with suppress(OSError):
+                    pipe.send(None)
+            for process in self.processes:
+                process.join()
+        finally:
+            self._asked.clear()
+            for pipe, process in zip(self._pipes, self.processes, strict=True):
+                pipe.close()
+                process.kill()
 
     def get_images(self) -> list[Any]:
         return self._ask(None, DummyVecEnv.get_images)
@@ -83,7 +88,8 @@ class SubprocVecEnv(VecEnv):
         return self._ask(indices, DummyVecEnv.get_attr, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        self._ask(indices, DummyVecEnv.set_attr, attr_name, value)
+        if any(self._ask(indices, DummyVecEnv._set_outermost, attr_name, value)):
+            warn_of_hidden_attribute(attr_name)
 
     def env_method(
         self, method_name: str, *arguments: Any, indices: Indices = None, **keywords: Any
@@ -94,9 +100,9 @@ class SubprocVecEnv(VecEnv):
         return self._ask(indices, DummyVecEnv.env_is_wrapped, wrapper_class)
 
     def _ask(self, indices: Indices, method: Any, /, *arguments: Any, **keywords: Any) -> list[Any]:
-        """Call a method of `DummyVecEnv` that gives a list, or nothing."""
+        """Call a method of `DummyVecEnv` that gives a list."""
         self._send(dict.fromkeys(self._get_indices(indices), (method, arguments, keywords)))
-        return [reply and reply[0] for reply in self._replies()]
+        return [reply[0] for reply in self._replies()]
 
     def _send(self, requests: dict[int, Any]) -> None:
         self._replies()  # those that an interrupted call left
@@ -132,21 +138,21 @@ _GONE = (
 def _serve(pipe: Connection, make: bytes) -> None:
     """Answer each request with a result, or with what failed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is left to the script.
-    with suppress(EOFError, OSError):
-        try:
-            env = DummyVecEnv([cloudpickle.loads(make)])
-            spaces = env.observation_space, env.action_space
-            pipe.send(((*spaces, env.render_mode, env.metadata), None))
-        except Exception:
+    try:
+        env = DummyVecEnv([cloudpickle.loads(make)])
+        spaces = env.observation_space, env.action_space
+        pipe.send(((*spaces, env.render_mode, env.metadata), None))
+    except Exception:
+        with suppress(OSError):
             pipe.send((None, f"could not be made:\n{traceback.format_exc()}"))
-            return
+        return
+    with closing(env), suppress(EOFError, OSError):
         while request := pipe.recv():
             function, arguments, keywords = request
             try:
                 pipe.send((function(env, *arguments, **keywords), None))
             except Exception:
                 pipe.send((None, f"failed:\n{traceback.format_exc()}"))
-        env.close()
 
 
 def _reset(env: DummyVecEnv, seed: int | None, options: Any) -> Any:
