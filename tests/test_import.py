@@ -111,8 +111,9 @@ def test_vecnormalize_becomes_part_of_the_policy(seen, capsys):
     theirs = sb3.PPO("MultiInputPolicy" if keys else "MlpPolicy", env, n_epochs=1, **SMALL)
     theirs.learn(32).save("model")
     env.save("statistics.pkl")
-    assert main(["import", "model.zip", "--out", "p"]) == 0
+    assert main(["import", "model.zip", "--out", "p"]) == 1
     assert "--vecnormalize" in capsys.readouterr().err
+    assert main(["import", "model.zip", "--out", "p", "--vecnormalize", "none"]) == 0
     command = ["import", "model.zip", "--vecnormalize", "statistics.pkl", "--out", "p"]
     assert (main(command), main([*command, "--overwrite"])) == (1, 0)
     batch = raw.reset()
@@ -182,10 +183,15 @@ class LinearSchedule:
         ({"policy_kwargs": {"optimizer_class": torch.optim.Adamax}}, "not a plain Adam"),
     ],
 )
-def test_no_setting_falls_back_without_a_warning(settings, message):
+def test_a_lost_setting_must_be_chosen_to_train_on(settings, message):
     sb3.PPO("MlpPolicy", "CartPole-v1", n_epochs=1, **SMALL, **settings).learn(32).save("model")
     with pytest.warns(UserWarning, match=message):
-        PPO.load("model")
+        PPO.load("model").save("again")
+    with pytest.raises(sf.SettingError, match=message):
+        PPO.load("again", "CartPole-v1").learn(32)
+    choices = {"ent_coef": 0.5, "clip_range": 0.25, "rollout_buffer_class": None}
+    chosen = {name: choices[name] for name in settings if name in choices} or {"optimizer": "adam"}
+    assert PPO.load("again", "CartPole-v1", **chosen).learn(32).num_timesteps == 32
 
 
 @pytest.mark.parametrize("steps", [32, 40])  # SB3 ends 40 steps at 64, where the rate is negative.
@@ -193,7 +199,10 @@ def test_a_linear_rate_that_was_trained_to_its_end_loads_and_trains_on(steps):
     linear = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
     sb3.PPO("MlpPolicy", "CartPole-v1", n_epochs=1, **SMALL | linear).learn(steps).save("model")
     with pytest.warns(UserWarning, match="learning_rate is a function, and is replaced by 0.0003"):
-        assert PPO.load("model").learning_rate == 3e-4
+        loaded = PPO.load("model", "CartPole-v1", clip_range=0.2)
+    assert loaded.learning_rate == 3e-4
+    loaded.lr_schedule = linear["learning_rate"]
+    assert loaded.learn(32).num_timesteps == 32
     loaded = PPO.load("model", "CartPole-v1", custom_objects=linear)
     assert loaded.lr_schedule(0.5) == 5e-4
     assert loaded.learn(32).num_timesteps == 32
@@ -279,9 +288,9 @@ def test_gsde_is_named_wherever_its_noise_would_count(files, capsys):
         model.set_env(theirs.env)
         with pytest.raises(sf.SettingError, match=r"use_sde is not supported.*use_sde=False"):
             model.learn(32)
-        with pytest.warns(UserWarning, match="gSDE.*predict draws"):
+        with pytest.raises(sf.SettingError, match=r"gSDE.*predict.*use_sde=False"):
             model.predict(np.ones(3))
-        with pytest.warns(UserWarning, match="gSDE.*model.policy"):
+        with pytest.raises(sf.SettingError, match=r"gSDE.*model.policy"):
             model.get_parameters()
     assert PPO.load("again", theirs.env, use_sde=False).learn(32).num_timesteps == 128
     with pytest.raises(sf.SettingError, match="use_sde is not supported"):
@@ -311,7 +320,8 @@ class Trap:
 def test_nothing_is_executed_or_imported(payload, files, tmp_path):
     for key in ("policy_class", "policy_kwargs", "observation_space", "clip_range"):
         (tmp_path / "m.zip").write_bytes(with_pickle(files[0].read_bytes(), key, payload))
-        assert main(["import", "m.zip", "--overwrite"]) == (key != "clip_range")
+        command = ["import", "m.zip", "--vecnormalize", str(files[1]), "--overwrite"]
+        assert main(command) == (key != "clip_range")
     (tmp_path / "v.pkl").write_bytes(payload)
     assert main(["import", str(files[0]), "--vecnormalize", "v.pkl", "--out", "p"]) == 1
     assert not (tmp_path / "sprung").exists()

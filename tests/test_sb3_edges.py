@@ -177,12 +177,16 @@ def test_a_schedule_may_refer_to_its_model():
     assert PPO.load(saved(holder.model)).lr_schedule(0.5) == pytest.approx(0.005)
 
 
-def test_a_schedule_with_no_table_is_saved_as_its_latest_value():
+def test_a_schedule_with_no_table_must_be_given_again_to_train_on():
     count, lock = itertools.count(1), threading.Lock()
     for schedule in (lambda _: 0.03 / next(count), lambda _: lock and 0.01):
         model = tiny(learning_rate=schedule).learn(16)
         with pytest.warns(UserWarning, match="learning_rate schedule cannot be saved"):
-            assert PPO.load(saved(model)).learning_rate == pytest.approx(0.01)
+            file = saved(model)
+        assert PPO.load(file).learning_rate == pytest.approx(0.01)
+        with pytest.raises(sf.SettingError, match=r"load\(path, env, learning_rate=...\)"):
+            PPO.load(file, Constant()).learn(8)
+        assert PPO.load(file, Constant(), learning_rate=0.1).learn(8).num_timesteps == 8
     assert next(count) == 4
 
 
@@ -257,26 +261,31 @@ def test_tensorboards_writer_is_had_from_sb3s_logger(tmp_path):
     assert [event.step for event in events.Scalars("rollout/ep_len_mean")] == [8, 16]
 
 
-def test_wandb_is_not_left_without_events_in_silence(tmp_path, monkeypatch):
-    monkeypatch.setitem(
-        sys.modules, "wandb", SimpleNamespace(patched={"tensorboard": [["a", "b"]]})
-    )
-    with pytest.warns(UserWarning, match="sync_tensorboard.*set_logger"):
-        tiny(tensorboard_log=tmp_path).learn(8)
-    model = tiny(tensorboard_log=tmp_path)
-    model.set_logger(configure(str(tmp_path), ["tensorboard"]))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        model.learn(8).logger.close()
+def test_wandbs_sync_tensorboard_gets_the_events(tmp_path, monkeypatch):
+    rows = []
+    wandb = SimpleNamespace(patched={"tensorboard": [["a", "b"]]}, run=object(), log=rows.append)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    tiny(tensorboard_log=tmp_path).learn(16)
+    events = EventAccumulator(str(tmp_path / "PPO_1")).Reload().Scalars("rollout/ep_len_mean")
+    sent = [(row["global_step"], row["rollout/ep_len_mean"]) for row in rows]
+    assert sent == [(event.step, event.value) for event in events] != []
+
+
+def wandbs_hook(*_):
+    pass
+
+
+wandbs_hook.__module__ = "wandb.integration.torch.wandb_torch"
 
 
 @pytest.mark.parametrize(
     "watch",  # as wandb.watch does, for the parameters and for the gradients
     [
-        lambda policy: policy.register_forward_hook(print),
-        lambda policy: policy.action_net.weight.register_hook(print),
+        lambda policy: policy.register_forward_hook(wandbs_hook),
+        lambda policy: policy.action_net.weight.register_hook(wandbs_hook),
     ],
 )
-def test_hooks_that_training_never_calls_are_warned_of_once(watch):
+def test_wandbs_hooks_are_warned_of_once(watch):
     model = tiny()
     watch(model.policy)
     with pytest.warns(UserWarning, match="hooks on model.policy") as caught:

@@ -7,25 +7,30 @@ import inspect
 import json
 import subprocess
 import sys
+import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
+import imageio_ffmpeg
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 from envs import Constant, Seeded
 from gymnasium.spaces import Box, Dict, Discrete
 from stable_baselines3.common import callbacks as their_callbacks
+from stable_baselines3.common import env_util as their_env_util
 from stable_baselines3.common import monitor as their_monitor
 from stable_baselines3.common import results_plotter as their_plotter
+from stable_baselines3.common import utils as their_utils
 from stable_baselines3.common import vec_env as theirs
 
 import surefoot as sf
 from surefoot.cli import main
 from surefoot.sb3 import PPO
-from surefoot.sb3.common import callbacks, results_plotter
+from surefoot.sb3.common import callbacks, results_plotter, utils
 from surefoot.sb3.common import vec_env as ours
 from surefoot.sb3.common.env_checker import check_env
 from surefoot.sb3.common.env_util import make_vec_env
@@ -73,6 +78,9 @@ def assert_close(found, wanted):
         (Box(0, 255, (2, 5, 6), np.uint8), lambda m, v: m.VecFrameStack(v, 4)),
         (Dict(a=VECTOR, b=IMAGE), lambda m, v: m.VecFrameStack(v, 2, {"a": "first", "b": None})),
         (Dict(a=VECTOR, b=Discrete(3)), lambda m, v: m.VecNormalize(v, norm_obs_keys=["a"])),
+        (IMAGE, lambda m, v: m.VecCheckNan(m.VecFrameStack(m.VecTransposeImage(v), 2))),
+        (Dict(a=VECTOR, b=IMAGE), lambda m, v: m.VecTransposeImage(v)),
+        (IMAGE, lambda m, v: m.VecTransposeImage(v, skip=True)),
     ],
 )
 def test_wrappers_give_what_sb3s_give(space, wrap):
@@ -108,6 +116,113 @@ def test_processes_give_what_one_process_gives_and_report_failures():
         with pytest.raises(sf.EnvError, match="Environment 1 has lost its process"):
             vector.reset()
     assert not any(process.is_alive() for process in vector.processes)
+
+
+def test_a_process_finishes_a_slow_close_even_in_the_middle_of_a_step():
+    class SlowToClose(Constant):  # local, so that the process need not import this file
+        def close(self):
+            time.sleep(5.5)
+            Path("recording").write_text("whole")
+
+    vector = ours.SubprocVecEnv([SlowToClose])
+    vector.reset()
+    vector.step_async([vector.action_space.sample()])
+    vector.close()
+    assert Path("recording").read_text() == "whole"
+
+
+def test_the_global_seed_gives_sb3s_episodes():
+    firsts = []
+    for make, seeding in ((make_vec_env, utils), (their_env_util.make_vec_env, their_utils)):
+        seeding.set_random_seed(3)
+        firsts.append([make("CartPole-v1", 2).reset() for _ in range(2)])
+    np.testing.assert_array_equal(*firsts)
+
+
+def test_set_attr_reaches_the_wrapper_that_sb3s_reaches():
+    own, peer = make_vec_env("CartPole-v1"), their_env_util.make_vec_env("CartPole-v1")
+    peer.set_attr("gravity", 1.0)
+    with pytest.warns(UserWarning, match="set_wrapper_attr"):
+        own.set_attr("gravity", 1.0)
+    for vector in (own, peer):
+        assert (vector.get_attr("gravity"), vector.envs[0].unwrapped.gravity) == ([1.0], 9.8)
+    own.env_method("set_wrapper_attr", "length", 2.0)
+    assert own.envs[0].unwrapped.length == 2.0
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m: m.get_linear_fn(1e-3, 1e-4, 0.5),
+        lambda m: m.FloatSchedule(m.LinearSchedule(1e-4, 1e-3, 1.0)),
+        lambda m: m.get_schedule_fn(m.constant_fn(0.25)),
+        lambda m: m.ConstantSchedule(0.5),
+    ],
+)
+def test_a_schedule_equals_sb3s_and_comes_back_from_either_librarys_file(make):
+    PPO("MlpPolicy", Constant(), make(utils)).save("ours")
+    sb3.PPO("MlpPolicy", Constant(), make(their_utils)).save("theirs")
+    points = np.linspace(0, 1, 12).tolist()
+    for schedule in (make(utils), PPO.load("ours").lr_schedule, PPO.load("theirs").lr_schedule):
+        assert list(map(schedule, points)) == pytest.approx(list(map(make(their_utils), points)))
+
+
+@pytest.mark.parametrize("module", [ours, theirs])
+def test_a_number_that_is_not_finite_is_traced_to_its_source(module):
+    env = Constant()
+    env.step = lambda _: (np.zeros(1), np.inf, False, False, {})
+    inner = module.DummyVecEnv([lambda: env])
+    inner.reset()
+    with pytest.warns(UserWarning, match="found inf in rewards") as caught:
+        list(map(module.VecCheckNan(inner).step, np.zeros((2, 1))))
+    assert len(caught) == 1
+    strict = module.VecCheckNan(inner, raise_exception=True, check_inf=False)
+    strict.step(np.zeros(1))
+    with pytest.raises(ValueError, match=r"(?s)found nan in actions.*model"):
+        strict.step(np.array([np.nan]))
+
+
+class Brightening(Constant):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def render(self):
+        return np.full((15, 21, 3), 20 * self.total_steps, np.uint8)
+
+
+def test_films_have_sb3s_names_frames_and_grid():
+    inner = ours.DummyVecEnv([Brightening] * 3)
+    vector = ours.VecVideoRecorder(inner, "films", lambda step: step % 6 == 0, video_length=3)
+    vector.reset()
+    for _ in range(7):
+        vector.step([vector.action_space.sample()] * 3)
+    peer = theirs.DummyVecEnv([lambda env=env: env for env in inner.envs])
+    np.testing.assert_array_equal(vector.render(), peer.render())
+    vector.close()
+    films = {one.name: list(imageio_ffmpeg.read_frames(one))[1:] for one in Path("films").iterdir()}
+    assert {name: [round(frame[0] / 20) for frame in films[name]] for name in films} == {
+        "rl-video-step-0-to-step-3.mp4": [0, 1, 2, 3],
+        "rl-video-step-6-to-step-9.mp4": [6, 7],
+    }
+    with pytest.raises(sf.EnvError, match="render_mode"):
+        ours.VecVideoRecorder(make_vec_env(Constant), "films", bool)
+
+
+def test_text_in_a_csv_file_is_no_formula():
+    logger = configure("logs", ["csv"])
+    for row in ({"=a": "=1+1"}, {"=a": -1, "b": "@x"}):
+        for key, value in row.items():
+            logger.record(key, value)
+        logger.dump()
+    lines = Path("logs/progress.csv").read_text().splitlines()
+    assert list(csv.reader(lines)) == [["'=a", "b"], ["'=1+1", ""], ["-1", "'@x"]]
+
+    env = Constant()
+    env.step = lambda _: (np.zeros(1), -1.0, True, False, {"+note": "=1+1"})
+    Monitor(env, "logs/run", info_keywords=["+note"]).step(0)
+    assert Path("logs/run.monitor.csv").read_text().splitlines()[2].endswith(",'=1+1")
+    assert load_results("logs")[["r", "+note"]].to_numpy().tolist() == [[-1.0, "=1+1"]]
 
 
 def test_sb3s_evaluation_gets_the_statistics_of_our_wrapper():
@@ -176,6 +291,7 @@ def test_a_configured_logger_writes_each_format(tmp_path, capsys):
     [
         ((np.zeros(2), 0.0, False, False, {}), "shape"),
         ((np.full(1, np.nan), 0.0, False, False, {}), "nan"),
+        ((np.full(1, 1e9, np.float32), 0.0, False, False, {}), "outside"),
         ((np.zeros(1), None, False, False, {}), "reward"),
         ((np.zeros(1), 0.0, "no", False, {}), "terminated"),
         ((np.zeros(1), 0.0, False, False, None), "info"),
@@ -208,7 +324,7 @@ def test_an_import_with_stacked_frames_plays_the_same_episode(library, stacked_f
         total += rewards[0]
 
     command = ["import", "model.zip", "--vecnormalize", "statistics.pkl", "--env", "Pendulum-v1"]
-    assert main(command) == 1
+    assert main([*command, "--frame-stack", "2"]) == 1
     assert main([*command, "--frame-stack", "3", "--wrappers", "TimeLimit(12)"]) == 0
     assert sf.evaluate(sf.load("model.safetensors"), episodes=1).mean == pytest.approx(total, 1e-5)
 
@@ -257,7 +373,8 @@ def test_a_script_runs_without_sb3(tmp_path):
     [
         *(f"vec_env.{name}" for name in (*ours.__all__, "VecNormalize.load")),
         *(f"callbacks.{name}" for name in callbacks.__all__),
-        *("env_checker.check_env", "utils.set_random_seed", "logger.configure"),
+        *("env_checker.check_env", "logger.configure"),
+        *(f"utils.{name}" for name in utils.__all__),
         *("results_plotter.plot_results", "torch_layers.BaseFeaturesExtractor"),
     ],
 )

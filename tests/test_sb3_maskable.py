@@ -5,6 +5,7 @@ import importlib
 import inspect
 import subprocess
 import sys
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -221,7 +222,7 @@ def test_either_librarys_helpers_work(library, source, tmp_path):
     assert MaskablePPO.load("best_model").num_timesteps in (32, 64)
 
 
-@pytest.mark.filterwarnings("ignore:This policy was trained with action masks")
+@pytest.mark.filterwarnings("ignore:This model was trained with action masks")
 @pytest.mark.parametrize("use_masking", [True, False])
 def test_our_evaluation_equals_sb3_contribs(use_masking):
     model, results = MaskablePPO("MlpPolicy", Masked(), seed=0), []
@@ -323,6 +324,27 @@ def test_dict_observations():
     new.set_parameters("model")
     scores = [evaluate_policy(one, make_vec_env(make, 2, seed=0)) for one in (new, theirs)]
     assert scores[0] == scores[1]
+
+
+@pytest.mark.parametrize("library", [PPO, MaskablePPO])
+def test_a_mask_in_the_observation_is_only_observed_as_in_sb3(library):
+    only_first = {"action_mask": np.array([1, 0, 0, 0, 0], np.int8)}
+    space = Dict(action_mask=MultiBinary(5))
+    env = gym.wrappers.TransformObservation(Masked(), lambda _: only_first, space)
+    model = library("MultiInputPolicy", env, **SMALL).learn(16)
+    assert len(np.unique(model.rollout_buffer.actions)) > 1
+    assert (env.unwrapped.forbidden == 0) == (library is MaskablePPO)
+    with warnings.catch_warnings(action="ignore"):
+        assert len({int(model.predict(only_first)[0]) for _ in range(20)}) > 1
+
+
+def test_a_masked_policy_of_surefoot_train_is_not_loaded_without_its_masks():
+    sf.train(Masked(), steps=32, out="run", verbose=False)
+    with pytest.raises(sf.SettingError, match=r"action masks\. Load it with MaskablePPO"):
+        PPO.load("run")
+    env = Masked()
+    MaskablePPO.load("run", env, **SMALL).learn(16)
+    assert (env.steps, env.forbidden) == (16, 0)
 
 
 def test_neither_sb3_nor_pytorch_is_needed():

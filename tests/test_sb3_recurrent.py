@@ -167,7 +167,7 @@ def test_a_model_with_gsde_acts_deterministically():
     theirs.save("model")
     model = RecurrentPPO.load("model", Drawn())
     assert_acts_alike(model, theirs, make_vec_env(Drawn, 2, seed=0))
-    with pytest.warns(UserWarning, match="gSDE"):
+    with pytest.raises(sf.SettingError, match="gSDE"):
         model.predict(np.zeros(3))
     with pytest.raises(sf.SettingError, match="use_sde"):
         model.learn(8)

@@ -4,19 +4,24 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from gymnasium.spaces import Box
-
 from surefoot.cli.flags import Count, File, Id, Json, Switch, Text
-from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import as_path, output_path
 from surefoot.core.validators import KEYWORDS
 from surefoot.envs.factory import make_factory
-from surefoot.envs.frames import ConcatenateFrames
 from surefoot.envs.probe import check_spaces, probe
-from surefoot.interchange.sb3_model import ImportedModel, read_model, read_normalisation
-from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
-from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
+from surefoot.interchange.sb3_data import Normalisation
+from surefoot.interchange.sb3_model import read_model, read_normalisation
+from surefoot.interchange.sb3_preprocessing import (
+    MISSING_STATISTICS,
+    NO_PREPROCESSING,
+    Preprocessing,
+    preprocessing_of,
+    split_preprocessing,
+)
+from surefoot.policy.container import as_file_error, unpack
+from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec
+from surefoot.policy.file import PolicyFile, parse_policy_file, write_policy_file
 from surefoot.policy.state import PolicyState
 from surefoot.report.text import printable
 
@@ -40,7 +45,8 @@ def import_model(
     Args:
         model: The .zip that model.save wrote.
         out: The policy file to write. [default: the model's name, ending in .safetensors]
-        vecnormalize: The file that VecNormalize.save wrote, if it was trained inside one.
+        vecnormalize: The file that VecNormalize.save wrote, if it was trained inside one. Give
+            none if that had norm_obs=False.
         env: The Gymnasium id to record, which SB3's files leave out.
         env_kwargs: Keyword arguments for that environment.
         wrappers: The Gymnasium wrappers that it was trained with, innermost first.
@@ -51,23 +57,14 @@ def import_model(
     if not path.suffix and not path.is_file():
         path = as_path("The model", f"{path}.zip")
     named = WRAPPERS.read("wrappers", wrappers or ())
-    frames = FRAME_STACK.read("frame_stack", frame_stack or 1)
-    imported = _read_either_format(path)
+    state, preprocessing, uses_sde = _read_either_format(path)
     target = output_path(out or path.with_suffix(".safetensors"), overwrite=overwrite)
-    state, frame_mean = imported.policy_state, None
-    if vecnormalize is not None:
-        file = as_path("--vecnormalize", vecnormalize)
-        normaliser, scale, frame_mean = read_normalisation(file, state, frames)
-        state = replace(state, normaliser=normaliser, value_scale=scale)
-    elif imported.was_normalised:
-        warnings.warn(
-            "The model was trained inside a VecNormalize, whose statistics are in another file. "
-            "Give that with --vecnormalize, or the policy will expect normalised observations.",
-            stacklevel=1,
-        )
-    if frames > 1:
-        named += (_stacking(state, frames, frame_mean),)
-    state = replace(state, wrapping=WrapperSpec(named))
+    flags = {"--vecnormalize": vecnormalize, "--wrappers": wrappers}
+    if preprocessing.missing and flags.get(preprocessing.flag) is None:
+        raise FileError(f"{path} is not a whole policy. {preprocessing.missing}")
+    preprocessing = _with_flags(preprocessing, state, vecnormalize, frame_stack)
+    wrapping = WrapperSpec(named + preprocessing.wrapping.wrappers)
+    state = replace(preprocessing.applied_to(state), wrapping=wrapping)
     if env is not None:
         factory = make_factory(env, KEYWORDS.read("env_kwargs", env_kwargs or {}), state.wrapping)
         check_spaces(state, env, probe(factory, needs_copies=False))
@@ -76,7 +73,7 @@ def import_model(
         raise SettingError("--env-kwargs needs --env.")
     write_policy_file(target, PolicyFile(state))
     print(printable(f"Wrote {target}: the actor and the critic, without optimiser or settings."))
-    if imported.settings.get("use_sde"):
+    if uses_sde:
         warnings.warn(
             "The model was trained with gSDE (use_sde), whose state-dependent noise is not kept. "
             "Deterministic actions are the same. Sampled ones get ordinary Gaussian noise.",
@@ -90,28 +87,35 @@ def import_model(
         print("SB3 does not record the environment, so name it with --env here or in eval.")
 
 
-def _read_either_format(path: Path) -> ImportedModel:
-    """A model that SB3 saved, or one that `surefoot.sb3` did, which is a policy file already."""
+def _read_either_format(path: Path) -> tuple[PolicyState, Preprocessing, bool]:
+    """The network, what the file knows of its wrappers, and whether it was trained with gSDE."""
     try:
-        state = read_policy_file(path).policy_state
+        stored = unpack(path)
     except FileError:
-        return read_model(path)
-    if state.normaliser or state.wrapping != WrapperSpec():
+        imported = read_model(path)
+        preprocessing = MISSING_STATISTICS if imported.was_normalised else NO_PREPROCESSING
+        return imported.policy_state, preprocessing, bool(imported.settings.get("use_sde"))
+    file = parse_policy_file(path, stored, None)  # from surefoot.sb3
+    with as_file_error(path):
+        (state, _), preprocessing = split_preprocessing(file)
+    if state.normaliser or state.wrapping != NO_WRAPPERS:
         raise SettingError(f"{path} is a whole policy file already. Use it as it is.")
-    return ImportedModel(state, "other", {}, None, {}, was_normalised=False)
+    return state, preprocessing, False
 
 
-def _stacking(state: PolicyState, frames: int, padding: Array | None) -> str:
-    """The wrapper that stacks frames as `VecFrameStack` did. Gymnasium's has another layout."""
-    space = state.observations.space
-    if not (isinstance(space, Box) and space.shape and space.shape[-1] % frames == 0):
-        raise SettingError(
-            f"The model's observations are {space}, which is not a Box of {frames} frames. Give "
-            "--frame-stack the n_stack of its VecFrameStack."
-        )
-    if padding is None:
-        return f"{ConcatenateFrames.__name__}({frames})"
-    if space.dtype not in ("float32", "float64"):
-        raise SettingError("Frames that were normalised and then stacked must be floats.")
-    text = f"{ConcatenateFrames.__name__}({frames}, {padding.tolist()})"
-    return str(WRAPPERS.read("The padding of the frames", text)[0])
+def _with_flags(
+    known: Preprocessing, state: PolicyState, vecnormalize: str | None, frame_stack: str | None
+) -> Preprocessing:
+    """The file's preprocessing, with what those two flags give in place of its own."""
+    frames = FRAME_STACK.read("frame_stack", frame_stack or known.frames)
+    if known.frames not in (1, frames):
+        raise SettingError(f"The model was trained on {known.frames} frames. Remove --frame-stack.")
+    if vecnormalize is None and frames == known.frames:
+        return known
+    if vecnormalize is None:
+        normalisation = Normalisation(known.normaliser, known.value_scale)
+    elif vecnormalize == "none":
+        normalisation = Normalisation(None, 1.0)
+    else:
+        normalisation = read_normalisation(as_path("--vecnormalize", vecnormalize), state, frames)
+    return preprocessing_of(state, normalisation, frames)

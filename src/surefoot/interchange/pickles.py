@@ -54,7 +54,7 @@ def mapping(value: Any) -> dict[Any, Any]:
 
 def number(value: Any) -> float:
     """A Python or NumPy scalar."""
-    return float(value if isinstance(value, int | float) else array(value).item())
+    return float(value if isinstance(value, int | float | np.number) else array(value).item())
 
 
 def whole_numbers(value: Any) -> tuple[int, ...]:
@@ -140,6 +140,8 @@ class _Machine:
                 function, arguments, *_ = self._top(3 if opcode == "NEWOBJ_EX" else 2)
                 if not isinstance(arguments, tuple):
                     raise ValueError("a call has no arguments")
+                if function.kind == "_function_setstate":  # how cloudpickle fills in a function
+                    arguments[0].state = arguments[1]
                 push(Node(function.name, arguments))
             case "BUILD":
                 self.stack[-2].state = self.stack[-1]

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,6 +20,13 @@ from surefoot.spaces.tree import MAX_SPACE_SIZE
 SCHEDULE_POINTS = 101
 
 _UTILS = "stable_baselines3.common.utils"
+# Each function's successor, and the variables of its closure, in Python's order.
+_OLDER_SCHEDULES = {
+    "constant_fn.<locals>.func": ("ConstantSchedule", ("val",)),
+    "get_linear_fn.<locals>.func": ("LinearSchedule", ("end", "end_fraction", "start")),
+    "get_schedule_fn.<locals>.<lambda>": ("FloatSchedule", ("value_schedule",)),
+}
+_MOST_LAYERS = 100
 
 
 def decoded(entry: Any) -> Any:
@@ -75,21 +83,39 @@ def _leaf(node: Any) -> spaces.Space[Any]:
 
 
 def schedule_in(value: Any) -> float | list[float] | None:
-    """A constant, a table of `SCHEDULE_POINTS` values, or None for a function."""
-    if isinstance(value, Node) and value.name == f"{_UTILS}.FloatSchedule":
-        value = value.state["value_schedule"]
+    """A constant, a table of `SCHEDULE_POINTS` values, or None for a function of the user's."""
+    name, parts = _describe_schedule(value)
+    for _ in range(_MOST_LAYERS):  # Each load by SB3 may have added one.
+        if name != f"{_UTILS}.FloatSchedule":
+            break
+        value = parts["value_schedule"]
+        name, parts = _describe_schedule(value)
     if not isinstance(value, Node) or value.kind == "scalar":
         return number(value)
-    if value.name == f"{_UTILS}.ConstantSchedule":
-        return number(value.state["val"])
-    if value.name == f"{_UTILS}.LinearSchedule":
-        start, end, span = (number(value.state[k]) for k in ("start", "end", "end_fraction"))
+    if name == f"{_UTILS}.ConstantSchedule":
+        return number(parts["val"])
+    if name == f"{_UTILS}.LinearSchedule":
+        start, end, span = (number(parts[key]) for key in ("start", "end", "end_fraction"))
         spent = np.linspace(1, 0, SCHEDULE_POINTS)
         return list(map(float, np.interp(spent, [0, span], [start, end])))
-    if value.name == "rl_zoo3.utils.SimpleLinearSchedule":  # "lin_3e-4" in RL Zoo's settings
-        start = number(value.state["initial_value"])
+    if name == "rl_zoo3.utils.SimpleLinearSchedule":  # "lin_3e-4" in RL Zoo's settings
+        start = number(parts["initial_value"])
         return list(map(float, np.linspace(0, start, SCHEDULE_POINTS)))
     return None
+
+
+def _describe_schedule(value: Any) -> tuple[str, Any]:
+    """Its class's name and its attributes. SB3's older functions count as their successors."""
+    if not isinstance(value, Node):
+        return "", None
+    if value.kind != "_make_function" or value.state is None:
+        return value.name, value.state
+    about = mapping(value.state[1])
+    if about["__module__"] != _UTILS or about["__qualname__"] not in _OLDER_SCHEDULES:
+        return value.name, None
+    successor, names = _OLDER_SCHEDULES[about["__qualname__"]]
+    contents = [cell.arguments[0] for cell in about["__closure__"]]
+    return f"{_UTILS}.{successor}", dict(zip(names, contents, strict=True))
 
 
 class Normalisation(NamedTuple):
@@ -103,10 +129,23 @@ class Normalisation(NamedTuple):
 
 def normalisation_in(content: bytes, layout: ObservationLayout, frames: int = 1) -> Normalisation:
     """A pickled `VecNormalize`, inside or outside a `VecFrameStack` of so many `frames`."""
-    state = mapping(pickles.read(content).state)
+    return normalisation_from(mapping(pickles.read(content).state), _read_moments, layout, frames)
+
+
+def _read_moments(node: Node) -> dict[str, Array]:
+    return {name: array(mapping(node.state)[name]) for name in ("mean", "var", "count")}
+
+
+def normalisation_from(
+    state: Mapping[str, Any],
+    read_moments: Callable[[Any], Mapping[str, Any]],
+    layout: ObservationLayout,
+    frames: int,
+) -> Normalisation:
+    """The same from its attributes. `read_moments` gives the mean, var and count of its moments."""
     epsilon, scale = number(state["epsilon"]), 1.0
     if state["norm_reward"]:
-        scale = math.sqrt(number(state["ret_rms"].state["var"]) + epsilon)
+        scale = math.sqrt(float(read_moments(state["ret_rms"])["var"]) + epsilon)
     if not 0 < scale < math.inf:
         raise ValueError("its reward statistics are out of range")
     if not state["norm_obs"]:
@@ -118,17 +157,17 @@ def normalisation_in(content: bytes, layout: ObservationLayout, frames: int = 1)
     found = mapping(state["obs_rms"]) if by_key else {None: state["obs_rms"]}
     parts = {part.leaf.path[0] if by_key else None: part for part in layout.parts}
     for key, moments in found.items():
-        part, own = parts.get(key), mapping(moments.state)
-        means, variances = array(own["mean"]), array(own["var"])
+        part, own = parts.get(key), read_moments(moments)
+        means, variances = own["mean"], own["var"]
         if part and frames > 1 and means.shape != part.leaf.shape:
             frame_mean, means, variances = means, np.tile(means, frames), np.tile(variances, frames)
-        if part is None or means.shape != part.leaf.shape:
+        if part is None or part.in_pixels or means.shape != part.leaf.shape:
             raise ValueError(
                 "its statistics are for other observations than the model's, as when a "
                 "VecFrameStack is not named by --frame-stack"
             )
         mean[part.columns], variance[part.columns] = means.ravel(), variances.ravel()
-        samples, skipped[part.columns] = max(1, round(number(own["count"]))), False
+        samples, skipped[part.columns] = max(1, round(float(own["count"]))), False
     columns = tuple(np.flatnonzero(skipped & layout.continuous).tolist())
     moments = RunningMoments(samples, mean, variance)
     normaliser = Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked()

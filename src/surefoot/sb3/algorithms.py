@@ -70,9 +70,9 @@ class PPO(OnPolicyAlgorithm):
         values = {name: own[name] for name in (*_BOTH, "n_epochs", "ent_coef", "vf_coef")}
         for name in ("clip_range", "clip_range_vf"):
             if own[name] is not None:
-                values[name] = self._scheduled(name) or _LEAST_RANGE
+                values[name] = self._scheduled.latest(name) or _LEAST_RANGE
         return algorithms.PPO(
-            learning_rate=self._scheduled("learning_rate"),
+            learning_rate=self._scheduled.latest("learning_rate"),
             max_grad_norm=None if self.max_grad_norm == math.inf else self.max_grad_norm,
             recompute_advantage=False,
             **values,
@@ -140,7 +140,7 @@ class TRPO(OnPolicyAlgorithm):
         search = ("line_search_shrinking_factor", "line_search_max_iter")
         others = ("cg_max_steps", "cg_damping", "n_critic_updates", "sub_sampling_factor")
         values = {name: getattr(self, name) for name in (*_BOTH, *search, *others)}
-        return algorithms.TRPO(learning_rate=self._scheduled("learning_rate"), **values)
+        return algorithms.TRPO(learning_rate=self._scheduled.latest("learning_rate"), **values)
 
     def _record(self, metrics: Mapping[str, float]) -> None:
         self._n_updates += 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from gymnasium.spaces import Dict, Space
+from gymnasium.spaces import Space
 
 from surefoot.algorithms import Algorithm
 from surefoot.config.plan import make_initial_policy
@@ -22,32 +22,25 @@ from surefoot.core.validators import real, whole
 from surefoot.engines.backend import DEVICE
 from surefoot.engines.networks import MLP, Network
 from surefoot.envs.probe import EnvInfo, check_spaces
-from surefoot.policy.container import as_file_error
+from surefoot.interchange.sb3_preprocessing import NO_PREPROCESSING
 from surefoot.policy.file import PolicyFile
+from surefoot.policy.state import PolicyState
 from surefoot.rollout.vector import VectorCollector
-from surefoot.sb3 import images, networks, storage
+from surefoot.sb3 import images, networks
 from surefoot.sb3.common.callbacks import as_callback
-from surefoot.sb3.common.utils import set_random_seed
+from surefoot.sb3.common.utils import update_learning_rate
 from surefoot.sb3.common.vec_env.base_vec_env import normalising_layers, pass_as_sb3s
 from surefoot.sb3.environments import BatchedVecEnv, spaces_of, vectorised
 from surefoot.sb3.learn_call import UNLIMITED_STEPS, LearnCall
-from surefoot.sb3.logger import AbsentError, Logger, open_logger, record_progress
-from surefoot.sb3.policy_kwargs import (
-    INITIALISATION,
-    PolicyKwargs,
-    differing_keys,
-    parse_policy_kwargs,
-    restored,
-    stored_policy_kwargs,
-)
-from surefoot.sb3.schedules import (
-    ConstantSchedule,
-    Schedule,
-    ScheduleLike,
-    as_function,
-    schedule_as_data,
-)
-from surefoot.sb3.sde import refuse_sde, warn_of_sde
+from surefoot.sb3.logger import Logger, open_logger, record_progress
+from surefoot.sb3.policy_kwargs import PolicyKwargs, extractor_kwargs_as_data, parse_policy_kwargs
+from surefoot.sb3.preprocessing import refuse_normalising_twice
+from surefoot.sb3.rollout_buffer import RolloutBuffer
+from surefoot.sb3.saving import CLASS_NAMES, LostSettings, load_model, save_model, set_parameters
+from surefoot.sb3.scheduled_settings import ScheduledSettings
+from surefoot.sb3.schedules import ScheduleLike, as_function
+from surefoot.sb3.sde import refuse_sde, refuse_sde_noise
+from surefoot.sb3.seeding import import_torch, seed_globals
 from surefoot.sb3.trainer import Trainer
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.progress import Progress
@@ -55,14 +48,6 @@ from surefoot.training.progress import Progress
 _UNSUPPORTED = ("rollout_buffer_class", "rollout_buffer_kwargs")
 _NEVER_CALLED = ("train", "collect_rollouts", "_setup_model", "_setup_learn")
 _NOT_SETTINGS = ("self", "policy", "env", "device", "policy_kwargs", "_init_setup_model")
-_COUNTERS = ("num_timesteps", "_n_updates", "_current_progress_remaining", "n_envs")
-_CLASS_NAMES = {
-    "ppo": "PPO",
-    "trpo": "TRPO",
-    "maskable_ppo": "MaskablePPO",
-    "recurrent_ppo": "RecurrentPPO",
-}
-_FIRST_CLIP_RANGE = 0.2  # stands in for a function until the first update calls it
 
 
 class OnPolicyAlgorithm:
@@ -82,9 +67,9 @@ class OnPolicyAlgorithm:
     seed: int | None
 
     def __init_subclass__(cls) -> None:
-        for name in _NEVER_CALLED:
-            if name in vars(cls):
-                raise SettingError(f"{cls.__name__}.{name} would never be called. Use a callback.")
+        own_classes = cls.__mro__[: cls.__mro__.index(OnPolicyAlgorithm)]
+        for owner in own_classes:
+            _refuse_overrides(owner.__name__, vars(owner))
 
     def _set_up(
         self, policy: Any, env: Any, policy_kwargs: Any, device: Any, *, build_network: bool
@@ -108,22 +93,19 @@ class OnPolicyAlgorithm:
         self.env: Any = None
         self._own_logger = True
         self._collector: VectorCollector[BatchedVecEnv] | None = None
+        self._rollout_buffer = RolloutBuffer(self)
+        self._loaded_preprocessing = NO_PREPROCESSING
+        self._lost_settings = LostSettings(self, {})
         self._setup_lr_schedule()
-        self._latest_values = {"learning_rate": self.lr_schedule(1.0)}  # of the schedules
+        self._scheduled = ScheduledSettings(self)
         self._settings()  # refuses a bad value now
         if not build_network:
             return
         if env is None:
             raise SettingError("A new model needs an env. To read a saved one, call load.")
         self._seed_and_attach(env)
-        spaces = spaces_of(self.env)
-        config = self._config(self._build_network(*spaces), self.n_steps * self.n_envs)
-        env_info = EnvInfo(*spaces, masked=self._maskable, vector_size=None)
-        state = make_initial_policy(config, env_info, None)
-        if isinstance(config.network, MLP) and not self.policy_kwargs.get("ortho_init", True):
-            state = networks.with_uniform_weights(state, self._rng)
-        if self._cell:
-            state = networks.with_uniform_cells(state, self._rng)
+        kwargs = self._parse_policy_kwargs()
+        state = self._make_first_policy(self._policy_name, kwargs, *spaces_of(self.env))
         self._start_trainer(PolicyFile(state))
 
     @classmethod
@@ -162,6 +144,8 @@ class OnPolicyAlgorithm:
     ) -> Self:
         if self.use_sde:
             raise refuse_sde()
+        _refuse_overrides("model", vars(self))
+        self._lost_settings.refuse_training()
         collector, wanted = self._present_collector(), math.inf
         if total_timesteps != math.inf:
             wanted = math.ceil(real(0).read("total_timesteps", total_timesteps))
@@ -172,7 +156,7 @@ class OnPolicyAlgorithm:
             collector.abandon_episodes()
         self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
         self._total_timesteps = wanted + self.num_timesteps
-        name = tb_log_name or _CLASS_NAMES[self._algo]
+        name = tb_log_name or CLASS_NAMES[self._algo]
         if self._own_logger:
             folder, new = self.tensorboard_log, reset_num_timesteps
             self.logger = open_logger(self.verbose, folder, name, new=new, cwd=self._cwd)
@@ -188,9 +172,15 @@ class OnPolicyAlgorithm:
                 "progress_bar": progress_bar,
                 **other_arguments,
             }
-            hooks = partial(self._before_update, log_interval), self._log_update
             call = LearnCall(
-                self, self._trainer, self._present_collector, callback, arguments, *hooks
+                self,
+                self._trainer,
+                self._rollout_buffer,
+                self._present_collector,
+                callback,
+                arguments,
+                before_update=partial(self._before_update, log_interval),
+                after_update=self._log_update,
             )
             with closing(call):
                 TrainingLoop(config, learner, call, None, [call], Progress()).run()
@@ -205,45 +195,53 @@ class OnPolicyAlgorithm:
     ) -> tuple[Any, Any]:
         """The action or actions, and `state` as it came."""
         if self.use_sde and not deterministic:
-            warn_of_sde("predict draws ordinary Gaussian noise instead.")
+            raise refuse_sde_noise("predict(deterministic=False)")
         policy = self._trainer.policy()
-        action = policy.predict(self._convert(observation), deterministic, rng=self._rng)
+        action = policy.predict(self._convert(observation), bool(deterministic), rng=self._rng)
         return np.asarray(action) if isinstance(action, int) else action, state
 
     @property
     def policy(self) -> Any:
         """The network as a PyTorch module. It follows training, and its weights may be edited."""
         if self.use_sde:
-            warn_of_sde("The log_std and distributions of model.policy are ordinary Gaussian ones.")
-        return self._trainer.torch_module(maskable=self._maskable)
+            raise refuse_sde_noise("model.policy")
+        trainer = self._trainer
+        if trainer.module is None:
+            import_torch("model.policy", self._seed)
+            from surefoot.sb3.torch_assignment import make_module
+
+            network = trainer.learner.policy_state, trainer.backend
+            trainer.show_in(make_module(self, *network, self._policy_name, self.policy_kwargs))
+        return trainer.module
 
     @policy.setter
     def policy(self, other: Any) -> None:
-        self.policy.load_state_dict(other.state_dict())
+        import_torch("model.policy", self._seed)
+        from surefoot.sb3.torch_assignment import assign_policy
+
+        assign_policy(self, other)
 
     @property
-    def rollout_buffer(self) -> Any:
-        """Absent. Callbacks find each step in their `locals`."""
-        raise AbsentError("model.rollout_buffer is not supported. Read self.locals in _on_step.")
+    def rollout_buffer(self) -> RolloutBuffer:
+        """The latest rollout. A callback may edit its rewards, values, advantages and returns."""
+        return self._rollout_buffer.use()
+
+    @rollout_buffer.setter
+    def rollout_buffer(self, _: Any) -> None:
+        raise SettingError(
+            "model.rollout_buffer cannot be replaced. It follows model.n_steps and the environment."
+        )
 
     def get_parameters(self) -> dict[str, Any]:
-        """The policy's `state_dict`, under "policy"."""
-        return {"policy": self.policy.state_dict()}
+        """The `state_dict` of "policy" and of "policy.optimizer"."""
+        policy = self.policy
+        return {"policy": policy.state_dict(), "policy.optimizer": policy.optimizer.state_dict()}
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto"
     ) -> None:
-        """Take the weights of a saved model, or of what `get_parameters` returns."""
-        given = load_path_or_dict
-        if not isinstance(given, dict):
-            given = self.load(given, device=device).get_parameters()
-        if unknown := given.keys() - {"policy"}:
-            name = unknown.pop()
-            raise SettingError(f"set_parameters cannot set {name!r}. Give only the key 'policy'.")
-        if "policy" in given:
-            self.policy.load_state_dict(given["policy"], strict=exact_match)
-        elif exact_match:
-            raise SettingError("set_parameters needs the key 'policy', as get_parameters gives it.")
+        """Take the weights and Adam's state from a saved model, or from `get_parameters`."""
+        set_parameters(self, load_path_or_dict, exact_match, device)
 
     def get_env(self) -> Any:
         """The vector environment, or None."""
@@ -256,12 +254,11 @@ class OnPolicyAlgorithm:
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on another environment with the same spaces, from the next rollout on."""
-        in_use = self._collector is not None and self._collector.env.includes(env)
-        if in_use and not force_reset:
-            self.env = env
+        if not force_reset and self._collector is not None and self._collector.env.includes(env):
+            self.env = self._collector.env.env
             return
         vector = vectorised(env)
-        check_spaces(self._trainer.learner.policy_state, "the environment", spaces_of(vector))
+        self._check_env(vector)
         self.env = vector
         self._start_collector()
 
@@ -287,15 +284,7 @@ class OnPolicyAlgorithm:
         """Write the policy, the optimiser and the settings, in Surefoot's format."""
         if include:
             raise SettingError("save's include is not supported. Store those values yourself.")
-        values = {name: getattr(self, name) for name in (*self._setting_names(), *_COUNTERS)}
-        values["tensorboard_log"] = self.tensorboard_log and str(self.tensorboard_log)
-        values["policy_kwargs"] = stored_policy_kwargs(self._parse_policy_kwargs())
-        kept = {name: value for name, value in values.items() if name not in (exclude or ())}
-        for name, schedule in self._schedules().items():
-            if name in kept:
-                kept[name] = schedule_as_data(name, schedule, self._scheduled(name))
-        kept["policy"] = self._policy_name
-        storage.save(path, self._trainer.to_file(), self._algo, kept)
+        save_model(self, path, exclude or ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is the model as its file holds it, since an engine's memory cannot be copied."""
@@ -316,34 +305,7 @@ class OnPolicyAlgorithm:
         """Read a file from our `save`, SB3's or `surefoot.train`. Keywords win over it."""
         if print_system_info:
             raise SettingError("print_system_info is not supported. Remove it.")
-        given = storage.load_overrides(cls._setting_names(), custom_objects or {}, kwargs)
-        saved = storage.load(path, set(given))
-        if saved.algo is None and saved.ready:
-            networks.check_cell(
-                saved.path, saved.ready.policy_state.architecture.network, cls._cell
-            )
-        if saved.algo not in (None, cls._algo):
-            other = _CLASS_NAMES.get(str(saved.algo), "another algorithm")
-            raise SettingError(f"{saved.path} is a model of {other}. Load it with that class.")
-        if given.get("use_sde") and not saved.settings.get("use_sde"):
-            raise refuse_sde()
-        own = saved.arguments(cls._setting_names())
-        inputs = "MultiInput" if isinstance(saved.spaces[0], Dict) else "Mlp"
-        default = f"{inputs}LstmPolicy" if cls._cell else f"{inputs}Policy"
-        build: Any = cls
-        policy = saved.settings.get("policy", default)
-        model: Self = build(policy, None, device=device, _init_setup_model=False, **own | given)
-        vars(model).update({n: saved.settings[n] for n in _COUNTERS if n in saved.settings})
-        with as_file_error(saved.path):
-            whole(0).read("num_timesteps", model.num_timesteps)
-        model._seed_and_attach(env)
-        # As in SB3, `custom_objects` replaces what the file holds, and a keyword must equal it.
-        if "policy_kwargs" in (given if saved.ready else kwargs):
-            model._check_policy_kwargs(saved)
-        model._restore(saved)
-        if env is not None:
-            state = model._trainer.learner.policy_state
-            check_spaces(state, "the environment", spaces_of(model.env))
+        model: Self = load_model(cls, path, env, device, custom_objects or {}, kwargs)
         return model
 
     @classmethod
@@ -351,52 +313,50 @@ class OnPolicyAlgorithm:
         own = next(base for base in cls.__mro__ if "_algo" in vars(base))
         return [name for name in inspect.signature(own).parameters if name not in _NOT_SETTINGS]
 
-    def _check_policy_kwargs(self, saved: storage.SavedModel) -> None:
-        """Refuse `policy_kwargs` that are not those of the saved network."""
-        parsed, differing = self._parse_policy_kwargs(), []
-        stored = saved.settings.get("policy_kwargs", {})
-        if saved.ready:
-            differing = networks.keys_unlike(saved.ready.policy_state.architecture.network, parsed)
-        with as_file_error(saved.path):
-            keys = differing_keys(parsed, stored)
-        differing += [key for key in keys if key in INITIALISATION or not saved.ready]
-        if differing:
-            raise SettingError(
-                f"policy_kwargs differs from the saved model's in {', '.join(differing)}. A saved "
-                "network cannot be changed, so leave policy_kwargs out, or give the same."
-            )
-
-    def _restore(self, saved: storage.SavedModel) -> None:
-        stored = saved.settings.get("policy_kwargs", {})
-        if saved.ready:
-            network = saved.ready.policy_state.architecture.network
-            with as_file_error(saved.path):
-                self.policy_kwargs = self.policy_kwargs or storage.policy_kwargs_of(network, stored)
-            checkpoint = saved.ready
-        else:
-            self.policy_kwargs = self.policy_kwargs or restored(stored)
-            checkpoint = saved.with_modules(self._build_network(*saved.spaces))
-        with as_file_error(saved.path):
-            self._start_trainer(checkpoint)
+    def _check_env(self, vector: Any) -> None:
+        state = self._trainer.learner.policy_state
+        check_spaces(state, "the environment", spaces_of(vector))
+        refuse_normalising_twice(state, vector)
 
     def _config(self, network: Network, steps: int) -> Config:
         raw: dict[str, Any] = dict.fromkeys(("norm_obs", "norm_reward", "rescale_actions"), False)
         run = RunSettings(steps=steps, seed=self._seed, n_envs=self.n_envs, eval_every=0, **raw)
         return Config(run, self._settings(), network)
 
-    def _build_network(self, observation_space: Space[Any], action_space: Space[Any]) -> Network:
-        kwargs, may_share = self._parse_policy_kwargs(), self._algo != "trpo"
-        spaces = observation_space, action_space
-        return networks.network_for(self._policy_name, kwargs, *spaces, may_share=may_share)
+    def _build_network(self, name: str, kwargs: PolicyKwargs, *spaces: Space[Any]) -> Network:
+        may_share = self._algo != "trpo"
+        return networks.network_for(name, kwargs, *spaces, may_share=may_share, seed=self._seed)
+
+    def _make_first_policy(
+        self, name: str, kwargs: PolicyKwargs, observations: Space[Any], actions: Space[Any]
+    ) -> PolicyState:
+        """An untrained policy, with weights drawn as SB3 draws them."""
+        network = self._build_network(name, kwargs, observations, actions)
+        env_info = EnvInfo(observations, actions, masked=self._maskable, vector_size=None)
+        config = self._config(network, self.n_steps * self.n_envs)
+        state = make_initial_policy(config, env_info, None)
+        if isinstance(network, MLP) and not kwargs.ortho_init:
+            state = networks.with_uniform_weights(state, self._rng)
+        if self._cell:
+            state = networks.with_uniform_cells(state, self._rng)
+        return state
 
     def _start_trainer(self, file: PolicyFile) -> None:
         state = file.policy_state
-        config = self._config(state.architecture.network, 1)
-        self._trainer = Trainer(config, file, self._asked_device)
+        network: Any = state.architecture.network
+        config = self._config(network, 1)
+        config.algorithm._check(network)
+        self._trainer = Trainer(config, file, networks.backend_for(network, self._asked_device))
         engine, self.device = self._trainer.backend
         self.observation_space, self.action_space = state.observations.space, state.actions.space
         self._convert = images.converter(self.observation_space)
         self.logger.info(f"Using the {engine} engine on {self.device}")
+        kwargs = self._parse_policy_kwargs()
+        if kwargs.features_extractor_kwargs and extractor_kwargs_as_data(kwargs)[1]:
+            from surefoot.sb3.torch_assignment import share_weights
+
+            # As in SB3, a module that the script gave the extractor is the one that is trained.
+            share_weights(network.trunk.extractor, self.policy.features_extractor)
 
     def _seed_and_attach(self, env: Any) -> None:
         self.env = None if env is None else vectorised(env)
@@ -422,7 +382,7 @@ class OnPolicyAlgorithm:
             self._seed = int(np.random.randint(2**31))  # noqa: NPY002
         else:
             self._seed = whole(0, 2**32 - 1).read("seed", self.seed)
-            set_random_seed(self._seed)
+            seed_globals(self._seed)
             if self.env is not None:
                 self.env.seed(self._seed)
                 self.env.action_space.seed(self._seed)
@@ -431,17 +391,11 @@ class OnPolicyAlgorithm:
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = as_function(self.learning_rate)
 
-    def _schedules(self) -> dict[str, Schedule]:
-        clip_ranges = {name: getattr(self, name, None) for name in ("clip_range", "clip_range_vf")}
-        given = {"learning_rate": self.lr_schedule} | clip_ranges
-        return {name: as_function(value) for name, value in given.items() if value is not None}
-
-    def _scheduled(self, name: str) -> Any:
-        """A schedule's latest value. It is not called here, since a function may have state."""
-        schedule = self._schedules()[name]
-        if isinstance(schedule, ConstantSchedule):
-            return schedule.value
-        return self._latest_values.get(name, _FIRST_CLIP_RANGE)
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        """As in SB3, a script may override this to keep the rate that it gives the optimiser."""
+        rate = self.lr_schedule(self._current_progress_remaining)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
 
     def _clear_episodes(self) -> None:
         window = whole(1).read("stats_window_size", self.stats_window_size)
@@ -452,8 +406,9 @@ class OnPolicyAlgorithm:
         self._current_progress_remaining = max(1 - self.num_timesteps / self._total_timesteps, 0.0)
         if log_interval and iteration % log_interval == 0:
             self.dump_logs(iteration)
-        for name, schedule in self._schedules().items():
-            self._latest_values[name] = schedule(self._current_progress_remaining)
+        method = getattr(self._update_learning_rate, "__func__", None)
+        overridden = method is not OnPolicyAlgorithm._update_learning_rate
+        self._scheduled.advance(self._current_progress_remaining, overridden=overridden)
         self._trainer.before_update(self._settings())
 
     def _log_update(self, metrics: Mapping[str, float]) -> None:
@@ -468,3 +423,9 @@ class OnPolicyAlgorithm:
     def _record(self, metrics: Mapping[str, float]) -> None:
         """Count an update, and log the rows that are not one of our metrics as it is."""
         raise NotImplementedError
+
+
+def _refuse_overrides(owner: str, attributes: Mapping[str, Any]) -> None:
+    for name in _NEVER_CALLED:
+        if name in attributes:
+            raise SettingError(f"{owner}.{name} would never be called. Use a callback.")

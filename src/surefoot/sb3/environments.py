@@ -1,7 +1,6 @@
 """The environment that a model is given, and how our collector steps it."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,11 +15,13 @@ from surefoot.rollout.vector import EpisodeEnd, VectorStep
 from surefoot.sb3.common.env_util import make_env
 from surefoot.sb3.common.maskable.utils import check_masking
 from surefoot.sb3.common.monitor import Monitor, is_monitored
-from surefoot.sb3.common.vec_env import DummyVecEnv
-from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env, normalising_layers
+from surefoot.sb3.common.vec_env import DummyVecEnv, VecTransposeImage
+from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env, layers_of
 from surefoot.sb3.env_use import CallCounter, StateWatch
-from surefoot.sb3.images import channels_first, converter
+from surefoot.sb3.images import channels_first
 from surefoot.sb3.masks import read_env_masks
+from surefoot.sb3.preprocessing import WrapperStack
+from surefoot.sb3.rollout import TakenStep
 from surefoot.sb3.shapes import shaped_observation, shaped_rewards
 from surefoot.spaces.actions import ActionLayout
 
@@ -29,22 +30,14 @@ StepListener = Callable[[Any, Array, Any, Array, Array, Any], bool]
 
 
 def vectorised(env: Any) -> Any:
-    """An id, an environment or a vector environment as the last of these, with a `Monitor`."""
-    if is_vec_env(env):
-        return _transposed(env) if normalising_layers(env) else env
-    made = make_env(env, {}) if isinstance(env, str) else DummyVecEnv([lambda: env]).envs[0]
-    return DummyVecEnv([lambda: made if is_monitored(made) else Monitor(made)])
-
-
-def _transposed(env: Any) -> Any:
-    """With SB3's `VecTransposeImage` around it, where SB3 would add one.
-
-    SB3's `EvalCallback` copies `VecNormalize`'s statistics only between equal stacks of wrappers.
-    """
-    theirs = sys.modules.get("stable_baselines3.common.vec_env")
-    if theirs is None or channels_first(env.observation_space) == env.observation_space:
+    """An id or an environment as a vector environment, with the wrappers that SB3 would add."""
+    if not is_vec_env(env):
+        made = make_env(env, {}) if isinstance(env, str) else DummyVecEnv([lambda: env]).envs[0]
+        env = DummyVecEnv([lambda: made if is_monitored(made) else Monitor(made)])
+    is_transposed = any(type(layer).__name__ == "VecTransposeImage" for layer in layers_of(env))
+    if is_transposed or channels_first(env.observation_space) == env.observation_space:
         return env
-    return theirs.VecTransposeImage(env)
+    return VecTransposeImage(env)
 
 
 def spaces_of(vector: Any) -> tuple[Space[Any], Space[Any]]:
@@ -53,7 +46,7 @@ def spaces_of(vector: Any) -> tuple[Space[Any], Space[Any]]:
         raise EnvError(
             "SB3's interface takes no Tuple spaces and no Dict of actions. Use surefoot.train."
         )
-    return channels_first(vector.observation_space), vector.action_space
+    return vector.observation_space, vector.action_space
 
 
 class BatchedVecEnv:
@@ -65,6 +58,9 @@ class BatchedVecEnv:
         self.env, self.size = env, int(env.num_envs)
         self.observations: Any = None
         self.listener: StepListener = lambda *_: True
+        self.wrappers = WrapperStack(env)
+        self.steps: list[TakenStep] = []  # Each step is added to this.
+        self.starting: Collection[int] = ()  # the environments that are at an episode's start
         self._space = env.observation_space
         self._counter, self._state = CallCounter(env), StateWatch(env)
         self._is_counting, self._known_calls, self._is_first_step = False, 0, True
@@ -78,11 +74,13 @@ class BatchedVecEnv:
         self.masks = None if actions is None else read_env_masks(self.env, actions)
 
     def includes(self, env: Any) -> bool:
-        return env is self.env
+        is_transposed = isinstance(self.env, VecTransposeImage) and env is self.env.venv
+        return env is self.env or is_transposed
 
     def reset(self, actor: Actor, seed: int) -> None:
         """The seeds are the environment's own, from its `seed` method."""
-        self._layout, self._convert = actor.observations, converter(actor.observations.space)
+        self._layout = actor.observations
+        self.starting = range(self.size)
         self._latest = self._layout.empty(self.size)
         self._write_latest = self._layout.writer(self._latest)
         self._observe(self.env.reset())
@@ -112,7 +110,7 @@ class BatchedVecEnv:
 
     def step(self, actions: Any, samples: Array) -> VectorStep:
         if self._is_first_step:
-            with self._state.finding_state():
+            with self.wrappers.watching_step(), self._state.finding_state():
                 observations, rewards, dones, infos = self.env.step(actions)
             self._is_first_step = False
         else:
@@ -132,15 +130,17 @@ class BatchedVecEnv:
             self._observe(self.env.reset())
         if self._masked_actions is not None:  # after the listener, which may change the masks
             self.masks = read_env_masks(self.env, self._masked_actions)
+        self.steps.append(TakenStep(rewards.copy(), episode_ends))
+        self.starting = episode_ends
         return VectorStep(rewards, episode_ends, (), not go_on)
 
     def _observe(self, batch: Any) -> None:
-        self.observations = self._convert(shaped_observation(self._space, batch, (self.size,)))
+        self.observations = shaped_observation(self._space, batch, (self.size,))
 
     def _episode_end(self, info: dict[str, Any]) -> EpisodeEnd:
         final = info.get("terminal_observation")
         if final is not None and info.get("TimeLimit.truncated"):
-            final = self._convert(shaped_observation(self._space, final))
+            final = shaped_observation(self._space, final)
             return SegmentEnd.TRUNCATED, self._layout.copied(final)
         # A terminal state's value is 0, so its observation is not used. With no state to bootstrap
         # from, a truncated episode counts as terminated too.

@@ -5,14 +5,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from surefoot.core.arrays import Array
+from surefoot.core.errors import SettingError
 from surefoot.core.validators import whole
-from surefoot.policy.actor import Actor
 from surefoot.policy.state import PolicyState
 from surefoot.report.console import start_bar
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.vector import VectorCollector
+from surefoot.sb3 import rollout_buffer
+from surefoot.sb3.callback_locals import CallbackLocals
 from surefoot.sb3.common.monitor import reported_episode
 from surefoot.sb3.environments import BatchedVecEnv
+from surefoot.sb3.rollout import Rollout, RolloutActor
 from surefoot.sb3.trainer import Trainer
 from surefoot.training.hooks import EndEvent, Hook, RolloutEvent, StartEvent, UpdateEvent
 
@@ -32,6 +35,7 @@ class LearnCall(Hook):
         self,
         model: Any,
         trainer: Trainer,
+        buffer: rollout_buffer.RolloutBuffer,
         get_collector: Callable[[], VectorCollector[BatchedVecEnv]],
         callback: Any,
         arguments: dict[str, Any],
@@ -40,10 +44,13 @@ class LearnCall(Hook):
     ) -> None:
         self._model, self._trainer, self._get_collector = model, trainer, get_collector
         self._callback, self._arguments = callback, arguments
+        self._buffer = buffer
+        self._locals = CallbackLocals(model)
         self._collector: VectorCollector[BatchedVecEnv] | None = None
         self._using_env = ExitStack()
         self._before_update, self._after_update = before_update, after_update
-        self._iteration, self._rollout_steps, self._stopped = 0, 0, False
+        self._iteration = 0
+        self._stopped = False
         self._bar: Any = None
 
     def close(self) -> None:
@@ -58,7 +65,8 @@ class LearnCall(Hook):
         if self._callback is not None:
             self._callback.init_callback(model)
             names = {"self": model, "env": model.env, "callback": self._callback, "iteration": 0}
-            self._callback.on_training_start(names | self._arguments, {})
+            self._locals.update(names | self._arguments)
+            self._callback.on_training_start(self._locals, {})
         if self._arguments["progress_bar"]:
             steps = self._arguments["total_timesteps"] - model.num_timesteps
             self._bar = start_bar(min(steps, UNLIMITED_STEPS), keep=True)
@@ -67,11 +75,17 @@ class LearnCall(Hook):
         self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         """`Collector.collect`, with the model's present policy, environment and `n_steps`."""
+        self._locals.rollout = None
+        self._buffer.follow(None)
         if self._callback is not None:
             self._callback.on_rollout_start()
         collector, actor = self._start_episodes()
         collector.env.use_masks(actor.actions if self._arguments.get("use_masking") else None)
-        self._rollout_steps, n_steps = 0, whole(1).read("n_steps", self._model.n_steps)
+        n_steps = whole(1).read("n_steps", self._model.n_steps)
+        self._rollout = Rollout(actor, n_steps, collector.env.size, collector.env.starting)
+        collector.env.steps = self._rollout.steps
+        self._buffer.follow(self._rollout)
+        self._trainer.wrappers = collector.env.wrappers
         if self._callback is not None:
             self._callback.update_locals({"env": collector.env.env})
         try:
@@ -88,13 +102,18 @@ class LearnCall(Hook):
         if self._stopped:
             event.stop()
             return
+        rollout = self._rollout
+        rollout.is_complete = True
+        self._buffer.catch_up()
         if self._callback is not None:
+            self._callback.update_locals({"dones": rollout.episode_starts(rollout.n_steps)})
             self._callback.on_rollout_end()
+        self._trainer.learner.edited_estimates = self._buffer.edited_estimates()
         self._iteration += 1
         self._before_update(self._iteration)
 
     def on_update(self, event: UpdateEvent) -> None:
-        self._trainer.publish_weights()
+        self._trainer.after_update()
         self._after_update(event.metrics)
         if self._bar:
             speed = f"{event.steps:,} steps | {event.steps / event.elapsed:,.0f} steps/s"
@@ -111,7 +130,7 @@ class LearnCall(Hook):
         if self._callback is not None and event.error is None:
             self._callback.on_training_end()
 
-    def _start_episodes(self) -> tuple[VectorCollector[BatchedVecEnv], Actor]:
+    def _start_episodes(self) -> tuple[VectorCollector[BatchedVecEnv], RolloutActor]:
         collector = self._get_collector()
         env = collector.env
         if collector is not self._collector:  # the first rollout, or a new environment
@@ -133,22 +152,30 @@ class LearnCall(Hook):
         model, callback = self._model, self._callback
         model.num_timesteps += len(rewards)
         if callback is not None:
+            self._locals.rollout = self._rollout
+            self._buffer.catch_up()
+            sampled = samples.reshape(actions.shape).astype(actions.dtype)
             names = {
-                "actions": samples.reshape(actions.shape).astype(actions.dtype),
+                "actions": sampled,
                 "clipped_actions": actions,
                 "new_obs": new_obs,
                 "rewards": rewards,
                 "dones": dones,
                 "infos": infos,
-                "n_steps": self._rollout_steps,
+                "n_steps": len(self._rollout.steps),
                 "n_rollout_steps": model.n_steps,
                 "iteration": self._iteration,
             }
             if "use_masking" in self._arguments and self._collector is not None:
                 names["action_masks"] = self._collector.env.masks
             callback.update_locals(names)
+            unedited = sampled.tobytes(), dones.tobytes()
             self._stopped = not callback.on_step()
-            self._rollout_steps += 1
+            if (sampled.tobytes(), dones.tobytes()) != unedited:
+                raise SettingError(
+                    'A callback edited locals["actions"] or locals["dones"], which is not '
+                    "supported. Change actions or end episodes in a wrapper."
+                )
         for i, info in enumerate(infos):
             if "episode" in info and (episode := reported_episode(info)):
                 model.ep_info_buffer.append(episode)

@@ -10,7 +10,6 @@ import re
 import statistics
 import sys
 import time
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,16 +21,12 @@ from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path, write_atomically, writing
 from surefoot.report.output import say
 from surefoot.report.tensorboard import EventFile
+from surefoot.report.text import spreadsheet_text
 
 Formats = str | tuple[str, ...] | None
 
 FORMATS = ("stdout", "log", "csv", "json", "tensorboard")
 _FILES = {"log": "log.txt", "csv": "progress.csv", "json": "progress.json"}
-
-_USE_SB3S_LOGGER = (
-    "Before learn, call model.set_logger(stable_baselines3.common.logger.configure(folder, "
-    '["stdout", "tensorboard"])).'
-)
 
 
 class AbsentError(SettingError, AttributeError):
@@ -56,7 +51,10 @@ class Logger:
     @property
     def output_formats(self) -> Any:
         """Absent. Scripts look for instances of SB3's own writers in it."""
-        raise AbsentError(f"Only SB3's logger has output_formats. {_USE_SB3S_LOGGER}")
+        raise AbsentError(
+            "Only SB3's logger has output_formats. Before learn, call model.set_logger("
+            'stable_baselines3.common.logger.configure(folder, ["stdout", "tensorboard"])).'
+        )
 
     def record(self, key: str, value: Any, exclude: Formats = None) -> None:
         """Keep a number or a text. `exclude` may name formats."""
@@ -89,6 +87,7 @@ class Logger:
             self._add_row(self._values_for("csv"))
         if self._events:
             self._events.write(step, self._values_for("tensorboard"))
+            _sync_to_wandb(step, self._values_for("tensorboard"))
         self.name_to_value.clear()
         self._counts.clear()
 
@@ -119,6 +118,7 @@ class Logger:
 
     def _add_row(self, row: dict[str, Any]) -> None:
         """A row with a new key has the file written again, with that column."""
+        row = {as_cell(key): as_cell(value) for key, value in row.items()}
         path, new = self._files["csv"], [key for key in row if key not in self._columns]
         self._columns += new
         table = csv.DictWriter(text := io.StringIO(), self._columns)
@@ -136,17 +136,24 @@ class Logger:
         return {k: v for k, v in named if v is not None and output not in self._excluded.get(k, ())}
 
 
+def as_cell(value: Any) -> Any:
+    """A value for a CSV file, where text must not become a spreadsheet's formula."""
+    return spreadsheet_text(value) if isinstance(value, str) else value
+
+
+def _sync_to_wandb(step: int, values: dict[str, Any]) -> None:
+    """W&B's `sync_tensorboard` listens only to TensorBoard's own writer, so it is told here."""
+    wandb: Any = sys.modules.get("wandb")
+    if values and getattr(wandb, "patched", {}).get("tensorboard") and wandb.run:
+        wandb.log(values | {"global_step": step})
+
+
 def open_logger(verbose: int, tensorboard_log: Any, name: str, *, new: bool, cwd: Path) -> Logger:
     """The logger for one call of `learn`. A relative `tensorboard_log` starts at `cwd`."""
     printed = ["stdout"] if verbose else []
     if tensorboard_log is None:
         return Logger(None, printed)
     as_path("tensorboard_log", tensorboard_log)  # refuses what is not a path
-    if getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard"):
-        warnings.warn(
-            f"W&B's sync_tensorboard does not see this logger's events. {_USE_SB3S_LOGGER}",
-            stacklevel=3,
-        )
     parent = cwd / os.path.expanduser(tensorboard_log)  # noqa: PTH111
     folder = _numbered_folder(parent, name, new=new)
     logger = Logger(folder, [*printed, "tensorboard"])

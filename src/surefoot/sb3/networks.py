@@ -1,6 +1,7 @@
 """From a policy's name and `policy_kwargs` to one of our networks."""
 
 import copy
+import importlib
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,16 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Space
 
-from surefoot.core.errors import SettingError, require, suggestion
+from surefoot.core.errors import SettingError, suggestion
 from surefoot.core.validators import WIDTHS
 from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.backend import Backend, choose_backend
 from surefoot.engines.networks import MLP, Network
 from surefoot.interchange.sb3_model import ACTIVATIONS
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.images import is_image, parts_of
 from surefoot.sb3.policy_kwargs import PolicyKwargs
+from surefoot.sb3.seeding import import_torch
 from surefoot.spaces.actions import ActionLayout
 
 _POLICIES = {
@@ -46,6 +49,7 @@ def network_for(
     action_space: Space[Any],
     *,
     may_share: bool,
+    seed: int,
 ) -> Network:
     """An `MLP` if the compiled engine can run this, and otherwise `Modules`."""
     for_dicts = "MultiInputLstmPolicy" if kwargs.lstm_hidden_size else "MultiInputPolicy"
@@ -63,12 +67,19 @@ def network_for(
         sizes |= kwargs.cell_settings
         return MLP(**sizes, activation=activation, log_std_init=kwargs.log_std_init)
 
-    require("torch", extra="torch", purpose=purpose)
+    import_torch(purpose, seed)
     from surefoot.sb3.torch_layers import modules_for
 
     outputs = sum(head.size for head in ActionLayout(action_space, rescale=False).heads)
     kwargs = kwargs._replace(share_features_extractor=may_share and kwargs.share_features_extractor)
     return modules_for(policy, kwargs, observation_space, (*actor, outputs), (*critic, 1))
+
+
+def backend_for(network: Network, device: str) -> Backend:
+    """As in SB3, a machine without CUDA uses its CPU for "cuda"."""
+    if device.startswith("cuda") and not _has_cuda():
+        device = "cpu"
+    return choose_backend(network, "auto", device)
 
 
 def keys_unlike(network: Network, kwargs: PolicyKwargs) -> list[str]:
@@ -125,6 +136,13 @@ def with_sequence_length(state: PolicyState, length: int) -> PolicyState:
     architecture = copy.copy(state.architecture)
     vars(architecture)["network"] = replace(architecture.network, sequence_length=length)
     return replace(state, architecture=architecture)
+
+
+def _has_cuda() -> bool:
+    try:
+        return bool(importlib.import_module("torch").cuda.is_available())
+    except ImportError:
+        return False
 
 
 def _only_flattens(extractor: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError, require, suggestion
 from surefoot.core.validators import MAX_WIDTH, whole
 from surefoot.engines.protocol import ADAM_EPSILON
@@ -83,6 +84,14 @@ def stored_policy_kwargs(parsed: PolicyKwargs) -> dict[str, Any]:
         "share_features_extractor": parsed.share_features_extractor,
         "normalize_images": parsed.normalize_images,
     }
+
+
+def extractor_kwargs_as_data(parsed: PolicyKwargs) -> tuple[Any, dict[str, Array]]:
+    """`features_extractor_kwargs` as JSON data, and the arrays of any modules in them."""
+    from surefoot.sb3.torch_storage import Writer
+
+    writer = Writer()
+    return writer.write(parsed.features_extractor_kwargs), writer.tensors
 
 
 def stored_form(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """PPO with action masks, with the signature and defaults of sb3-contrib's `MaskablePPO`."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +58,7 @@ class MaskablePPO(PPO):
         _init_setup_model: bool = True,
     ) -> None:
         super().__init__(
-            _as_name(policy),
+            policy,
             env,
             learning_rate=learning_rate,
             n_steps=n_steps,
@@ -111,15 +112,31 @@ class MaskablePPO(PPO):
     ) -> tuple[Any, Any]:
         """The action or actions among those that `action_masks` allows, and `state` as it came."""
         policy, observation = self._trainer.policy(), self._convert(observation)
+        layouts = state_of(policy)
+        arrays, single = layouts.observations.split(observation)
+        actions, rows = layouts.actions, len(arrays[0])
+        if action_masks is None and actions.masked and actions.mask_key is None:
+            warnings.warn(
+                "This model was trained with action masks. As in sb3-contrib, predict without "
+                "action_masks may choose an action that is not allowed.",
+                stacklevel=2,
+            )
+            action_masks = np.ones((rows, actions.mask_size), bool)
         if action_masks is not None:
-            layouts = state_of(policy)
-            arrays, single = layouts.observations.split(observation)
-            flags = read_given_masks(action_masks, layouts.actions, len(arrays[0]))
+            flags = read_given_masks(action_masks, actions, rows)
             action_masks = flags[0] if single else flags
         action = policy.predict(
-            observation, deterministic, action_masks=action_masks, rng=self._rng
+            observation, bool(deterministic), action_masks=action_masks, rng=self._rng
         )
         return np.asarray(action) if isinstance(action, int) else action, state
+
+    @classmethod
+    def _name_of_policy(cls, policy: Any) -> str:
+        is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.maskable.policies"
+        for name, ours in _POLICIES.items():
+            if policy is ours or (is_theirs and policy.__name__ == ours.__name__):
+                return name
+        return super()._name_of_policy(policy)
 
     def _start_trainer(self, file: PolicyFile) -> None:
         if isinstance(space := file.policy_state.actions.space, Box):
@@ -128,12 +145,3 @@ class MaskablePPO(PPO):
                 f"{space}. Use PPO."
             )
         super()._start_trainer(file)
-
-
-def _as_name(policy: Any) -> Any:
-    """Our policy class or sb3-contrib's as its name, and anything else as it is."""
-    is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.maskable.policies"
-    for name, ours in _POLICIES.items():
-        if policy is ours or (is_theirs and getattr(policy, "__name__", None) == ours.__name__):
-            return name
-    return policy

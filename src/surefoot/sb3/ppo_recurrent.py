@@ -13,7 +13,7 @@ from surefoot.sb3.common.recurrent import policies
 from surefoot.sb3.lstm_states import as_pair, read_state
 from surefoot.sb3.networks import with_sequence_length
 from surefoot.sb3.schedules import ScheduleLike
-from surefoot.sb3.sde import warn_of_sde
+from surefoot.sb3.sde import refuse_sde_noise
 
 __all__ = ["CnnLstmPolicy", "MlpLstmPolicy", "MultiInputLstmPolicy", "RecurrentPPO"]
 
@@ -114,14 +114,15 @@ class RecurrentPPO(PPO):
         and in each environment whose `episode_start` is true.
         """
         if self.use_sde and not deterministic:
-            warn_of_sde("predict draws ordinary Gaussian noise instead.")
+            raise refuse_sde_noise("predict(deterministic=False)")
         policy, observation = self._trainer.policy(), self._convert(observation)
         layouts = state_of(policy)
         arrays, single = layouts.observations.split(observation)
         size = layouts.architecture.state_size // 2
         before = read_state(state, episode_start, len(arrays[0]), size)
+        before = before[0] if single else before
         action, after = policy.step(
-            observation, before[0] if single else before, deterministic=deterministic, rng=self._rng
+            observation, before, deterministic=bool(deterministic), rng=self._rng
         )
         return np.asarray(action) if isinstance(action, int) else action, as_pair(after, size)
 

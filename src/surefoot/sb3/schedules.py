@@ -4,7 +4,6 @@ import io
 import pickle
 import random
 import types
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,14 +20,39 @@ ScheduleLike = float | Schedule
 _POINTS = np.linspace(0, 1, SCHEDULE_POINTS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ConstantSchedule:
     """A number as a schedule."""
 
-    value: float
+    val: float
 
     def __call__(self, remaining: float) -> float:
-        return self.value
+        return self.val
+
+
+@dataclass
+class LinearSchedule:
+    """Goes from `start` to `end` in the first `end_fraction` of training, and then stays."""
+
+    start: float
+    end: float
+    end_fraction: float
+
+    def __call__(self, progress_remaining: float) -> float:
+        spent = 1 - progress_remaining
+        if spent >= self.end_fraction:
+            return self.end
+        return self.start + (self.end - self.start) * spent / self.end_fraction
+
+
+class FloatSchedule:
+    """A number or a schedule, as a schedule that gives Python floats."""
+
+    def __init__(self, value_schedule: ScheduleLike) -> None:
+        self.value_schedule = as_function(value_schedule)
+
+    def __call__(self, progress_remaining: float) -> float:
+        return float(self.value_schedule(progress_remaining))
 
 
 def as_function(schedule: ScheduleLike) -> Schedule:
@@ -36,22 +60,14 @@ def as_function(schedule: ScheduleLike) -> Schedule:
     return schedule if callable(schedule) else ConstantSchedule(schedule)
 
 
-def schedule_as_data(name: str, schedule: Schedule, latest: float) -> float | list[float]:
-    """A constant or a table, since a file holds no code. The schedule itself is not called.
+def schedule_as_data(schedule: Schedule) -> float | list[float]:
+    """A constant or a table, since a file holds no code. Only a copy of the schedule is called.
 
-    `latest` stands in for a schedule that no table describes.
+    It raises whatever that copy does, or a `ValueError` if no table describes it.
     """
     if isinstance(schedule, ConstantSchedule):
-        return float(schedule.value)
-    try:
-        table = _tabulate(_copy_with_state(schedule))
-    except Exception as error:  # The function may raise anything, and the weights matter more.
-        warnings.warn(
-            f"The {name} schedule cannot be saved as a table ({type(error).__name__}: {error}), so "
-            f"the file keeps {latest}. To train on with the schedule, give it to load as {name}=.",
-            stacklevel=3,
-        )
-        return float(latest)
+        return float(schedule.val)
+    table = _tabulate(_copy_with_state(schedule))
     return table[0] if len(set(table)) == 1 else table
 
 

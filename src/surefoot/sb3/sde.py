@@ -1,7 +1,5 @@
 """What a model that SB3 trained with gSDE cannot do here, since its noise is not kept."""
 
-import warnings
-
 from surefoot.core.errors import SettingError
 
 
@@ -14,11 +12,10 @@ def refuse_sde() -> SettingError:
     )
 
 
-def warn_of_sde(consequence: str) -> None:
-    """Warn the caller of a model's method that it does not get SB3's noise."""
-    warnings.warn(
-        "This model was trained with gSDE (use_sde), whose state-dependent noise is not kept. "
-        f"{consequence} Use predict(deterministic=True), or accept that noise with "
-        "load(path, use_sde=False).",
-        stacklevel=3,
+def refuse_sde_noise(use: str) -> SettingError:
+    """The error for a `use` of the model that would need SB3's noise."""
+    return SettingError(
+        f"This model was trained with gSDE (use_sde), whose state-dependent noise is not kept, and "
+        f"{use} needs it. Use predict(deterministic=True), or accept ordinary Gaussian noise with "
+        "load(path, use_sde=False)."
     )

@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,15 +11,22 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from surefoot.core.errors import FileError, SettingError, suggestion
+from surefoot.core.errors import FileError, SettingError, require, suggestion
 from surefoot.core.files import as_path, write_atomically
 from surefoot.engines.networks import MLP, Network
 from surefoot.interchange.archives import Archive
 from surefoot.interchange.pickles import mapping, number
 from surefoot.interchange.sb3_data import decoded
 from surefoot.interchange.sb3_model import ACTIVATIONS, MAX_DATA_BYTES, SCHEDULES, read_model
+from surefoot.interchange.sb3_preprocessing import MISSING_STATISTICS, add_preprocessing
 from surefoot.policy.container import StoredData, as_file_error, is_zip, unpack
-from surefoot.policy.file import PolicyFile, parse_policy_file, policy_file_bytes, read_spaces
+from surefoot.policy.file import (
+    PolicyFile,
+    parse_policy_file,
+    policy_file_bytes,
+    read_spaces,
+    read_training_data,
+)
 from surefoot.sb3.policy_kwargs import INITIALISATION, stored_form
 from surefoot.sb3.schedules import schedule_from_data
 from surefoot.training.learner import stored_optimizer
@@ -49,6 +55,17 @@ class SavedModel(NamedTuple):
             found = {name: self.settings[name] for name in names if name in self.settings}
             return found | {n: schedule_from_data(found[n]) for n in SCHEDULES if n in found}
 
+    def extractor_kwargs(self) -> Any:
+        """`features_extractor_kwargs`, with any modules and arrays in them."""
+        require("torch", extra="torch", purpose="This model")
+        from surefoot.sb3.torch_storage import Reader
+
+        assert self.stored is not None
+        training = read_training_data(self.stored)
+        assert training is not None
+        with as_file_error(self.path):
+            return Reader(training.tensors).read(self.settings["extractor_kwargs"])
+
     def with_modules(self, network: Network) -> PolicyFile:
         assert self.stored is not None
         return parse_policy_file(self.path, self.stored, network)
@@ -65,11 +82,11 @@ def save(target: Any, checkpoint: PolicyFile, algo: str, settings: dict[str, Any
         write_atomically(path if path.suffix else Path(f"{path}.zip"), content)
 
 
-def load(source: Any, replaced: set[str]) -> SavedModel:
-    """Read either kind of file. What was lost from SB3's is named, unless it is `replaced`."""
+def load(source: Any) -> SavedModel:
+    """Read either kind of file."""
     with _as_file(source) as path:
         if is_zip(path):
-            return _imported(path, replaced)
+            return _imported(path)
         stored = unpack(path)
     with as_file_error(path):
         settings = dict(stored.header.get("training", {}).get(_KEY, {}))
@@ -97,16 +114,12 @@ def policy_kwargs_of(network: Network, stored: dict[str, Any]) -> dict[str, Any]
     return found
 
 
-def _imported(path: Path, replaced: set[str]) -> SavedModel:
-    state, algo, settings, adam, lost, _ = read_model(path)
-    if sentences := [sentence for name, sentence in lost.items() if name not in replaced]:
-        warnings.warn(
-            f"{path} acts as it did, but would train differently. {' '.join(sentences)} Give load "
-            "a setting by keyword to choose its value.",
-            stacklevel=4,
-        )
-    settings = settings | {"policy_kwargs": _initialisation_in(path)}
+def _imported(path: Path) -> SavedModel:
+    state, algo, settings, adam, lost, was_normalised = read_model(path)
+    settings = settings | {"policy_kwargs": _initialisation_in(path), "lost": lost}
     checkpoint = PolicyFile(state, stored_optimizer(adam) if adam else None)
+    if was_normalised:
+        checkpoint = add_preprocessing(checkpoint, MISSING_STATISTICS)
     spaces = state.observations.space, state.actions.space
     return SavedModel(path, algo, settings, spaces, checkpoint)
 
@@ -146,7 +159,7 @@ def load_overrides(
     given = {k: v for k, v in custom.items() if k not in ("observation_space", "action_space")}
     if "lr_schedule" in given:
         given.setdefault("learning_rate", given.pop("lr_schedule"))
-    if unknown := (given | kwargs).keys() - {*known, "policy_kwargs"}:
+    if unknown := (given | kwargs).keys() - {*known, "policy_kwargs", "optimizer"}:
         name = unknown.pop()
         raise SettingError(f"load cannot set {name!r}. {suggestion(name, known)}")
     return given | kwargs

@@ -128,6 +128,8 @@ def modules_for(
     features = kwargs.lstm_hidden_size or extractor.features_dim
     ends = [_dense([features, *widths], activation) for widths in (actor, critic)]
     if kwargs.ortho_init:
+        for parameter in extractor.parameters():  # A given module may hold another model's weights.
+            parameter.data = parameter.data.clone()
         for part in (extractor, ends[0][0], ends[1][0]):
             _orthogonal(part, HIDDEN_GAIN)
         _orthogonal(ends[0][1], ACTOR_GAIN)

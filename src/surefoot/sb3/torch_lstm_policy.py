@@ -11,7 +11,8 @@ from surefoot.interchange.sb3_lstm import LSTM_PARAMETERS
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.common.recurrent.type_aliases import RNNStates
 from surefoot.sb3.lstm_states import as_pair, read_state
-from surefoot.sb3.torch_policy import ActionDistribution, TorchPolicy
+from surefoot.sb3.torch_distributions import ActionDistribution
+from surefoot.sb3.torch_policy import TorchPolicy
 
 
 class RecurrentTorchPolicy(TorchPolicy):
@@ -31,7 +32,7 @@ class RecurrentTorchPolicy(TorchPolicy):
         self.lstm_actor, self.lstm_critic = self._lstm("actor"), self._lstm("critic")
         self.lstm_output_dim = self.lstm_actor.hidden_size
         self.lstm_hidden_state_shape = (1, 1, self.lstm_output_dim)
-        self._structure = self._fingerprint()
+        self._remember_structure()
         self.eval()
 
     def forward(  # type: ignore[override]

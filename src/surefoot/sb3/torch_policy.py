@@ -6,86 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributions, nn
+from torch import Tensor, nn
 
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
+from surefoot.engines.protocol import OptimizerState
 from surefoot.engines.torch.modules import flattened, trainable, untrained
 from surefoot.engines.torch.recurrent import RecurrentPart
 from surefoot.interchange.sb3_model import ACTIVATIONS
-from surefoot.maths.distributions import MASKED, HeadKind, spans
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.images import converter
-from surefoot.sb3.masks import read_given_masks
-from surefoot.spaces.masks import describe_invalid_mask
+from surefoot.sb3.torch_distributions import ActionDistribution, MaskableActionDistribution
+from surefoot.sb3.torch_optimizer import check_adam, read_moments, write_moments
 from surefoot.spaces.tree import nest
 
-
-class ActionDistribution:
-    """π(·|s) for a batch. `distribution` is PyTorch's, or a list of them for a MultiDiscrete."""
-
-    def __init__(self, state: PolicyState, outputs: Tensor, log_std: Any) -> None:
-        self._parts: list[Any] = []
-        for kind, columns, _, _ in spans(state.actions.heads):
-            own = outputs[:, columns]
-            if kind == HeadKind.GAUSSIAN:
-                self._parts.append(distributions.Normal(own, log_std.exp(), validate_args=False))
-            elif kind == HeadKind.BERNOULLI:
-                self._parts.append(distributions.Bernoulli(logits=own, validate_args=False))
-            else:
-                self._parts.append(distributions.Categorical(logits=own, validate_args=False))
-        self.distribution = self._parts[0] if len(self._parts) == 1 else self._parts
-        self._shape = state.actions.space.shape or ()
-
-    def get_actions(self, deterministic: bool = False) -> Tensor:
-        parts = [part.mode if deterministic else part.sample() for part in self._parts]
-        return flattened(parts).reshape(-1, *self._shape)
-
-    def mode(self) -> Tensor:
-        return self.get_actions(deterministic=True)
-
-    def sample(self) -> Tensor:
-        return self.get_actions()
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        pairs = zip(self._parts, flattened(actions).chunk(len(self._parts), dim=1), strict=True)
-        terms = [part.log_prob(own.reshape(part.batch_shape).float()) for part, own in pairs]
-        return flattened(terms).sum(dim=1)
-
-    def entropy(self) -> Tensor:
-        return flattened([part.entropy() for part in self._parts]).sum(dim=1)
-
-
-class MaskableActionDistribution(ActionDistribution):
-    """As in sb3-contrib, `distributions` has a categorical for each dimension, also for a bit."""
-
-    def __init__(self, state: PolicyState, outputs: Tensor) -> None:
-        self._layout, self._shape = state.actions, state.actions.space.shape or ()
-        self._logits: list[Tensor] = []
-        for kind, columns, _, _ in spans(state.actions.heads):
-            own = outputs[:, columns]
-            if kind == HeadKind.BERNOULLI:
-                self._logits += torch.stack([torch.zeros_like(own), own], dim=2).unbind(dim=1)
-            else:
-                self._logits.append(own)
-        self.apply_masking(None)
-
-    def apply_masking(self, masks: Any) -> None:
-        """Give what `masks` forbids a probability of 0, in place of any earlier masks."""
-        logits = self._logits
-        if masks is not None:
-            flags = read_given_masks(masks, self._layout, len(logits[0]))
-            widths = [part.shape[1] for part in logits]
-            allowed = torch.split(torch.tensor(flags, device=logits[0].device), widths, dim=1)
-            if not all(part.any(dim=1).all() for part in allowed):
-                faults = (describe_invalid_mask(self._layout, row) for row in flags)
-                raise SettingError(f"The {next(filter(None, faults))}.")
-            logits = [part.where(own, MASKED) for part, own in zip(logits, allowed, strict=True)]
-        self._parts = [distributions.Categorical(logits=x, validate_args=False) for x in logits]
-        self.distributions = self._parts
-        self.distribution = self._parts[0] if len(self._parts) == 1 else self._parts
+# In SB3, training would call a replacement of one of these.
+_TRAINED_METHODS = {"forward", "evaluate_actions", "predict_values", "extract_features"}
 
 
 class Branches(nn.Module):
@@ -108,12 +46,20 @@ class Branches(nn.Module):
 class TorchPolicy(nn.Module):
     """Its `state_dict` has the keys of SB3's. The model takes over any edit of the weights."""
 
+    optimizer: Any
+    # What builds this network, for the file of a model that it is assigned to.
+    policy_name: str
+    policy_kwargs: dict[str, Any]
+    _has_warned_of_wandb: bool
+
     def __init__(self, state: PolicyState, backend: Backend) -> None:
         super().__init__()
-        if state.normaliser or state.actions.rescale or state.actions.leaves[0].path:
+        actions = state.actions
+        if state.normaliser or actions.mask_key or actions.rescale or actions.leaves[0].path:
             raise SettingError(
-                "This policy normalises its observations or maps its actions, which SB3's module "
-                "has no place for. Use surefoot.load(path).torch_module()."
+                "This policy normalises its observations, reads masks from them or maps its "
+                "actions, which SB3's module has no place for. Use "
+                "surefoot.load(path).torch_module()."
             )
         whole, network = Policy(state, backend).torch_module(), state.architecture.network
         self._state, self._tensors = state, (trainable(whole), untrained(whole))
@@ -135,7 +81,7 @@ class TorchPolicy(nn.Module):
         self.vf_features_extractor = extractors[1]
         self.mlp_extractor = Branches(actor[0], critic[0])
         self.action_net, self.value_net = actor[1], critic[1]
-        self._structure, self._known_hooks = self._fingerprint(), self._count_hooks()
+        self._remember_structure()
         self.eval()
 
     @property
@@ -204,52 +150,77 @@ class TorchPolicy(nn.Module):
         arrays = state.architecture.split(state.parameters) | dict(state.buffers)
         for name, tensor in (self._tensors[0] | self._tensors[1]).items():
             tensor.copy_(torch.tensor(arrays[name]))
-        self._state = state
 
-    def edited(self) -> PolicyState | None:
-        """The policy with this module's weights, if anyone has changed them."""
-        old = self._state
+    def load_moments(self, state: OptimizerState) -> None:
+        """Show the engine's Adam in `optimizer`."""
+        write_moments(self.optimizer, list(self._tensors[0].values()), state)
+
+    def moments(self) -> OptimizerState:
+        """The state of `optimizer`, for the engine."""
+        return read_moments(self.optimizer, list(self._tensors[0].values()))
+
+    def policy_state(self) -> PolicyState:
+        """This network, with its present weights."""
+        return self.with_my_weights(self._state)
+
+    def with_my_weights(self, known: PolicyState) -> PolicyState:
+        """A policy of this network with the module's weights: `known` itself, if it has them."""
         flat = torch.cat([p.detach().reshape(-1) for p in self._tensors[0].values()]).cpu().numpy()
         buffers = {name: t.detach().cpu().numpy().copy() for name, t in self._tensors[1].items()}
-        if self._fingerprint()[0] != self._structure[0]:
+        if self._describe_layers() != self._known_layers:
             raise SettingError(
-                "A layer of model.policy was replaced, which is not supported. Copy weights with "
-                "load_state_dict, or use features_extractor_class."
+                "A layer or a method of model.policy was replaced, which is not supported. Copy "
+                "weights with load_state_dict, or use activation_fn or features_extractor_class."
             )
-        same = all(np.array_equal(buffers[name], old.buffers[name]) for name in buffers)
-        if same and np.array_equal(flat, old.parameters):
-            return None
+        same = all(np.array_equal(buffers[name], known.buffers[name]) for name in buffers)
+        if same and np.array_equal(flat, known.parameters):
+            return known
         if not np.isfinite(flat).all():
             raise SettingError("The weights of model.policy are no longer finite.")
-        self._state = replace(old, parameters=flat.astype(np.float32), buffers=buffers)
-        return self._state
+        return replace(known, parameters=flat.astype(np.float32), buffers=buffers)
 
     def check_trainable(self) -> None:
-        """Refuse to train on after a change that the engine would not see, or warn of it."""
-        if self._fingerprint()[1] != self._structure[1]:
+        """Refuse to train on after a change that the engine would not see."""
+        if [p.requires_grad for p in self.parameters()] != self._known_trainable:
             raise SettingError(
                 "Changing requires_grad on model.policy is not supported. Freeze parameters in the "
                 "__init__ of a features_extractor_class."
             )
-        if (hooks := self._count_hooks()) > self._known_hooks:
-            self._known_hooks = hooks
+        check_adam(self.optimizer, list(self._tensors[0].values()))
+        hooks = self._list_hooks()
+        watching = [hook for hook in hooks if _is_wandbs(hook)]
+        if len(hooks) - len(watching) > self._known_hooks:
+            raise SettingError(
+                "Training would not call the hooks on model.policy. Remove them before learn, or "
+                "register them in the __init__ of a features_extractor_class."
+            )
+        if watching and not self._has_warned_of_wandb:
+            self._has_warned_of_wandb = True
             warnings.warn(
-                "Training does not call the hooks on model.policy, such as those of wandb.watch "
-                "and of WandbCallback's gradient_save_freq. Remove them. A callback can read the "
-                "weights instead.",
+                "wandb.watch and WandbCallback's gradient_save_freq record nothing, since training "
+                "does not call the hooks on model.policy. A callback can read the weights instead.",
                 stacklevel=1,
             )
 
-    def _count_hooks(self) -> int:
+    def _remember_structure(self) -> None:
+        self._known_layers = self._describe_layers()
+        self._known_trainable = [parameter.requires_grad for parameter in self.parameters()]
+        self._known_hooks = len(self._list_hooks())
+        self._has_warned_of_wandb = False
+
+    def _list_hooks(self) -> list[Any]:
         """PyTorch has no public way to list them."""
         names = "_forward_pre_hooks", "_forward_hooks", "_backward_hooks"
         owners = [*self.modules(), *self.parameters()]
-        return sum(len(getattr(owner, name, None) or ()) for owner in owners for name in names)
+        tables = [getattr(owner, name, None) or {} for owner in owners for name in names]
+        return [hook for table in tables for hook in table.values()]
 
-    def _fingerprint(self) -> tuple[list[int], list[bool]]:
-        parameters = list(self.parameters())
+    def _describe_layers(self) -> list[Any]:
+        """It is the same for a deep copy, and differs once anything has been replaced."""
         own = {id(tensor): i for i, tensor in enumerate(self._tensors[0].values())}
-        return [own.get(id(p), -1) for p in parameters], [p.requires_grad for p in parameters]
+        parameters = [own.get(id(parameter), -1) for parameter in self.parameters()]
+        layers = [(type(layer), _TRAINED_METHODS & vars(layer).keys()) for layer in self.modules()]
+        return [parameters, layers]
 
     def _outputs(self, obs: Any) -> Any:
         """The actor's means or logits."""
@@ -301,6 +272,11 @@ class MaskableTorchPolicy(TorchPolicy):
     ) -> tuple[Any, Any]:
         """As the model's `predict`."""
         return self._choose_actions(observation, deterministic, action_masks=action_masks), state
+
+
+def _is_wandbs(hook: Any) -> bool:
+    """Its hooks only watch, so training is the same without them."""
+    return str(getattr(hook, "__module__", "")).startswith("wandb.")
 
 
 def _without_cell(part: Any) -> Any:

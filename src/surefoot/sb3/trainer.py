@@ -3,37 +3,75 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from surefoot.algorithms import Algorithm
 from surefoot.config.run import Config
-from surefoot.core.errors import require
-from surefoot.engines.backend import AUTO_ON_CPU, choose_backend
+from surefoot.core.arrays import Array
+from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.engines.networks import MLP
-from surefoot.policy.actor import Actor
+from surefoot.engines.protocol import Batch, Optimizer
+from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
+from surefoot.policy.state import PolicyState
 from surefoot.sb3.networks import with_sequence_length
-from surefoot.spaces.actions import ActionLayout
+from surefoot.sb3.preprocessing import WrapperStack
+from surefoot.sb3.rollout import RolloutActor
+from surefoot.sb3.rollout_buffer import Estimates
 from surefoot.training.learner import Learner
+
+
+class EditableLearner(Learner):
+    """A learner whose network, optimiser and advantages a script may change."""
+
+    edited_estimates: Estimates | None = None  # for the next update
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._engine.optimizer
+
+    def critic_states(self, n_envs: int) -> Array:
+        """A recurrent critic's state in each environment, after the latest rollout."""
+        return self._carried.critic if self._carried else np.zeros((n_envs, 0), np.float32)
+
+    def set_network(self, policy_state: PolicyState, backend: Backend) -> None:
+        """Go on with another network, and a new optimiser."""
+        self._backend = backend
+        self._engine = self._make_engine(policy_state)
+        self.policy_state = policy_state
+
+    def restore(self, training: StoredData) -> None:
+        """Leave out what gamma="auto" keeps for each environment, since their number may differ."""
+        header = {key: value for key, value in training.header.items() if key != "horizon"}
+        super().restore(training._replace(header=header))
+
+    def _add_advantages(self, batch: Batch) -> Batch:
+        if self.edited_estimates is None:
+            return super()._add_advantages(batch)
+        unit = np.float32(self.policy_state.value_scale)
+        values, advantages, returns = (array / unit for array in self.edited_estimates)
+        return batch._replace(old_values=values, advantages=advantages, targets=returns)
 
 
 class Trainer:
     """Keeps the three in step. An edit of the PyTorch module reaches the other two at next use."""
 
-    def __init__(self, config: Config, file: PolicyFile, device: str) -> None:
-        config.algorithm._check(config.network)
-        self.backend = choose_backend(config.network, "auto", device)
-        self.learner = Learner(config, file.policy_state, self.backend)
+    def __init__(self, config: Config, file: PolicyFile, backend: Backend) -> None:
+        self.backend = backend
+        self.learner = EditableLearner(config, file.policy_state, backend)
         if file.training:
             self.learner.restore(file.training)
-        self._policy = Policy(file.policy_state, self.backend)
-        self._module: Any = None
+        self._policy = Policy(file.policy_state, backend)
+        self.module: Any = None  # built only when a script asks for `model.policy`
+        self.wrappers: WrapperStack | None = None  # those of the latest rollout
 
     def policy(self) -> Policy:
         """The present policy."""
         self._take_edits()
         return self._policy
 
-    def actor(self, n_envs: int) -> Actor:
+    def actor(self, n_envs: int) -> RolloutActor:
         """Its actor for a rollout. An MLP acts in the compiled step, wherever it is trained.
 
         Call it only between rollouts, since a recurrent network's states are fitted to `n_envs`.
@@ -41,58 +79,61 @@ class Trainer:
         self._take_edits()
         self.learner.resize_states(n_envs)
         state = self.learner.rollout_policy()
-        dense = isinstance(state.architecture.network, MLP)
-        return Actor(state, AUTO_ON_CPU if dense else self.backend)
+        backend = AUTO_ON_CPU if isinstance(state.architecture.network, MLP) else self.backend
+        return RolloutActor(state, backend, self.learner.critic_states(n_envs))
 
-    def torch_module(self, *, maskable: bool) -> Any:
-        """The network as SB3's PyTorch module, which is built when it is first asked for."""
-        if self._module is None:
-            require("torch", extra="torch", purpose="model.policy")
-            from surefoot.sb3.torch_lstm_policy import RecurrentTorchPolicy
-            from surefoot.sb3.torch_policy import MaskableTorchPolicy, TorchPolicy
+    def show_in(self, module: Any) -> None:
+        """Keep this module, which has the present weights, in step from now on."""
+        module.load_moments(self.learner.optimizer.state())
+        self.module = module
 
-            kind = MaskableTorchPolicy if maskable else TorchPolicy
-            if self.learner.policy_state.architecture.state_size:
-                kind = RecurrentTorchPolicy
-            self._module = kind(self.learner.policy_state, self.backend)
-        return self._module
+    def replace_network(self, state: PolicyState, backend: Backend, module: Any) -> None:
+        """Go on with another network, whose weights and optimiser are those in `module`."""
+        self.learner.set_network(state, backend)
+        self.backend = backend
+        self.module = module
+        self._policy = Policy(state, backend)
 
     def mark_masked(self, masked: bool) -> None:
         """Record in the policy whether it is trained with action masks."""
         state = state_of(self.policy())
         if state.actions.masked != masked:
-            actions = ActionLayout(
-                state.actions.space, rescale=state.actions.rescale, masked=masked
-            )
-            self.learner.set_weights(replace(state, actions=actions))
-            self.publish_weights()
+            self._set_policy(replace(state, actions=state.actions.with_masks(masked)))
 
     def set_sequence_length(self, length: int) -> None:
         """Have a recurrent network's gradients go back at most so many steps."""
         state = state_of(self.policy())
         if state.architecture.network.sequence_length != length:
-            self.learner.set_weights(with_sequence_length(state, length))
-            self.publish_weights()
+            self._set_policy(with_sequence_length(state, length))
 
     def to_file(self) -> PolicyFile:
         """The policy and the optimiser."""
         self._take_edits()
+        if self.module is not None:
+            self.learner.optimizer.load_state(self.module.moments())
         return self.learner.to_file()
 
     def before_update(self, algorithm: Algorithm) -> None:
-        """Have the next update use these settings, and the weights as they are now."""
+        """Have the next update use these settings, and the weights and moments as they are now."""
         self._take_edits()
-        if self._module is not None:
-            self._module.check_trainable()
+        if self.module is not None:
+            self.module.check_trainable()
+            self.learner.optimizer.load_state(self.module.moments())
         self.learner.algorithm = algorithm
 
-    def publish_weights(self) -> None:
+    def after_update(self) -> None:
         """Give the learner's weights to the policy and the module."""
         self._policy = Policy(self.learner.policy_state, self.backend)
-        if self._module is not None:
-            self._module.load_weights(self.learner.policy_state)
+        if self.module is not None:
+            self.module.load_weights(self.learner.policy_state)
+            self.module.load_moments(self.learner.optimizer.state())
+
+    def _set_policy(self, state: PolicyState) -> None:
+        self.learner.set_weights(state)
+        self._policy = Policy(state, self.backend)
 
     def _take_edits(self) -> None:
-        if self._module is not None and (state := self._module.edited()):
-            self.learner.set_weights(state)
-            self.publish_weights()
+        if self.module is not None:
+            state = self.module.with_my_weights(self.learner.policy_state)
+            if state is not self.learner.policy_state:
+                self._set_policy(state)

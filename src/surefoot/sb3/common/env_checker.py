@@ -44,10 +44,12 @@ def check_env(env: gym.Env[Any, Any], warn: bool = True, skip_render_check: bool
             env.render()
     except FAILURES as error:
         raise step_failure("The environment", steps, error) from error
-    if warn and not all(map(observation_space.contains, observations)):
-        warnings.warn(
-            f"An observation is outside {observation_space}, or has another dtype.", stacklevel=2
-        )
+    inside = [observation_space.contains(observation) for observation in observations]
+    fault = f"An observation is outside {observation_space}, or has another dtype."
+    if not all(inside[:2]):  # SB3 looks at these two, so a script may rely on no later error.
+        raise EnvError(f"{fault} Make the space and the observations agree.")
+    if warn and not all(inside):
+        warnings.warn(fault, stacklevel=2)
     if warn and isinstance(action_space, Box) and _is_far_from_unit(action_space):
         warnings.warn(
             f"A new policy's actions are around -1 to 1, and the action space is {action_space}. "

@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError, FileError, require
 from surefoot.core.files import PathLike, as_path, writing
+from surefoot.sb3.logger import as_cell
 from surefoot.sb3.shapes import scalar_reward
 
 __all__ = ["Monitor", "load_results"]
@@ -55,7 +56,7 @@ class EpisodeReporter:
     def _log(self, row: list[Any]) -> None:
         if self._path:
             with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerow(row)
+                csv.writer(file).writerow(map(as_cell, row))
 
 
 class Monitor(gym.Wrapper[Any, Any, Any, Any]):
@@ -109,10 +110,16 @@ def load_results(path: PathLike) -> Any:
     if not starts:
         raise FileError(f"{folder} has no *{_ENDING}. Give the folder that a Monitor wrote to.")
     for file, start in starts.items():
-        table = pandas.read_csv(file, skiprows=1)
+        table = pandas.read_csv(file, skiprows=1).map(_from_cell).rename(columns=_from_cell)
         tables.append(table.assign(t=table["t"] + (start - min(starts.values()))))
     filled = [table for table in tables if len(table)] or tables
     return pandas.concat(filled).sort_values("t", kind="stable").reset_index()
+
+
+def _from_cell(value: Any) -> Any:
+    """The reverse of `as_cell`."""
+    is_guarded = isinstance(value, str) and as_cell(value[1:]) == value
+    return value[1:] if is_guarded else value
 
 
 def _start_time(path: Path) -> float:
