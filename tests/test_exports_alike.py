@@ -13,6 +13,7 @@ from test_export import named
 
 import surefoot as sf
 from surefoot.interchange import c_arithmetic, onnx_policy
+from surefoot.policy.container import pack, unpack
 from surefoot.policy.normaliser import ObservationEncoder
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -76,7 +77,7 @@ READINGS = {
     "ordinary": (lambda rng: 3 + rng.normal(), np.float32),
     "constant": (lambda rng: 101325.3, np.float32),
     "unix time": (lambda rng: 1.7e9 + rng.uniform(0, 60), np.float64),
-    "unix time over a day": (lambda rng: 1.7e9 + rng.uniform(0, 86_400), np.float64),
+    "unix time over an hour": (lambda rng: 1.7e9 + rng.uniform(0, 3600), np.float64),
     "latitude": (lambda rng: 51.477 + 1e-5 * rng.normal(), np.float64),
     "beyond float": (lambda rng: 1e50 * rng.normal(), np.float64),
 }
@@ -96,11 +97,14 @@ def test_double_is_taken_where_float_would_lose_the_signal(reading, declared, ki
 
 
 @both
-@pytest.mark.parametrize("reading", ["constant", "unix time"])
-def test_a_policy_that_has_only_its_moments_to_go_by(reading, kind, tmp_path):
-    env = Sensor(READINGS[reading][0], np.float32)
-    state = varied(lambda: Sensor(env.read, np.float32))._state
-    policy = sf.Policy(replace(state, normaliser=state.normaliser._replace(finer_than_float32=())))
+@pytest.mark.parametrize("reading", ["constant", "unix time", "unix time over an hour"])
+def test_an_older_file_has_only_its_moments_to_go_by(reading, kind, tmp_path):
+    env, path = Sensor(READINGS[reading][0], np.float32), tmp_path / "policy.safetensors"
+    varied(lambda: Sensor(env.read, np.float32)).save(path)
+    stored = unpack(path)
+    del stored.header["normaliser"]["finer_than_float32"]
+    path.write_bytes(pack(stored))
+    policy = sf.load(path)
     assert_alike(kind(policy, tmp_path), policy, [env.observe() for _ in range(30)])
 
 
