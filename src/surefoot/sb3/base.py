@@ -35,7 +35,7 @@ from surefoot.sb3.learn_call import UNLIMITED_STEPS, LearnCall
 from surefoot.sb3.logger import Logger, open_logger, record_progress
 from surefoot.sb3.policy_kwargs import PolicyKwargs, extractor_kwargs_as_data, parse_policy_kwargs
 from surefoot.sb3.preprocessing import refuse_normalising_twice
-from surefoot.sb3.rollout_buffer import RolloutBuffer
+from surefoot.sb3.rollout_buffer import EditableRolloutBuffer
 from surefoot.sb3.saving import CLASS_NAMES, LostSettings, load_model, save_model, set_parameters
 from surefoot.sb3.scheduled_settings import ScheduledSettings
 from surefoot.sb3.schedules import ScheduleLike, as_function
@@ -93,7 +93,7 @@ class OnPolicyAlgorithm:
         self.env: Any = None
         self._own_logger = True
         self._collector: VectorCollector[BatchedVecEnv] | None = None
-        self._rollout_buffer = RolloutBuffer(self)
+        self._rollout_buffer = EditableRolloutBuffer(self)
         self._loaded_preprocessing = NO_PREPROCESSING
         self._lost_settings = LostSettings(self, {})
         self._setup_lr_schedule()
@@ -222,7 +222,7 @@ class OnPolicyAlgorithm:
         assign_policy(self, other)
 
     @property
-    def rollout_buffer(self) -> RolloutBuffer:
+    def rollout_buffer(self) -> EditableRolloutBuffer:
         """The latest rollout. A callback may edit its rewards, values, advantages and returns."""
         return self._rollout_buffer.use()
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.errors import require
-from surefoot.sb3.rollout import Rollout
+from surefoot.sb3.rollout import RolloutSteps
 
 _TENSORS = ("values", "log_probs", "obs_tensor")
 
@@ -16,7 +16,7 @@ class CallbackLocals(dict[str, Any]):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self._model = model
-        self.rollout: Rollout | None = None  # None until the first step
+        self.rollout: RolloutSteps | None = None  # None until the first step
 
     def __missing__(self, name: str) -> Any:
         if name == "rollout_buffer":

@@ -11,11 +11,11 @@ from surefoot.policy.state import PolicyState
 from surefoot.report.console import start_bar
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.vector import VectorCollector
-from surefoot.sb3 import rollout_buffer
 from surefoot.sb3.callback_locals import CallbackLocals
 from surefoot.sb3.common.monitor import reported_episode
 from surefoot.sb3.environments import BatchedVecEnv
-from surefoot.sb3.rollout import Rollout, RolloutActor
+from surefoot.sb3.rollout import RolloutActor, RolloutSteps
+from surefoot.sb3.rollout_buffer import EditableRolloutBuffer
 from surefoot.sb3.trainer import Trainer
 from surefoot.training.hooks import EndEvent, Hook, RolloutEvent, StartEvent, UpdateEvent
 
@@ -35,7 +35,7 @@ class LearnCall(Hook):
         self,
         model: Any,
         trainer: Trainer,
-        buffer: rollout_buffer.RolloutBuffer,
+        buffer: EditableRolloutBuffer,
         get_collector: Callable[[], VectorCollector[BatchedVecEnv]],
         callback: Any,
         arguments: dict[str, Any],
@@ -82,7 +82,7 @@ class LearnCall(Hook):
         collector, actor = self._start_episodes()
         collector.env.use_masks(actor.actions if self._arguments.get("use_masking") else None)
         n_steps = whole(1).read("n_steps", self._model.n_steps)
-        self._rollout = Rollout(actor, n_steps, collector.env.size, collector.env.starting)
+        self._rollout = RolloutSteps(actor, n_steps, collector.env.size, collector.env.starting)
         collector.env.steps = self._rollout.steps
         self._buffer.follow(self._rollout)
         self._trainer.wrappers = collector.env.wrappers

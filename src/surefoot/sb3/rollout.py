@@ -50,7 +50,7 @@ class TakenStep(NamedTuple):
     episode_ends: Mapping[int, EpisodeEnd]
 
 
-class Rollout:
+class RolloutSteps:
     """Each method takes a time step t, and gives a row for each environment."""
 
     def __init__(

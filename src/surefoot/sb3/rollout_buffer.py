@@ -10,7 +10,7 @@ from surefoot.core.errors import SettingError
 from surefoot.maths.returns import generalized_advantages, td_errors
 from surefoot.sb3.images import parts_of
 from surefoot.sb3.logger import AbsentError
-from surefoot.sb3.rollout import Rollout
+from surefoot.sb3.rollout import RolloutSteps
 from surefoot.spaces.actions import ActionLayout
 
 
@@ -22,7 +22,7 @@ class Estimates(NamedTuple):
     returns: Array
 
 
-class RolloutBuffer:
+class EditableRolloutBuffer:
     """Each array has the shape (n_steps, n_envs, ...), and its first `pos` rows are filled.
 
     It costs nothing until a script asks the model for it. From then on it follows every step.
@@ -43,7 +43,7 @@ class RolloutBuffer:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._rollout: Rollout | None = None
+        self._rollout: RolloutSteps | None = None
         self._is_used = False
 
     def __getattr__(self, name: str) -> Any:
@@ -87,7 +87,7 @@ class RolloutBuffer:
         self.returns = self.advantages + self.values
         self._last_computed = self._copy_estimates()
 
-    def use(self) -> "RolloutBuffer":
+    def use(self) -> "EditableRolloutBuffer":
         """Itself, with the steps so far."""
         if not self._is_used:
             self._is_used = True
@@ -95,7 +95,7 @@ class RolloutBuffer:
         self.catch_up()
         return self
 
-    def follow(self, rollout: Rollout | None) -> None:
+    def follow(self, rollout: RolloutSteps | None) -> None:
         """Empty the buffer for this rollout, or for one that is about to begin."""
         self._rollout = rollout
         if self._is_used:
@@ -169,13 +169,13 @@ class RolloutBuffer:
             self.action_masks = np.ones((*shape, mask_size), np.float32)
         self._unedited = self._copy_estimates()
 
-    def _add(self, rollout: Rollout, t: int) -> None:
+    def _add(self, rollout: RolloutSteps, t: int) -> None:
         for _, array, row in self._fixed_rows(rollout, t):
             array[t] = row.reshape(array[t].shape)
         self.rewards[t] = self._unedited["rewards"][t] = rollout.rewards(t, self.gamma)
         self.values[t] = self._unedited["values"][t] = rollout.values(t)
 
-    def _fixed_rows(self, rollout: Rollout, t: int) -> list[tuple[str, Array, Array]]:
+    def _fixed_rows(self, rollout: RolloutSteps, t: int) -> list[tuple[str, Array, Array]]:
         """The arrays that the update does not take over: each one's name, itself, and its row t."""
         seen = rollout.observations(t)
         rows = [
@@ -191,7 +191,7 @@ class RolloutBuffer:
             rows.append(("action_masks", self.action_masks, rollout.masks(t)))
         return rows
 
-    def _refuse_other_edits(self, rollout: Rollout) -> None:
+    def _refuse_other_edits(self, rollout: RolloutSteps) -> None:
         for t in range(len(rollout.steps)):
             for name, array, row in self._fixed_rows(rollout, t):
                 if not np.array_equal(array[t].ravel(), row.astype(array.dtype).ravel()):
