@@ -74,6 +74,11 @@ CASES = {
         ROWS,
     ),
     "an unknown layer": (free(3, 2), trunk(Matrix()), ROWS),
+    "a convolution as a function": (
+        free(2, 2, 2),
+        trunk(Matrix(), lambda f, x: torch.conv2d(x, f.weight.view(1, 2, 2, 2))),
+        by_axes((2, 2, 2), 0),
+    ),
     "a board with no channel": (
         Box(0, 1, (2, 3)),
         trunk(nn.Conv2d(1, 2, 2), lambda f, x: f(x[:, None])),

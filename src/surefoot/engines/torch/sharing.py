@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import InputUse
@@ -22,8 +23,10 @@ from surefoot.engines.torch import trial
 from surefoot.engines.torch.modules import ActorCritic, structured, tensors_in
 from surefoot.spaces.observations import ObservationLayout
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_WITH_FEATURES_LAST = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+# Convolutions and dense layers are watched as functions, since a module of any class may call them.
+_FEATURE_AXES = {torch.conv1d: -2, torch.conv2d: -3, torch.conv3d: -4, nn.functional.linear: -1}
+_CALLING_THOSE = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+_WITH_FEATURES_LAST = (nn.LayerNorm, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _PROBE_RANGE = 0.6, 0.9  # where neither a ReLU, a clamp nor a test of a flag stops a gradient
 
 
@@ -33,6 +36,32 @@ class LayerInput(NamedTuple):
     features: int  # or channels
     reached: Array  # for each observed number, whether the layer reads it
     shared: list[Array]  # for each feature that reads several numbers, their columns
+
+
+class InputRecorder(TorchFunctionMode):
+    """Keeps each layer's input, with its features last, and cuts it off from what follows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, positional: Any = (), keywords: Any = None
+    ) -> Any:
+        if function in _FEATURE_AXES and positional:
+            positional = self._record(positional[0], _FEATURE_AXES[function]), *positional[1:]
+        return function(*positional, **(keywords or {}))
+
+    def before(self, layer: nn.Module, positional: Any, keywords: dict[str, Any]) -> Any:
+        """A forward pre-hook for a layer that has its features last."""
+        cut = tuple(self._record(x, -1) for x in positional)
+        return cut, {name: self._record(x, -1) for name, x in keywords.items()}
+
+    def _record(self, x: Any, feature_axis: int) -> Any:
+        if not (isinstance(x, Tensor) and x.requires_grad):
+            return x
+        self.inputs.append(x.movedim(feature_axis, -1))
+        return x.detach()
 
 
 def trace_inputs(network: ActorCritic, layout: ObservationLayout, state_size: int) -> InputUse:
@@ -108,36 +137,29 @@ def _first_layers(
 ) -> tuple[list[LayerInput], Array]:
     """What the first layers read, and for each observed number whether it has any gradient.
 
-    This runs `network`, and spoils it: each layer's input is cut off from the layers after it.
+    This runs `network`, and spoils it.
     """
-    inputs: list[Tensor] = []  # with the features last
+    recorder = InputRecorder()
     network.requires_grad_(False)
     other_weights = []  # of layers whose features are not known
-
-    def record(layer: nn.Module, x: Any) -> Any:
-        if not (isinstance(x, Tensor) and x.requires_grad):
-            return x
-        axis = -1 - len(layer.kernel_size) if isinstance(layer, _CONVOLUTIONS) else -1
-        inputs.append(x.movedim(axis, -1))
-        return x.detach()
-
-    def before(layer: nn.Module, positional: Any, keywords: dict[str, Any]) -> Any:
-        cut = tuple(record(layer, x) for x in positional)
-        return cut, {name: record(layer, x) for name, x in keywords.items()}
-
     for layer in network.modules():
-        if isinstance(layer, _CONVOLUTIONS + _WITH_FEATURES_LAST):
-            layer.register_forward_pre_hook(before, with_kwargs=True)
-        else:
+        if isinstance(layer, _WITH_FEATURES_LAST):
+            layer.register_forward_pre_hook(recorder.before, with_kwargs=True)
+        elif not isinstance(layer, _CALLING_THOSE):
             matrices = (p for p in layer.parameters(recurse=False) if p.ndim > 1)
             other_weights += [matrix.requires_grad_() for matrix in matrices]
 
     numbers, pixels = trial.sample_rows(layout)
     continuous = layout.input_at[layout.continuous]
     numbers[:, continuous] = torch.empty(trial.ROWS, len(continuous)).uniform_(*_PROBE_RANGE)
-    features = network.trunk(structured(layout, numbers.requires_grad_().clone(), pixels))
+    observation = structured(layout, numbers.requires_grad_().clone(), pixels)
     states = [torch.zeros(trial.ROWS, state_size)] if state_size else []
-    outputs = network.actor(network.for_actor(features), *states), network.critic(features, *states)
+    with recorder:
+        features = network.trunk(observation)
+        actor_outputs = network.actor(network.for_actor(features), *states)
+        outputs = actor_outputs, network.critic(features, *states)
+
+    inputs = recorder.inputs
     has_gradient = np.zeros(layout.size, bool)
     for x in (*inputs, *tensors_in(outputs)):
         if x.requires_grad:
