@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from envs import Bandit
+from envs import Bandit, Constant, Recorder
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.wrappers import NormalizeReward
 from torch import nn
@@ -21,6 +21,14 @@ from surefoot.sb3 import PPO
 FIXTURES = Path(__file__).parent / "fixtures"
 RUNS = sorted(config.parent for config in FIXTURES.glob("v*/*/config.toml"))
 each_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+
+
+def check_answers(policy, observations, answers):
+    actions = policy.predict(observations, deterministic=True)
+    np.testing.assert_allclose(actions, answers["actions"], rtol=1e-6, atol=1e-4)
+    np.testing.assert_allclose(policy.value(observations), answers["values"], rtol=1e-4)
+    log_probs = policy.log_prob(observations, answers["actions"])
+    np.testing.assert_allclose(log_probs, answers["log_probs"], atol=1e-4)
 
 
 def test_each_version_has_a_fixture():
@@ -44,10 +52,8 @@ def test_a_stored_policy_answers_as_it_did(run):
                 np.testing.assert_allclose(action, wanted, atol=1e-4)
             np.testing.assert_allclose(state, answers["state"], atol=1e-4)
             continue
-        np.testing.assert_allclose(policy.predict(observations), answers["actions"], atol=1e-4)
-        np.testing.assert_allclose(policy.value(observations), answers["values"], rtol=1e-4)
-        log_probs = policy.log_prob(observations, answers["actions"])
-        np.testing.assert_allclose(log_probs, answers["log_probs"], atol=1e-4)
+        assert policy.deterministic
+        check_answers(policy, observations, answers)
     assert len(sf.evaluate(sf.load(run), episodes=1).returns) == 1
 
 
@@ -121,15 +127,13 @@ class Convolution(nn.Conv2d):
 
 def test_a_policy_of_version_1_keeps_its_statistics_by_cell_and_its_unused_mask(tmp_path):
     expected = json.loads((BOARD / "expected.json").read_text())
-    seen = expected["observations"]
     sf.load(BOARD, network=Convolution()).save(tmp_path / "again")
     assert container.unpack(tmp_path / "again").header["format_version"] == 3
     for path in (BOARD, tmp_path / "again"):
         policy = sf.load(path, network=Convolution())
         assert policy.deterministic
-        assert policy.predict(seen).tolist() == expected["actions"] == [1, 1]  # which it forbids
-        np.testing.assert_allclose(policy.value(seen), expected["values"], rtol=1e-4)
-        np.testing.assert_allclose(policy.log_prob(seen, [1, 1]), expected["log_probs"], rtol=1e-4)
+        assert expected["actions"] == [1, 1]  # which the mask forbids
+        check_answers(policy, expected["observations"], expected)
 
 
 @pytest.mark.filterwarnings("ignore:The episodes of")
@@ -144,6 +148,54 @@ def test_a_run_of_version_1_resumes_as_it_was_where_a_new_one_would_differ(tmp_p
         run = sf.resume(folder, env=board, network=Convolution(), steps=steps, verbose=False)
         assert run.policy.predict(board().reset()[0]) == 1
         assert len(set(run.policy._state.normaliser.moments.mean[2:])) > 5
+
+
+class Levels(Constant):
+    """Shows a random board, forbids action 0, and pays its level."""
+
+    observation_space = Dict(action_mask=MultiBinary(3), board=Box(0, 1, (1, 3, 3)))
+
+    def __init__(self, density):
+        super().__init__(action_space=Discrete(3))
+        self.density = np.linspace(*density, 9).reshape(1, 3, 3)
+
+    def set_level(self, level):
+        self.reward = level
+
+    def observe(self):
+        board = self.np_random.random((1, 3, 3)) < self.density
+        return {"action_mask": np.int8([0, 1, 1]), "board": board.astype(np.float32)}
+
+
+class Raising(sf.Hook):
+    level = 1
+
+    def on_update(self, event):
+        self.level += 1
+        event.call("set_level", self.level)
+
+
+def test_a_run_of_version_3_has_its_mask_statistics_sampling_kwargs_and_hook(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v5/own-modules/levels", tmp_path / "run")
+    expected = json.loads((folder / "expected.json").read_text())
+    policy = sf.load(folder, network=Convolution())
+    check_answers(policy, expected["observations"], expected)
+    assert policy.log_prob(expected["observations"], [2, 0]).tolist() == [-np.inf] * 2
+    assert (policy.deterministic, policy.env_kwargs) == (False, {"density": (0.1, 0.9)})
+
+    again = {"env": Levels, "network": Convolution(), "steps": 256, "verbose": False}
+    with pytest.raises(sf.SettingError, match="Raising"):
+        sf.resume(folder, **again)
+    hook, seen = Raising(), Recorder()
+    run = sf.resume(folder, hooks=[hook, seen], **again)
+    assert (set(seen.rollouts[0].rewards), hook.level) == ({4}, 5)  # after 3 stored updates
+    assert len(set(run.policy._state.normaliser.moments.mean[3:])) == 1
+
+
+def test_a_stored_clone_keeps_its_action_units():
+    expected = json.loads((FIXTURES / "v5/policies/expected.json").read_text())
+    policy = sf.load(FIXTURES / "v5/policies/clone.safetensors")
+    check_answers(policy, expected["observations"], expected)
 
 
 def test_a_stored_model_of_the_adapter_answers_as_it_did():
