@@ -16,7 +16,7 @@ import surefoot as sf
 from surefoot.cli import main
 from surefoot.compare.grid import make_jobs, varied
 from surefoot.compare.schedule import score_of
-from surefoot.maths.intervals import bootstrap_interval, interquartile_mean
+from surefoot.maths.intervals import confidence_interval, interquartile_mean
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +29,12 @@ def test_the_interquartile_mean_ignores_the_outer_quarters():
     assert interquartile_mean(np.array([1, 2, 6])) == 3
 
 
-def test_the_interval_of_many_scores_is_the_normal_one():
-    scores = np.random.default_rng(1).normal(5, 2, 400)
-    expected = scores.mean() + np.array([-1.96, 1.96]) * scores.std() / 20
-    np.testing.assert_allclose(bootstrap_interval(scores), expected, atol=0.02)
+@pytest.mark.parametrize(("count", "t"), [(2, 12.706), (3, 4.303), (10, 2.262), (10_000, 1.960)])
+def test_the_interval_has_the_tabulated_t(count, t):
+    scores = np.random.default_rng(1).normal(5, 2, count)
+    error = scores.std() / np.sqrt(count - 1)
+    ends = (np.array(confidence_interval(scores)) - scores.mean()) / error
+    assert ends == pytest.approx([-t, t], abs=1e-3)
 
 
 def test_a_grid_is_every_combination():
@@ -69,7 +71,7 @@ def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
     policies = [train("Pendulum-v1", sf.PPO(gamma=0.9), steps=600, seed=s).policy for s in (0, 1)]
     scores = sorted(sf.evaluate(one, episodes=2, seed=1000).mean for one in policies)
     found = [float(good[name]) for name in ("ci_low", "ci_high", "mean")]
-    assert found == pytest.approx([*scores, np.mean(scores)])
+    assert found == pytest.approx([*confidence_interval(np.array(scores)), np.mean(scores)])
     assert (tmp_path / "out/curves.png").stat().st_size > 10_000
 
     (tmp_path / "c.toml").write_text(text.replace("600", '"0.6k"'))

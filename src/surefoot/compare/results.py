@@ -12,7 +12,7 @@ import numpy as np
 from surefoot.compare.grid import Job
 from surefoot.compare.schedule import score_of, task_figures_of
 from surefoot.core.files import write_atomically
-from surefoot.maths.intervals import bootstrap_interval, interquartile_mean
+from surefoot.maths.intervals import confidence_interval, interquartile_mean
 from surefoot.report.history import Groups, read_history
 from surefoot.report.text import markdown_table, number, printable, spreadsheet_text
 from surefoot.training.run_folder import METRICS
@@ -38,7 +38,7 @@ class Result(NamedTuple):
     def summary(self) -> list[float | None]:
         """The mean, the interquartile mean, and the ends of the mean's interval."""
         known = np.array([score for score in self.scores.values() if score is not None])
-        ends = bootstrap_interval(known).tolist() if len(known) > 1 else [None, None]
+        ends = confidence_interval(known) if len(known) > 1 else (None, None)
         return [float(known.mean()), interquartile_mean(known), *ends] if len(known) else [None] * 4
 
 

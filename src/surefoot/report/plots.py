@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from surefoot.core.files import write_atomically
-from surefoot.maths.intervals import bootstrap_interval
+from surefoot.maths.intervals import standard_error
 from surefoot.report.history import Groups, RunHistory
 from surefoot.report.text import printable
 from surefoot.training.metrics_log import is_recorded
@@ -108,7 +108,7 @@ def _draw(
             elif column in _SUCCESS:
                 axes.set_ylim(-0.03, 1.03)
         handles = [Line2D([], [], **style) for style in styles.values()]
-        title = "Mean and its 95% bootstrap interval" if set(seeds.values()) != {"1"} else ""
+        title = "Mean ± one standard error" if set(seeds.values()) != {"1"} else ""
         legend = figure.legend(
             handles,
             labels,
@@ -148,8 +148,9 @@ def _draw_group(
     if not alone:
         grid = np.linspace(first, last, _POINTS)
         values = np.array([np.interp(grid, x, y) for x, y in series])
-        axes.plot(grid, values.mean(axis=0), **style)
-        axes.fill_between(grid, *bootstrap_interval(values), color=style["color"], alpha=0.2, lw=0)
+        mean, error = values.mean(axis=0), standard_error(values)
+        axes.plot(grid, mean, **style)
+        axes.fill_between(grid, mean - error, mean + error, color=style["color"], alpha=0.2, lw=0)
 
 
 def _thinned(steps: Any, values: Any) -> tuple[Any, Any]:
