@@ -166,6 +166,18 @@ def test_the_printed_command_goes_on_with_the_hooks(tmp_path, monkeypatch, caplo
     np.testing.assert_array_equal(weights(sf.load("cut")), weights(sf.load("whole")))
 
 
+def test_a_script_that_is_named_for_its_hook_cannot_overwrite_the_run(tmp_path):
+    train(Levels, PPO, hooks=Curriculum(), out=tmp_path, **JOB | {"steps": 40})
+    saved, script = (tmp_path / "last.safetensors").read_bytes(), tmp_path / "script.py"
+    script.write_text(
+        "from test_whole_run import Curriculum, Levels, train\n"
+        f"train(Levels, steps=10, out={str(tmp_path)!r}, overwrite=True)"
+    )
+    with pytest.raises(sf.SurefootError, match=r"script\.py raised FileError"):
+        sf.resume(tmp_path, steps=80, env=Levels, hooks=f"{script}:Curriculum")
+    assert (tmp_path / "last.safetensors").read_bytes() == saved
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -199,6 +211,14 @@ def test_a_class_or_a_function_gets_the_training_kwargs_again(env, tmp_path):
     assert score(lambda: Constant(4)).mean == 4
     assert score(Levels).lengths == [5]
     assert not list(tmp_path.glob("best-*"))
+
+
+def test_the_config_of_a_run_on_a_class_repeats_its_kwargs(tmp_path):
+    first, again = tmp_path / "first", tmp_path / "again"
+    train(Constant, PPO, env_kwargs={"length": 9}, out=first, **EVALUATED)
+    command = ["train", "envs:Constant", "--config", str(first / "config.toml"), "--quiet"]
+    assert main([*command, "--out", str(again)]) == 0
+    assert checkpoints.read_best(again, None).score.mean_return == 9
 
 
 def test_a_class_and_its_name_in_a_file_are_one_environment():

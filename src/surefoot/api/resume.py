@@ -74,9 +74,9 @@ def resume(
         replay=replay,
     )
     folder, modules = _folder(path), as_network(network)
-    user_hooks = read_hooks(hooks)
     drop_hooks = SWITCH.read("drop_hooks", drop_hooks)
     with locked(folder):
+        user_hooks = read_hooks(hooks)  # Their file may be a script that would overwrite the run.
         start = read_checkpoint(folder, modules)
         _ask_again(start.origin, without_none(env_kwargs=env_kwargs, eval_env=eval_env))
         table = _settings(folder, start)

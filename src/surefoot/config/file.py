@@ -40,8 +40,9 @@ _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
 
 
 def config_text(config: Config, env: EnvName | None, start_from: Path | None) -> str:
-    """The resolved settings. `env` is None when a file cannot name the environment."""
-    table = {"format_version": FORMAT_VERSION} | ({"env": env.id} if env else {}) | config.values()
+    """The resolved settings. `env` is None if it has no name, or kwargs that are not JSON."""
+    named = {"env": env.id} if env and env.is_id else {}
+    table = {"format_version": FORMAT_VERSION} | named | config.values()
     if start_from:
         table["start_from"] = str(start_from).encode(errors="replace").decode()
     # JSON text, because TOML has no null for the kwargs to use.
@@ -153,7 +154,7 @@ def _refuse_unknown(table: Mapping[str, Any], algorithm: type[Algorithm]) -> Non
             f"{name} is a setting of {' and '.join(others)}, not of {algorithm._name}. Remove "
             f"it, or use --algo {others[0]}."
         )
-    if name in ("out", "overwrite", "quiet", "ray"):
+    if name in ("out", "overwrite", "quiet", "ray", "hooks"):
         raise SettingError(f"A config file cannot set {name}. Give --{name} as a flag.")
     if isinstance(table[name], dict):
         raise SettingError(f"A config file has no sections. Remove the line [{name}].")

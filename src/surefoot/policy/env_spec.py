@@ -35,9 +35,9 @@ class EnvName(NamedTuple):
         return self.is_id and not self.unstored
 
     def as_json(self) -> "EnvName | None":
-        """With its tuples as lists, or None unless an id and JSON kwargs can describe it."""
-        if self.is_complete and _is_json(self.kwargs):
-            return EnvName(self.id, json.loads(json.dumps(self.kwargs)))
+        """With its tuples as lists, or None unless JSON can hold all its keyword arguments."""
+        if not self.unstored and _is_json(self.kwargs):
+            return self._replace(kwargs=json.loads(json.dumps(self.kwargs)))
         return None
 
 
@@ -49,7 +49,7 @@ def name_env(name: str, kwargs: Mapping[str, Any], *, is_id: bool) -> EnvName:
 
 def env_entries(env: EnvName | None) -> dict[str, Any]:
     """A policy file's entries for its environment. `env_source` tells what `env` cannot."""
-    simple = env.as_json() if env else None
+    simple = env.as_json() if env and env.is_id else None
     entries: dict[str, Any] = {"env": None}
     if simple:
         entries["env"] = {"id": simple.id, "kwargs": simple.kwargs}
