@@ -109,8 +109,9 @@ def test_the_tutorial_does_what_it_says(tmp_path):
         *_, last = csv.DictReader(file)
     assert float(last["eval_success_rate"]) == 0
     rates = re.findall(r"^Success rate: ([\d.]+)", printed, re.MULTILINE)
-    assert len(rates) >= 3
-    assert min(map(float, rates[-3:])) > 0.9
+    assert [float(rate) > 0.9 for rate in rates] == [True, True]
+    percentages = re.findall(r"^success (\d+)%", printed, re.MULTILINE)
+    assert [int(percentage) > 90 for percentage in percentages] == [False, True, True]
     cloned, improved = map(float, re.findall(r"Fuel: ([\d.]+)", printed))
     assert improved < cloned
     assert "The environment runs compiled" in printed
