@@ -22,7 +22,7 @@ from surefoot.report.tensorboard import MetricsMirror
 from surefoot.report.text import printable
 from surefoot.training import run_folder
 from surefoot.training.checkpoints import CheckpointSaver, TrainState, write_checkpoint
-from surefoot.training.evaluator import DECIDING_EPISODES, BestPolicy, Evaluator
+from surefoot.training.evaluator import DECIDING_EPISODES, BestPolicy, RunEvaluator
 from surefoot.training.hook_states import TrackedHook
 from surefoot.training.hooks import Hook
 from surefoot.training.learner import Learner
@@ -115,7 +115,7 @@ def decide_actions(
     run = replace(run, eval_episodes=DECIDING_EPISODES, eval_max_steps=cap)
     with closing(LocalWorker(plan.factory, {}, plan.factory)) as worker:
         worker.restore(state_of(policy), {}, progress.calls)
-        state = Evaluator(run, worker).evaluate(state_of(policy), progress, is_last=True).policy
+        state = RunEvaluator(run, worker).evaluate(state_of(policy), progress, is_last=True).policy
     if state.deterministic == policy.deterministic:
         return policy
     if folder and saved:

@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     made_trial: bool  # whether the run has had its one trial of a long episode by now
 
 
-class Evaluator:
+class RunEvaluator:
     """Plays the run's evaluation episodes in `workers`. Their seeds are the same each time."""
 
     def __init__(self, run: RunSettings, workers: Workers) -> None:

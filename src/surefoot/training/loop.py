@@ -14,7 +14,7 @@ from surefoot.envs.infos import means_of
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.training import hooks
-from surefoot.training.evaluator import BestPolicy, Evaluator
+from surefoot.training.evaluator import BestPolicy, RunEvaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
@@ -162,7 +162,7 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         assert self._workers is not None
         began = perf_counter()
-        evaluator = Evaluator(self._config.run, self._workers.evaluators)
+        evaluator = RunEvaluator(self._config.run, self._workers.evaluators)
         state, episodes, made_trial = evaluator.evaluate(
             self._learner.policy_state, self.progress, is_last=self._finished
         )
