@@ -4,9 +4,9 @@ import platform
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 # A `float32 *` inside compiled code. Indexing one has no bounds check and no negative wrap.
@@ -34,8 +34,10 @@ def registers_for(features: str) -> Registers:
 
 
 def _target_features() -> str:
-    chosen = config.CPU_FEATURES
-    return str(codegen.get_host_cpu_features() if chosen is None else chosen)
+    if config.CPU_FEATURES is not None:
+        return str(config.CPU_FEATURES)
+    features = binding.get_host_cpu_features().flatten()
+    return str(features if config.ENABLE_AVX else features.replace("+avx", "-avx"))
 
 
 REGISTERS = registers_for(_target_features())
