@@ -1,6 +1,5 @@
 """A `CompiledEnv` as a Gymnasium environment, and what its compiled form computes."""
 
-import collections
 import dataclasses
 import enum
 import math
@@ -10,6 +9,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -75,7 +75,9 @@ def test_the_generator_makes_numpys_draws_and_ends_in_its_state():
         assert generator_state(words) == rng.bit_generator.state
 
 
-Point = collections.namedtuple("Point", "x y")
+class Point(NamedTuple):
+    x: float
+    y: float = 7.0
 
 
 class Side(enum.IntEnum):
@@ -145,7 +147,7 @@ class Language(Plain):
     def observe(self):
         methods = self.twice, self.shifted(self.x, by=3.0), self.mixed(weight=2.0, x=1.0)
         functions = scaled(self.x) + scaled(1.0, factor=self.x), first_of(self.cells)
-        constants = ORIGIN.y + Point(self.x, 0.0).x + self.corner.y, PHYSICS.gravity * math.pi
+        constants = ORIGIN.y + Point(self.x).y + self.corner.y, PHYSICS.gravity * math.pi
         return methods, functions, constants, self.count, Side.RIGHT, float(self.mode == "fast")
 
 
@@ -243,6 +245,7 @@ class Mine(sf.CompiledEnv):
     x: float = 0.0
     count: int = 0
     cells: np.ndarray = np.zeros(3)
+    counts: np.ndarray = np.zeros(3, np.int64)
 
     def start(self, rng):
         pass
@@ -283,6 +286,11 @@ def assert_short_error(cls, path, line, cause):
         ("self.x += action", "as in action[0]"),
         ("self.x = action", "as in action[0]"),
         ("self.count = 0.5", "self.count is an int"),
+        ("self.counts *= 0.5", "This gives float64, which an array of int64 cannot take in place"),
+        ("self.x = self.rate * 2**64", "An int has 64 bits"),
+        ("self.x = np.partition(self.cells, 1)[0]", "np.partition has another order"),
+        ("self.x = np.diff(self.counts.astype(np.uint8))[0]", "diff takes no uint8"),
+        ("[0, 0][0] = self.x", "start with items of its type"),
         ("self.cells = np.ones(3)", "self.cells[:] = ..."),
         ("self.rate = 0.2", "self.rate is a constant"),
         ("self.table[0] = 2.0", "read-only table"),
@@ -350,6 +358,21 @@ def test_an_edit_of_a_global_is_noticed(top, value, edits, tmp_path):
         assert copies_of(cls()).step(0, [0.0])[1] == expected
 
 
+UP, DOWN = (lambda x: x + 1), (lambda x: x - 1)
+
+
+class Chosen(Plain):
+    rule = None
+
+    def advance(self, action, rng):
+        return UP(0) * DOWN(0) * self.rule(10), False
+
+
+def test_a_choice_between_two_lambdas_that_are_both_used_elsewhere_is_noticed():
+    rewards = [copies_of(Chosen(rule=rule)).step(0, [0.0])[1] for rule in (UP, DOWN)]
+    assert rewards == [-11, -9]
+
+
 def test_another_process_reuses_the_code_until_a_helper_in_another_file_is_edited(tmp_path):
     line = "return helpers.pay() + np.sum(action), False"
     (tmp_path / "mine.py").write_text(MODULE.format(top="import helpers", line=line, method=""))
@@ -369,3 +392,5 @@ def test_another_process_reuses_the_code_until_a_helper_in_another_file_is_edite
     assert reward_and_whether_it_compiled(1) == (1, True)
     assert reward_and_whether_it_compiled(1) == (1, False)
     assert reward_and_whether_it_compiled(20) == (20, True)
+    (folder,) = [path for path in (tmp_path / "cache").iterdir() if any(path.rglob("*.nbc"))]
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*.nb?")]} == {0}

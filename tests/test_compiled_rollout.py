@@ -263,17 +263,28 @@ def test_the_start_up_line_says_why_it_runs_in_python(env, settings, reason, cap
     assert f"runs in Python, because {reason}" in start_up_line(capsys, env, **settings)
 
 
-class Overflows(TooLong):
+class Clock:
+    ticks = 0
+
+    @property
+    def now(self):
+        self.ticks += 1
+        return self.ticks
+
+
+CLOCK = Clock()
+
+
+class ReadsAClock(TooLong):
     observation_space = Box(-1, 1, (2,))
-    large = 2**62
 
     def advance(self, action, rng):
-        return float(self.large * 4), False
+        return CLOCK.now, False  # Compiled code reads a global once.
 
 
 def test_a_compiled_form_that_differs_is_not_used(capsys):
     with pytest.warns(UserWarning, match="gives another reward"):
-        assert "runs in Python" in start_up_line(capsys, Overflows)
+        assert "runs in Python" in start_up_line(capsys, ReadsAClock)
 
 
 @pytest.mark.parametrize("name", ["crane", "inventory", "maze"])

@@ -1,7 +1,6 @@
-"""Numba's pages of errors, as the user's file and line and a sentence or two."""
+"""What cannot compile, as the user's file and line and a sentence or two."""
 
 import inspect
-import linecache
 import logging
 import re
 import sys
@@ -17,33 +16,19 @@ from numba.core import event
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.compiled.base import SIGNATURES
+from surefoot.envs.compiled.language.numbers import kinds_of
+from surefoot.envs.compiled.line_errors import ONE_NUMBER, cannot_compile
 
 USE_RNG = "A run could not repeat these random numbers. Draw them from the `rng` argument."
-ONE_NUMBER = "For one number of an array, index it, as in action[0]."
-
 # A pattern in the cause, and what to add to it.
 _HINTS = {
-    r"no i[a-z]+\((float|int)\d+, .*array": ONE_NUMBER,
-    r"no (float|int|min|max|sin|cos|tanh?|exp|log|sqrt)\(.*array": ONE_NUMBER,
-    r"no choice\(": "It draws one element, with or without p. For several, use rng.permutation.",
-    r"no norm\(": "It takes a whole array and no other argument.",
     r"scipy": "Install scipy. These work without it: a @ b, np.dot(a, b) and np.linalg.norm(a).",
     r"IMPORT_NAME": "Import at the top of the file.",
     r"STORE_GLOBAL": "A global is a constant. Keep what changes in an annotated field.",
     r"Cannot unify": "A variable, or what a function returns, must have one type on all paths.",
-    r"re-entrant": "A method cannot call itself. Write a loop.",
+    r"null\(\)": "Give each variable of an inner function a value on every path.",
+    r"re-entrant": "A function or a method cannot call itself. Write a loop.",
 }
-_NUMBERS = types.Integer | types.Float | types.Boolean | types.IntEnumMember
-
-
-def cannot_compile(code: CodeType, line: int, cause: str) -> EnvError:
-    """The error for one line of the user's code."""
-    text = linecache.getline(code.co_filename, line).strip()
-    shown = f"\n    {text}" if text else ""
-    return EnvError(
-        f"Cannot compile {code.co_qualname}, at {code.co_filename}, line {line}:{shown}\n{cause}\n"
-        "To train on the Python form instead, set compile_env=False (--no-compile-env)."
-    )
 
 
 def advice_on(name: str, value: Any) -> str:
@@ -121,7 +106,7 @@ def _describe_result(method: str, result: Any) -> str | None:
         return None
     if method == "advance":
         parts = list(result) if isinstance(result, types.BaseTuple) else []
-        if len(parts) != 2 or not all(isinstance(part, _NUMBERS) for part in parts):
+        if len(parts) != 2 or not all(map(kinds_of, parts)):
             has_array = len(parts) == 2 and any(isinstance(part, types.Array) for part in parts)
             hint = f" {ONE_NUMBER}" if has_array else ""
             return f"It must return (reward, terminated), and returns {_plain(result)}.{hint}"
@@ -135,7 +120,7 @@ def _holds_numbers(kind: Any) -> bool:
         return all(map(_holds_numbers, kind))
     if isinstance(kind, types.Array | types.List):
         return _holds_numbers(kind.dtype)
-    return isinstance(kind, _NUMBERS)
+    return bool(kinds_of(kind))
 
 
 def _line_of(error: BaseException, code: CodeType) -> int:
@@ -154,13 +139,13 @@ def _line_of(error: BaseException, code: CodeType) -> int:
 def _cause(error: BaseException) -> str:
     """The sentence of Numba's page that says what is wrong, and a hint if we have one."""
     text = re.sub(r"\x1b\[\d+m|Failed in nopython mode pipeline.*\n", "", str(error))
+    if ours := re.search("⟦(.*?)⟧", text):  # a `Refusal`
+        return _plain(ours[1])
     if call := re.search(r"No implementation of function .*\n\s*>>> _?(.*)", text):
         cause = f"Numba has no {call[1]}"
     else:
         first = next((line.strip() for line in text.splitlines() if line.strip()), repr(error))
         cause = first.partition(" Raised from ")[0]
-    if re.match(r"(Numba has no setitem\()?readonly array", cause):
-        return "This array is a read-only table. To make it part of the state, annotate it."
     cause = _plain(cause)[:300].rstrip(".:") + "."
     return " ".join([cause, *(_HINTS[key] for key in _HINTS if re.search(key, cause))])
 

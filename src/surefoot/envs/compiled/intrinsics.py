@@ -1,13 +1,12 @@
 """What compiled environments need in LLVM's own terms: calls by address, and a random generator."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
 from surefoot.core.arrays import Array
 
@@ -84,45 +83,10 @@ def generator_state(words: Array) -> dict[str, Any]:
     return {"bit_generator": "PCG64", "state": state, "has_uint32": has_half, "uinteger": half}
 
 
-@cache
-def generator_class() -> Any:
-    """The class of `rng`'s type: a subclass of Numba's, so that we can widen its methods.
-
-    It is made at first use, so that importing this file needs none of Numba's private names.
-    """
-
-    class GeneratorType(types.NumPyRandomGeneratorType):  # type: ignore[misc]
-        def __reduce__(self) -> Any:
-            return _generator_type, ()
-
-    @register_model(GeneratorType)
-    class GeneratorModel(models.StructModel):  # type: ignore[misc]
-        def __init__(self, manager: Any, kind: GeneratorType) -> None:
-            inherited = manager.lookup(_numbas_generator_type())
-            members = zip(inherited._fields, inherited._members, strict=True)
-            super().__init__(manager, kind, list(members))
-
-    return GeneratorType
-
-
-def _generator_type() -> Any:
-    return generator_class()("rng")
-
-
-def _numbas_generator_type() -> Any:
-    return types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def as_numbas_generator(typing_context: Any, rng: Any) -> Any:
-    """The same generator, with Numba's own methods. It owns no memory, so it needs no count."""
-    return _numbas_generator_type()(rng), lambda context, builder, signature, given: given[0]
-
-
 @intrinsic  # type: ignore[untyped-decorator]
 def generator_at(typing_context: Any, address: Any) -> Any:
     """A `np.random.Generator` whose state is the words at `address`."""
-    kind = _generator_type()
+    kind = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         generator = cgutils.create_struct_proxy(kind)(context, builder)

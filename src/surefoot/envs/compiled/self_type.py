@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import cgutils, errors, imputils, ir, rewrites
+from numba.core import cgutils, errors, imputils
 from numba.core.typing import templates
 from numba.extending import (
     lower_getattr_generic,
@@ -19,7 +19,6 @@ from numba.extending import (
     register_model,
 )
 
-from surefoot.envs.compiled.compile_errors import ONE_NUMBER
 from surefoot.envs.compiled.record import RecordLayout
 
 
@@ -27,7 +26,10 @@ class SelfType(types.Type):  # type: ignore[misc]
     """`frozen` has the attributes that are part of the code, such as tuples and strings.
 
     `refused` has those that compiled code cannot hold, each with the reason.
+    `numpy_constants` names the numbers in the record that are NumPy's and not Python's.
     """
+
+    numpy_constants: frozenset[str] = frozenset()
 
     def __init__(
         self, name: str, layout: RecordLayout, frozen: Mapping[str, Any], refused: Mapping[str, str]
@@ -45,10 +47,11 @@ def make_self_type(
     refused: Mapping[str, str],
     methods: Mapping[str, Callable[..., Any]],
     properties: Mapping[str, Callable[..., Any]],
+    numpy_constants: frozenset[str],
     options: dict[str, Any],
 ) -> SelfType:
     """A type of its own for one version of one class. `name` must tell it from all others."""
-    cls = type(name, (SelfType,), {})
+    cls = type(name, (SelfType,), {"numpy_constants": numpy_constants})
     register_model(cls)(models.OpaqueModel)
     for overload, functions in ((overload_method, methods), (overload_attribute, properties)):
         for attribute, function in functions.items():
@@ -122,48 +125,3 @@ def _set_attribute(context: Any, builder: Any, signature: Any, arguments: Any, n
 
 def _member(context: Any, builder: Any, record: Any, offset: int, kind: Any) -> Any:
     return cgutils.pointer_add(builder, record, offset, context.get_data_type(kind).as_pointer())
-
-
-@rewrites.register_rewrite("after-inference")
-class _AssignmentCheck(rewrites.Rewrite):  # type: ignore[misc]
-    """Refuses each assignment to `self` that would do something else than it does in Python."""
-
-    def match(self, code: Any, block: Any, typemap: Any, _calls: Any) -> bool:
-        for statement in block.find_insts(ir.SetAttr):
-            owner, given = typemap[statement.target.name], typemap[statement.value.name]
-            if isinstance(owner, SelfType):
-                in_place = _is_in_place(code, statement)
-                if fault := _describe_fault(owner, statement.attr, given, in_place=in_place):
-                    raise errors.TypingError(fault, loc=statement.loc)
-        return False
-
-
-def _is_in_place(code: Any, statement: Any) -> bool:
-    """Whether this is the assignment at the end of `self.name += ...`."""
-    try:
-        value = code.get_definition(statement.value)
-        if getattr(value, "op", None) != "inplace_binop":
-            return False
-        return bool(getattr(code.get_definition(value.lhs), "attr", None) == statement.attr)
-    except KeyError:  # It has several definitions.
-        return False
-
-
-def _describe_fault(owner: SelfType, name: str, given: Any, *, in_place: bool) -> str | None:
-    field = owner.fields.get(name)
-    if field is None or field not in owner.layout.state:
-        return (
-            f"self.{name} is a constant. To make it part of the state, annotate it as float, "
-            f"int, bool or np.ndarray, as in `{name}: float = 0.0`."
-        )
-    if field.shape is not None:
-        return None if in_place else f"An array keeps its place. Write `self.{name}[:] = ...`."
-    declared, accepted = {
-        "f": ("a float", (types.Float, types.Integer, types.Boolean)),
-        "i": ("an int", (types.Integer, types.Boolean, types.IntEnumMember)),
-        "b": ("a bool", (types.Boolean,)),
-    }[np.dtype(field.dtype).kind]
-    if isinstance(given, accepted):
-        return None
-    fix = ONE_NUMBER if isinstance(given, types.Array) else "Convert it, or change the annotation."
-    return f"self.{name} is {declared}, and is given {given}. {fix}"

@@ -3,6 +3,9 @@
 Numba fixes a global's value when it compiles, and cannot call a plain function. So each function is
 copied with its own globals, in which the functions that it calls are compiled copies too. The
 digest of all this is the key of the cache, which therefore notices an edit in any file.
+
+A copy follows Python's rules, as `language/` has them. A twin keeps Numba's, and so does a
+`numba.njit` function, which the Python form runs compiled too.
 """
 
 import dis
@@ -11,30 +14,43 @@ import hashlib
 import inspect
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba.core.extending import _Intrinsic
+from numba.extending import is_jitted
 
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
-from surefoot.envs.compiled.compile_errors import USE_RNG, advice_on, cannot_compile
-from surefoot.envs.compiled.numpy_calls import SUBSTITUTES
-from surefoot.envs.compiled.operators import MODULE_OF_COPIES
-
-# An index is checked, a division by zero raises, and no sum is reordered or fused, as in Python.
-OPTIONS = {"boundscheck": True, "no_cfunc_wrapper": True}
+from surefoot.envs.compiled.compile_errors import USE_RNG, advice_on
+from surefoot.envs.compiled.language.emitter import OPTIONS
+from surefoot.envs.compiled.language.values import Library, is_library_function
+from surefoot.envs.compiled.line_errors import cannot_compile
 
 _KNOWN_TO_NUMBA = {"numpy", "numba", "math", "cmath", "operator", "builtins", "heapq"}
 _INHERITED = set(dir(CompiledEnv)) - {*REQUIRED_METHODS, "max_episode_steps"}
 
 
+class Original(NamedTuple):
+    function: FunctionType
+    follows_python: bool
+
+
+class _Use(NamedTuple):
+    """A use of a global or a closure's variable, with the attributes after it."""
+
+    name: str
+    attributes: list[str]
+    line: int
+
+
 class Translation:
     """Copies of the functions that are reached from `copy`, and the attributes that they name."""
 
-    def __init__(self, env: CompiledEnv) -> None:
+    def __init__(self, env: CompiledEnv, *, is_twin: bool) -> None:
+        self._is_twin = is_twin
         self._env, self._hash = env, hashlib.sha256()
-        self.copies: dict[FunctionType, FunctionType] = {}
+        self.copies: dict[Original, FunctionType] = {}
         self.methods: dict[str, FunctionType] = {}
         self.properties: dict[str, FunctionType] = {}
         self.attributes: set[str] = set()  # all others
@@ -47,69 +63,74 @@ class Translation:
             return
         if isinstance(found, property) and isinstance(found.fget, FunctionType):
             self.properties[name] = found.fget  # for now, since it may name itself
-            self.properties[name] = self.copy(found.fget)
+            self.properties[name] = self.copy(found.fget, not self._is_twin)
         elif isinstance(found, FunctionType) and name not in vars(self._env):
             self.methods[name] = found
-            self.methods[name] = self.copy(found)
+            self.methods[name] = self.copy(found, not self._is_twin)
         else:
             self.attributes.add(name)
         self.note(name, type(found) is property)
 
-    def copy(self, function: FunctionType) -> FunctionType:
+    def copy(self, function: FunctionType, follows_python: bool) -> FunctionType:
         """The function with globals of its own."""
-        if function in self.copies:
-            return self.copies[function]
+        # Which function this is, since neither its name nor its code need tell it from another.
+        original = Original(function, follows_python)
+        self.note([*self.copies, original].index(original), follows_python)
+        if original in self.copies:
+            return self.copies[original]
         code = function.__code__
         cells = tuple(CellType() for _ in code.co_freevars)
-        scope = {"__name__": MODULE_OF_COPIES, "__builtins__": __builtins__}
+        scope = {"__name__": __name__, "__builtins__": __builtins__}
         copied = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
-        self.copies[function] = copied
+        self.copies[original] = copied
         if code.co_kwonlyargcount:
             cause = "Numba has no keyword-only arguments. Remove the * from the definition."
             raise cannot_compile(code, code.co_firstlineno, cause)
         for default in function.__defaults__ or ():
-            if not is_constant(default):
+            if not is_constant(default) or _is_function(default):
                 raise cannot_compile(code, code.co_firstlineno, advice_on("a default", default))
         self.note(code, function.__defaults__)
 
         closure = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for name, attributes, line in _outside_names(code):
+        for use in _outside_names(code):
+            name = use.name
             if name == "super":
                 cause = "Numba has no super(). Name the class, as in Base.start(self, rng)."
-                raise cannot_compile(code, line, cause)
+                raise cannot_compile(code, use.line, cause)
             if name in closure:
                 cell = cells[code.co_freevars.index(name)]
                 earlier = cell.cell_contents if cell != CellType() else None
                 value = closure[name].cell_contents
-                cell.cell_contents = self._translate(name, value, attributes, earlier, code, line)
+                cell.cell_contents = self._translate(use, value, earlier, original)
             elif name in function.__globals__:
                 value = function.__globals__[name]
-                scope[name] = self._translate(name, value, attributes, scope.get(name), code, line)
+                scope[name] = self._translate(use, value, scope.get(name), original)
         for inner in _codes_in(code):
             for step in dis.get_instructions(inner):
+                _refuse_unchecked_step(step, code)
                 if step.opname.endswith(("_ATTR", "_METHOD")):
-                    _refuse_unchecked_index(step, code)
                     self.add_attribute(step.argval)
         return copied
 
-    def freeze(self, value: Any) -> Any:
+    def freeze(self, value: Any, follows_python: bool) -> Any:
         """A value as compiled code will hold it."""
-        value = getattr(value, "py_func", value)  # Their own compilation may not check indices.
-        if id(value) in SUBSTITUTES:
-            self.note(value)
-            return SUBSTITUTES[id(value)]
+        if is_jitted(value):  # Its own compilation may not check indices.
+            value, follows_python = value.py_func, False
         if isinstance(value, FunctionType) and _package_of(value) not in _KNOWN_TO_NUMBA:
-            self.note(value.__qualname__)
-            return numba.njit(**OPTIONS)(self.copy(value))
+            return numba.njit(**OPTIONS)(self.copy(value, follows_python))
         self.note(value)
-        return value
+        if not follows_python:
+            return _clip_number if value is np.clip else value
+        return Library(value) if is_library_function(value) else value
 
     def note(self, *values: Any) -> None:
         """Add to the digest."""
         for value in values:
             self._hash.update(type(value).__name__.encode())
             if isinstance(value, CodeType):
-                names = value.co_names, value.co_varnames, value.co_argcount
+                names = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount
+                lines = [line and line - value.co_firstlineno for *_, line in value.co_lines()]
+                self.note(*lines)  # An error names its line by these.
                 self.note(value.co_code, value.co_exceptiontable, value.co_consts, names)
             elif isinstance(value, np.ndarray):
                 self.note(value.dtype, value.shape)
@@ -132,10 +153,10 @@ class Translation:
     def digest(self) -> str:
         return self._hash.hexdigest()[:16]
 
-    def _translate(
-        self, name: str, value: Any, attributes: list[str], earlier: Any, code: CodeType, line: int
-    ) -> Any:
+    def _translate(self, use: _Use, value: Any, earlier: Any, user: Original) -> Any:
         """A global. For a module, a class or an object, a new module with what is used of it."""
+        name, attributes, line = use
+        code = user.function.__code__
         if _draws_globally(value):
             raise cannot_compile(code, line, USE_RNG)
         is_namespace = isinstance(value, ModuleType) or (
@@ -144,14 +165,22 @@ class Translation:
         if not (attributes and is_namespace):
             if not is_constant(value):
                 raise cannot_compile(code, line, advice_on(name, value))
-            return self.freeze(value)
-        module = earlier if isinstance(earlier, ModuleType) else ModuleType(name)
+            return self.freeze(value, user.follows_python)
+        # Under the name numpy, Numba would rewrite some calls before our rules see them.
+        module = earlier if isinstance(earlier, ModuleType) else ModuleType(f"{name} as used")
         first, *rest = attributes
         if not hasattr(value, first):
             raise cannot_compile(code, line, f"{name} has no attribute {first!r}.")
         found, before = getattr(value, first), vars(module).get(first)
-        setattr(module, first, self._translate(f"{name}.{first}", found, rest, before, code, line))
+        inner = _Use(f"{name}.{first}", rest, line)
+        setattr(module, first, self._translate(inner, found, before, user))
         return module
+
+
+@numba.njit(**OPTIONS)  # type: ignore[untyped-decorator]
+def _clip_number(x: float, low: float, high: float) -> Any:
+    """`np.clip` for the twins. Numba's takes only arrays."""
+    return np.minimum(np.maximum(x, low), high)
 
 
 def is_constant(value: Any) -> bool:
@@ -173,8 +202,11 @@ def _is_function(value: Any) -> bool:
     return isinstance(getattr(value, "py_func", value), FunctionType)
 
 
-def _refuse_unchecked_index(step: dis.Instruction, code: CodeType) -> None:
-    if step.argval == "flat":
+def _refuse_unchecked_step(step: dis.Instruction, code: CodeType) -> None:
+    if step.opname == "PUSH_EXC_INFO":
+        cause = "Compiled code cannot catch an error. Test for its cause with `if`."
+        raise cannot_compile(code, _line_of(step, code), cause)
+    if step.opname == "LOAD_ATTR" and step.argval == "flat":
         cause = "Numba does not check an index into `flat`. Use ravel() or reshape(-1)."
         raise cannot_compile(code, _line_of(step, code), cause)
 
@@ -199,16 +231,15 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from _codes_in(constant)
 
 
-def _outside_names(code: CodeType) -> list[tuple[str, list[str], int]]:
-    """Each use of a global or a closure's variable, with the attributes after it and its line."""
-    found: list[tuple[str, list[str], int]] = []
+def _outside_names(code: CodeType) -> list[_Use]:
+    found = []
     for inner in _codes_in(code):
         attributes: list[str] = []
         for step in dis.get_instructions(inner):
             is_captured = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
             if step.opname == "LOAD_GLOBAL" or is_captured:
                 attributes = []
-                found.append((step.argval, attributes, _line_of(step, code)))
+                found.append(_Use(step.argval, attributes, _line_of(step, code)))
             elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 attributes.append(step.argval)
             elif step.opname != "EXTENDED_ARG":

@@ -1,0 +1,162 @@
+"""Calls, attributes and constants: which rule each one gets, by the type of what it names."""
+
+import inspect
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from surefoot.envs.compiled.language import numbers, numpy_calls, python_calls
+from surefoot.envs.compiled.language.arrays import is_array
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
+from surefoot.envs.compiled.language.numbers import family, kinds_of, name_of
+from surefoot.envs.compiled.language.random_calls import call_random_method
+from surefoot.envs.compiled.language.scalars import convert
+from surefoot.envs.compiled.language.values import Library, as_bool, as_pythons, plain
+from surefoot.envs.compiled.line_errors import ONE_NUMBER
+from surefoot.envs.compiled.self_type import SelfType
+
+_CONTAINERS = types.List | types.Set | types.DictType
+
+
+def follows_python(function: FunctionType) -> bool:
+    """Whether `rewrite.py` gives it our rules. A user's `numba.njit` function has Numba's."""
+    return "FOLLOWS_PYTHON" in function.__globals__
+
+
+def call(emitter: Emitter, names: tuple[str, ...], function: Value, *arguments: Value) -> Any:
+    """`function(...)`. The first of `arguments` are keyword arguments, and have these `names`."""
+    given, named = arguments[len(names) :], dict(zip(names, arguments, strict=False))
+    callee = function.type
+    if isinstance(callee, types.NamedTupleClass):
+        return _named_tuple(emitter, callee.instance_class, given, named)
+    if isinstance(callee, types.NumberClass) and (kind := numbers.numpy_kind(callee.dtype)):
+        return _follow(
+            emitter, lambda e, x: numpy_calls.convert_to(e, kind, x), name_of(kind), given, named
+        )
+    if isinstance(callee, types.Dispatcher):
+        if follows_python(callee.dispatcher.py_func):
+            return emitter.call(callee, *given, **named)
+        keywords = {name: plain(emitter, value) for name, value in named.items()}
+        result = emitter.call(callee, *(plain(emitter, value) for value in given), **keywords)
+        return as_pythons(emitter, result)
+    key: Any = (
+        callee.function if isinstance(callee, Library) else getattr(callee, "typing_key", None)
+    )
+    rule = numpy_calls.rule_for(key) if numpy_calls.is_numpys(key) else python_calls.RULES.get(key)
+    if rule is None:
+        raise Refusal(
+            f"Compiled code has no {callee}. Write it with a loop, or with other functions."
+        )
+    return _follow(emitter, rule, str(Library(key)), given, named)
+
+
+def call_method(emitter: Emitter, name: str, names: tuple[str, ...], *values: Value) -> Any:
+    """`owner.name(...)`. `values` has the owner, and then the arguments as for `call`."""
+    owner, arguments = emitter.present(values[0]), values[1:]
+    given, named = arguments[len(names) :], dict(zip(names, arguments, strict=False))
+    method: Any
+    if is_array(owner) or kinds_of(owner.type):
+        method = numpy_calls.call_array_method
+    elif isinstance(owner.type, types.NumPyRandomGeneratorType):
+        method = call_random_method
+    elif isinstance(owner.type, _CONTAINERS):
+        method = python_calls.call_container_method
+    elif isinstance(emitter.attribute_type(owner, name), types.BoundFunction):
+        return emitter.call_method(owner, name, *given, **named)
+    else:
+        return call(emitter, names, Value(emitter.attribute_type(owner, name), None), *arguments)
+    return _follow(emitter, lambda e, *a, **k: method(e, name, owner, *a, **k), name, given, named)
+
+
+def get_attribute(emitter: Emitter, name: str, owner: Value) -> Value:
+    owner = emitter.present(owner)
+    if isinstance(owner.type, SelfType):
+        if holds_numpy_or_huge_number(owner.type.frozen.get(name)):
+            return emitter.constant(owner.type.frozen[name])
+        if name in owner.type.numpy_constants:
+            return emitter.as_numpys(emitter.attribute(owner, name))
+    if is_array(owner) and name not in numpy_calls.ARRAY_ATTRIBUTES:
+        raise Refusal(f"Compiled code has no attribute {name} of an array.")
+    found = emitter.attribute_type(owner, name)
+    if isinstance(found, types.BoundFunction):
+        raise Refusal(f"Compiled code cannot keep the method {name} in a variable. Call it.")
+    return emitter.attribute(owner, name)
+
+
+def for_field(emitter: Emitter, name: str, in_place: bool, owner: Value, value: Value) -> Value:
+    """The value for `self.name = value`, unless that would do something else than in Python."""
+    if not isinstance(owner.type, SelfType):
+        raise Refusal("Compiled code can set only the attributes of self.")
+    value, field = emitter.present(value), owner.type.fields.get(name)
+    if field is None or field not in owner.type.layout.state:
+        emitter.attribute_type(owner, name)  # which explains a name that does not exist
+        raise Refusal(
+            f"self.{name} is a constant. To make it part of the state, annotate it as float, "
+            f"int, bool or np.ndarray, as in `{name}: float = 0.0`."
+        )
+    if field.shape is not None:
+        if not in_place:
+            raise Refusal(f"An array keeps its place. Write `self.{name}[:] = ...`.")
+        return value
+    kind, declared, accepted = {
+        "f": (float, "a float", "biuf"),
+        "i": (int, "an int", "biu"),
+        "b": (bool, "a bool", "b"),
+    }[np.dtype(field.dtype).kind]
+
+    def refusal(given: Any, fix: str = "Convert it, or change the annotation.") -> Refusal:
+        return Refusal(f"self.{name} is {declared}, and is given {given}. {fix}")
+
+    def converted(emitter: Emitter, x: Scalar) -> Scalar:
+        if family(x.kind) not in accepted:
+            raise refusal(name_of(x.kind))
+        return convert(emitter, x, kind)
+
+    if not kinds_of(value.type):
+        raise refusal(value.type, ONE_NUMBER) if is_array(value) else refusal(value.type)
+    return emitter.for_each_kind(converted, value)
+
+
+def holds_numpy_or_huge_number(constant: Any) -> bool:
+    """Whether Numba would take this constant for another: Python's number, or a uint64."""
+    if isinstance(constant, tuple):
+        return any(map(holds_numpy_or_huge_number, constant))
+    is_huge = type(constant) is int and not -(2**63) <= constant < 2**63
+    return is_huge or isinstance(constant, np.generic)
+
+
+def _follow(emitter: Emitter, rule: Callable[..., Any], name: str, given: Any, named: Any) -> Any:
+    """A rule takes the arguments that the function does, and gets None as None."""
+
+    def prepared(value: Value) -> Value | None:
+        return None if value.type == types.none else emitter.present(value)
+
+    if rule is as_bool:  # It alone has an answer for a value that may be None.
+        return rule(emitter, *given)
+    try:
+        return rule(emitter, *map(prepared, given), **{k: prepared(v) for k, v in named.items()})
+    except TypeError as error:
+        if not (found := re.search(r"(missing|takes|got|too many) .*argument.*", str(error))):
+            raise
+        unknown = re.search(r"unexpected keyword argument ('\w+')", found[0])
+        fault = (
+            f"no argument {unknown[1]}" if unknown else f"other arguments than these {len(given)}"
+        )
+        raise Refusal(f"In compiled code, {name} takes {fault}.") from None
+
+
+def _named_tuple(emitter: Emitter, cls: Any, given: Any, named: Any) -> Value:
+    """Numba's constructor has no defaults."""
+    try:
+        bound = inspect.signature(cls).bind(*given, **named)
+    except TypeError as error:
+        raise Refusal(f"This does not make a {cls.__name__}: {error}.") from None
+    parts = [
+        bound.arguments.get(name) or emitter.constant(cls._field_defaults[name])
+        for name in cls._fields
+    ]
+    return emitter.tuple_of(parts, cls)
