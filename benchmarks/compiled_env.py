@@ -1,7 +1,7 @@
 """A small `CompiledEnv` beside its Python form, 4,096 copies of it beside 64, and the audit's cost.
 
 The first two train with the settings of pendulum.py, and their times leave out start-up and the
-first round. The audit is timed in whole runs with the default settings, without their start-up.
+first round. The audit is timed in whole runs, without their start-up.
 """
 
 import argparse
@@ -27,7 +27,6 @@ from surefoot.rollout.audit import Audit
 # from the first to the last, the rollout grows with the environments.
 SIZES = [(64, 64), (4096, 1), (64, 4096), (4096, 64)]
 STEPS = 2**20
-AUDITED = {"Cart": 2_000_000, "Pendulum-v1": 2_000_000, "Walker2d-v5": 200_000}  # and their steps
 
 
 class Cart(sf.CompiledEnv):
@@ -128,11 +127,16 @@ def time_audit(env: Any, steps: int, seed: int, **settings: Any) -> AuditTimer:
 
 
 def measure_audit(seeds: list[int]) -> None:
-    header("Environment", "Steps", "Repeated in Python", "Run", "The audit's share")
-    for name, steps in AUDITED.items():
-        env = Cart if name == "Cart" else name
-        sf.train(env, steps=10_000, verbose=False)  # so that no timed run compiles
-        runs = [time_audit(env, steps, seed) for seed in seeds]
+    fast = {"preset": "paper", "algorithm": sf.PPO(n_steps=1024, batch_size=256, n_epochs=2)}
+    jobs: list[tuple[str, Any, int, dict[str, Any]]] = [
+        ("Cart, short updates", Cart, 2_000_000, fast),
+        ("Cart", Cart, 200_000, {}),
+        ("Walker2d-v5", "Walker2d-v5", 100_000, {}),
+    ]
+    header("Job", "Steps", "Repeated in Python", "Run", "The audit's share")
+    for name, env, steps, settings in jobs:
+        time_audit(env, 10_000, 0, **settings)  # so that no timed run compiles
+        runs = [time_audit(env, steps, seed, **settings) for seed in seeds]
         repeated = statistics.median(run.audited_steps for run in runs)
         seconds = statistics.median(run.seconds for run in runs)
         share = statistics.median(run.audit_seconds / run.seconds for run in runs)

@@ -188,6 +188,8 @@ def test_a_slow_python_form_gets_a_smaller_sample(monkeypatch):
         def perf_counter(self):
             return self.seconds + self.in_python
 
+        process_time = perf_counter
+
         def thread_time(self):
             return self.in_python
 
@@ -200,7 +202,7 @@ def test_a_slow_python_form_gets_a_smaller_sample(monkeypatch):
             return result
 
     monkeypatch.setattr(audit, "time", clock := Clock())
-    monkeypatch.setattr(audit, "HEAD_START", 0.02)
+    monkeypatch.setattr(audit, "HEAD_START", 1.5)
     edit = Edit(monkeypatch, sf.CompiledEnv, "step", followed_by(Course.step, clock.count))
     algorithm = sf.PPO(n_steps=20, n_epochs=1)
     train(Course, algorithm, n_envs=1, steps=2000, hooks=[edit, clock], norm_obs=False)

@@ -14,8 +14,10 @@ from gymnasium.envs.mujoco import MujocoEnv, walker2d_v5
 
 import surefoot as sf
 from surefoot.envs.compiled import selection
+from surefoot.envs.compiled.comparison import Comparison
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.compiled.twins import classic, lookup
+from surefoot.spaces.actions import ActionLayout
 
 pytestmark = pytest.mark.skipif(not HAS_TWINS, reason="the twins follow Gymnasium 1.4")
 
@@ -74,13 +76,28 @@ def compare(env, steps, seed, act=None):
     return terminations
 
 
+def audit(env, steps):
+    """Raises if the task, put into the twin's state, takes another step than the twin."""
+    twin = EnvCopies([selection.source_of(env)])
+    both_forms = Comparison(twin, ActionLayout(env.action_space, rescale=True), lambda _: 0.0)
+    twin.seed(0, 0)
+    both_forms.reset(0)
+    for step in range(steps):
+        action = env.action_space.sample()
+        is_audited = step % 3 == 0  # In between, the task itself falls behind.
+        has_ended = both_forms.step(0, action) if is_audited else any(twin.step(0, action)[2:])
+        if has_ended:
+            both_forms.reset(0)
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_a_twin_gives_the_same_episodes(task):
     compare(gym.make(task), 1100, seed=0)
     rng = np.random.default_rng(1)
     for seed, flip in enumerate([False, False, True], start=1):
         arguments = random_arguments(task, rng, flip=flip)
-        compare(gym.make(task, max_episode_steps=70, **arguments), 300, seed)
+        compare(env := gym.make(task, max_episode_steps=70, **arguments), 230, seed)
+        audit(env, 70)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +125,7 @@ def test_a_twin_follows_attributes_that_were_changed(task, changes):
     env = gym.make(task)
     vars(env.unwrapped).update(changes)
     compare(env, 500, seed=0)
+    audit(env, 100)
 
 
 def test_a_twin_follows_a_changed_model():

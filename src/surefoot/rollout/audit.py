@@ -22,10 +22,10 @@ from surefoot.rollout.compiled_kernel import repeat_steps
 from surefoot.spaces.actions import ActionLayout
 
 # The most that it takes of a run's time. A slow Python form gets a smaller sample.
-TRAINING_SHARE = 0.02
-EVALUATION_SHARE = 0.005
+TRAINING_SHARE = 0.015
+EVALUATION_SHARE = 0.003
 TWIN_FACTOR = 0.1  # A twin gets less, since tests have compared it with its task.
-HEAD_START = 0.02  # seconds, for the first steps. As much again may be borrowed after a call.
+HEAD_START = 1.5  # seconds that count as run already, at the start and as a loan after a call
 OVERDRAFT = 0.005  # seconds that a rollout's audit may borrow, once it has begun
 
 SIMULATOR_REACH = 8  # A simulator is slow to take to a step, so only a rollout's first are audited.
@@ -57,7 +57,8 @@ class Audit:
         self._share = share * TWIN_FACTOR if copies.is_twin else share
         self._sample = AuditSample(is_twin=copies.is_twin)
         self._began = time.perf_counter()
-        self._seconds = 0.0  # that it has taken
+        self._began_on_cpu = time.process_time()
+        self._seconds = 0.0  # of CPU time, that it has taken
         self._follows_call = False
 
     def note_call(self) -> None:
@@ -67,9 +68,8 @@ class Audit:
 
     def check(self, rollout: Rollout, actions: ActionLayout) -> None:
         """Raise `AuditError` if a sampled step differs in Python."""
-        allowed = HEAD_START + self._share * (time.perf_counter() - self._began) - self._seconds
-        if self._follows_call:
-            allowed += HEAD_START
+        head_start = 2 * HEAD_START if self._follows_call else HEAD_START
+        allowed = self._share * (head_start + self._run_seconds()) - self._seconds
         if allowed <= 0:
             return
         self._follows_call = False
@@ -77,6 +77,10 @@ class Audit:
         with np.errstate(all="ignore"):
             self._repeat_sample(rollout, actions, deadline=began + allowed + OVERDRAFT)
         self._seconds += time.thread_time() - began
+
+    def _run_seconds(self) -> float:
+        """The run's time so far, without what a busy machine has given to other programs."""
+        return min(time.perf_counter() - self._began, time.process_time() - self._began_on_cpu)
 
     def _repeat_sample(self, rollout: Rollout, actions: ActionLayout, deadline: float) -> None:
         copies = self._copies
