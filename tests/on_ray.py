@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Cue, Faulty, train, weights
+from test_closing import recording
 from two_nodes import ADDRESS, Cluster
 
 import surefoot as sf
@@ -57,6 +58,10 @@ np.testing.assert_array_equal(*(weights(run.policy) for run in pair))
 
 with pytest.raises(sf.EnvError, match=r"(?s)step 7.*the motor burnt out"):
     train(lambda: Faulty("raise"), ray=ADDRESS, worker_restarts=0)
+busy = {"n_envs": 2, "workers": 2, "steps": 10**5, "norm_obs": False, "worker_restarts": 0}
+with pytest.raises(sf.EnvError, match="FileExistsError"):
+    train(recording(folder, 0.3, fails_at=3), sf.PPO(n_steps=50_000), ray=ADDRESS, **busy)
+assert len(list(folder.glob("*.closed"))) == 2
 with pytest.raises(sf.EnvError, match=r"(?s)no step in 1 s.*in <lambda>"):
     train(sleepy, ray=ADDRESS, worker_restarts=0, step_timeout=1)
 with pytest.raises(sf.SettingError, match="has 2"):
@@ -71,7 +76,7 @@ class Crash(sf.Hook):
 logging.getLogger("surefoot").addHandler(logging.FileHandler("told"))
 with pytest.raises(AssertionError):
     train("CartPole-v1", ray=ADDRESS, steps=9000, out="crashed", hooks=Crash())
-assert f"resume {folder}/crashed --ray {ADDRESS}" in Path("told").read_text()
+assert f"resume('{folder}/crashed', ray='{ADDRESS}', hooks=...)" in Path("told").read_text()
 
 
 def walker():
