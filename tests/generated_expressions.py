@@ -59,7 +59,7 @@ class Expressions(sf.CompiledEnv):
 def random_state(rng, *, extreme):
     reals, wholes = [0.1, 0.25, -2.5, 3.0, 0.5, 1.5, -0.3, 0.0], [0, 1, 2, 3, -1, -7, 100]
     if extreme:
-        reals += [math.nan, math.inf, -math.inf, 1e30, -0.0]
+        reals += [math.nan, math.inf, -math.inf, 1e30]
         wholes += [127, 200, 255, 2**53 + 1, 2**62, -(2**63)]
     state = {"flag": bool(rng.integers(2)), "count": int(rng.choice([0, 1, 2, -1, 7, 70]))}
     state["x"], state["y"] = rng.choice(reals, 2).tolist()

@@ -290,6 +290,8 @@ def assert_short_error(cls, path, line, cause):
         ("self.x = self.rate * 2**64", "An int has 64 bits"),
         ("self.x = np.partition(self.cells, 1)[0]", "np.partition has another order"),
         ("self.x = np.diff(self.counts.astype(np.uint8))[0]", "diff takes no uint8"),
+        ("self.x = np.tile(self.cells, 2)[0]", "Compiled code has no tile"),
+        ("self.count = max(self.count, 0.0)", "self.count is an int, and is given int or float"),
         ("[0, 0][0] = self.x", "start with items of its type"),
         ("self.cells = np.ones(3)", "self.cells[:] = ..."),
         ("self.rate = 0.2", "self.rate is a constant"),

@@ -61,6 +61,7 @@ STATEMENTS = {
     "self.points -= self.points[0]; result = self.points[1, 1]": 2,
     "self.cells[1:] += self.cells[:-1]; result = self.cells[2]": 6,
     "self.cells[::-1] = self.cells; result = self.cells[0] * 10 + self.cells[2]": 41,
+    "self.cells[1:] = self.points.T.reshape(1, 4)[:, :2]; result = self.cells[2]": 3,
     "result = self.cells[0] / (self.stage - 2)": np.inf,
     "result = 1.0 / (self.stage - 2)": ZeroDivisionError,
     "result = rng.integers(self.stage - 2)": ValueError,

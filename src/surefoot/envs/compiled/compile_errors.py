@@ -24,6 +24,7 @@ USE_RNG = "A run could not repeat these random numbers. Draw them from the `rng`
 _HINTS = {
     r"scipy": "Install scipy. These work without it: a @ b, np.dot(a, b) and np.linalg.norm(a).",
     r"IMPORT_NAME": "Import at the top of the file.",
+    r"FORMAT_WITH_SPEC": "Its f-strings take no format, such as :.2f.",
     r"STORE_GLOBAL": "A global is a constant. Keep what changes in an annotated field.",
     r"Cannot unify": "A variable, or what a function returns, must have one type on all paths.",
     r"null\(\)": "Give each variable of an inner function a value on every path.",

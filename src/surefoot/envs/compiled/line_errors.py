@@ -19,11 +19,13 @@ class LineError(EnvError):
     """Compiled code has come to a value for which it cannot give Python's answer."""
 
     def __init__(self, cause: str, key: str = "", line: int = 0) -> None:
+        self.summary = message = cause
         if key:
             code = FUNCTIONS[key]
-            place = _describe_line(code, code.co_firstlineno + line)
-            cause = f"Compiled code cannot go on in {place}\n{cause}\n{_WAY_OUT}"
-        super().__init__(cause)
+            line += code.co_firstlineno
+            self.summary = f"{code.co_qualname}, line {line}. {cause}"
+            message = f"Compiled code cannot go on in {_describe_line(code, line)}\n{cause}"
+        super().__init__(f"{message}\n{_WAY_OUT}" if key else message)
 
 
 def first_line_of(key: str) -> int:

@@ -11,10 +11,10 @@ from numba import types
 
 from surefoot.envs.compiled.language import numbers, numpy_calls, python_calls
 from surefoot.envs.compiled.language.arrays import is_array
-from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Value, no_such_function
 from surefoot.envs.compiled.language.numbers import family, kinds_of, name_of
 from surefoot.envs.compiled.language.random_calls import call_random_method
-from surefoot.envs.compiled.language.scalars import convert
+from surefoot.envs.compiled.language.scalars import plain_number
 from surefoot.envs.compiled.language.values import Library, as_bool, as_pythons, plain
 from surefoot.envs.compiled.line_errors import ONE_NUMBER
 from surefoot.envs.compiled.self_type import SelfType
@@ -48,9 +48,7 @@ def call(emitter: Emitter, names: tuple[str, ...], function: Value, *arguments: 
     )
     rule = numpy_calls.rule_for(key) if numpy_calls.is_numpys(key) else python_calls.RULES.get(key)
     if rule is None:
-        raise Refusal(
-            f"Compiled code has no {callee}. Write it with a loop, or with other functions."
-        )
+        raise no_such_function(callee)
     return _follow(emitter, rule, str(Library(key)), given, named)
 
 
@@ -108,17 +106,11 @@ def for_field(emitter: Emitter, name: str, in_place: bool, owner: Value, value: 
         "b": (bool, "a bool", "b"),
     }[np.dtype(field.dtype).kind]
 
-    def refusal(given: Any, fix: str = "Convert it, or change the annotation.") -> Refusal:
-        return Refusal(f"self.{name} is {declared}, and is given {given}. {fix}")
-
-    def converted(emitter: Emitter, x: Scalar) -> Scalar:
-        if family(x.kind) not in accepted:
-            raise refusal(name_of(x.kind))
-        return convert(emitter, x, kind)
-
-    if not kinds_of(value.type):
-        raise refusal(value.type, ONE_NUMBER) if is_array(value) else refusal(value.type)
-    return emitter.for_each_kind(converted, value)
+    kinds = kinds_of(value.type)
+    if not kinds or any(family(one) not in accepted for one in kinds):
+        fix = ONE_NUMBER if is_array(value) else "Convert it, or change the annotation."
+        raise Refusal(f"self.{name} is {declared}, and is given {value.type}. {fix}")
+    return plain_number(emitter, value, kind).plain
 
 
 def holds_numpy_or_huge_number(constant: Any) -> bool:

@@ -52,6 +52,10 @@ class Refusal(errors.TypingError):  # type: ignore[misc, unused-ignore]
         self.cause = cause
 
 
+def no_such_function(name: object) -> Refusal:
+    return Refusal(f"Compiled code has no {name}. Write it with a loop, or with other functions.")
+
+
 class Emitter:
     """Writes one rule's code. Without a builder, it only works out types."""
 
@@ -91,7 +95,10 @@ class Emitter:
     def call(self, function: Any, *arguments: Value, **keywords: Value) -> Value:
         """Call one of Numba's functions or a compiled one. A method's receiver comes first."""
         if not isinstance(function, types.Type):
-            function = self.context.typing_context.resolve_value_type(function)
+            try:
+                function = self.context.typing_context.resolve_value_type(function)
+            except ValueError:
+                raise no_such_function(function.__name__) from None
         receiver = []
         if isinstance(function, types.BoundFunction):
             receiver, arguments = [arguments[0]], arguments[1:]

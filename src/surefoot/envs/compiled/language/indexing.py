@@ -65,7 +65,7 @@ def unpack(emitter: Emitter, count: int, value: Value) -> Value:
     if not value.type.ndim:
         raise Refusal("This array has no axis to unpack.")
     differs = emitter.builder.icmp_signed("!=", shape_of(emitter, value)[0], cgutils.intp_t(count))
-    emitter.fail_if(differs, "the array has another count of items to unpack", ValueError)
+    emitter.fail_if(differs, f"an array's first axis must have the length {count}", ValueError)
     return emitter.tuple_of([get_item(emitter, index, value) for index in range(count)])
 
 
@@ -159,6 +159,8 @@ def _set_array_item(emitter: Emitter, array: Value, index: Value, value: Value) 
     if is_array(target):
         # Reading first checks every index, so that nothing is written if one is out of range.
         chosen = emitter.call(operator.getitem, array, index)
+        while is_array(value) and value.type.ndim > chosen.type.ndim:  # as from (1, 3) to (3,)
+            value = emitter.parts(unpack(emitter, 1, value))[0]
         value = arrays.elementwise(emitter, lambda _, x: x, value, out=chosen)
         if not any(map(is_array, parts)):  # That was a view, and not a copy.
             return

@@ -30,7 +30,7 @@ Rule = Callable[..., Any]
 # Numba's are right for every dtype.
 _REARRANGING = """
     all amax amin any argmax argmin argwhere array_split ascontiguousarray atleast_1d atleast_2d
-    bincount broadcast_to copy count_nonzero delete diag expand_dims flatnonzero flip fliplr flipud
+    bincount broadcast_to count_nonzero delete diag expand_dims flatnonzero flip fliplr flipud
     max min moveaxis ndenumerate nonzero repeat resize roll rot90 shape size sort split swapaxes
     take_along_axis transpose tril triu unique
 """
@@ -283,9 +283,8 @@ def _ravel(emitter: Emitter, a: Value) -> Value:
 
 
 def _reshape(emitter: Emitter, a: Value, *shape: Value) -> Value:
-    return emitter.call_method(
-        as_array(emitter, a), "reshape", *(as_index(emitter, x) for x in shape)
-    )
+    sizes = [as_index(emitter, size) for size in shape]
+    return emitter.call_method(_ravel(emitter, a), "reshape", *sizes)
 
 
 def _take(emitter: Emitter, a: Value, indices: Value) -> Value:
@@ -345,6 +344,7 @@ def _without_narrow_integers(function: Any, emitter: Emitter, *given: Any, **nam
 _RULES: dict[Any, Rule] = {
     np.array: _array,
     np.asarray: _asarray,
+    np.copy: lambda emitter, a: _array(emitter, a),
     np.empty: partial(_filled, 0.0),
     np.zeros: partial(_filled, 0.0),
     np.ones: partial(_filled, 1.0),

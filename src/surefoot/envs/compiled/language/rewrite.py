@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from numba.core import analysis, ir, ir_utils, rewrites
+from numba.core.extending import _Intrinsic
 from numba.extending import is_jitted
 
 from surefoot.envs.compiled.language import (
@@ -36,6 +37,7 @@ _ADDING_METHODS: dict[str, list[Callable[..., Any]]] = {
     "insert": [values.as_index, values.as_item],
     "extend": [python_calls.RULES[list]],
     "add": [values.as_key],
+    "update": [],  # Python builds {1, 2, 3} with this.
 }
 
 
@@ -200,9 +202,10 @@ class _Rewriter:
                 for x in call.args
             ]
             return call
-        if isinstance(callee, Operation) or (
-            is_jitted(callee) and calls.follows_python(callee.py_func)
-        ):
+        # Numba puts calls of its own intrinsics around a comprehension, from Python 3.12 on.
+        if isinstance(callee, Operation | _Intrinsic):
+            return call
+        if is_jitted(callee) and calls.follows_python(callee.py_func):
             return call
         return self._apply(calls.call, names, on=[call.func, *arguments], starred=call.vararg)
 

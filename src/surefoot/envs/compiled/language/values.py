@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core.extending import _Intrinsic
 from numba.extending import is_jitted, models, register_model, typeof_impl
 
 from surefoot.envs.compiled.language import numbers
@@ -37,7 +38,7 @@ def is_library_function(value: Any) -> bool:
     if isinstance(value, type):
         own = tuple, enum.Enum, BaseException, np.generic
         return value is tuple or not (issubclass(value, own) or value in (bool, int, float))
-    return callable(value) and not (is_jitted(value) or isinstance(value, types.Type))
+    return callable(value) and not (is_jitted(value) or isinstance(value, types.Type | _Intrinsic))
 
 
 def plain(emitter: Emitter, value: Value) -> Value:
