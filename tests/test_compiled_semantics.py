@@ -1,5 +1,6 @@
 """Compiled code gives what Python and NumPy give, or an error that names the line."""
 
+import re
 import runpy
 
 import numpy as np
@@ -166,10 +167,8 @@ class Tally(sf.CompiledEnv):
         return self.count
 
 
-def train_tally(**settings):
-    sf.train(
-        Tally, sf.PPO(n_steps=512), steps=512, n_envs=1, eval_every=0, verbose=False, **settings
-    )
+def train_tally(steps=512, **settings):
+    sf.train(Tally, sf.PPO(n_steps=steps), steps=steps, n_envs=1, eval_every=0, **settings)
 
 
 @pytest.mark.parametrize("compile_env", [True, False])
@@ -181,3 +180,9 @@ def test_an_observed_integer_outside_its_dtype_stops_the_run(compile_env):
 def test_an_integer_past_64_bits_stops_the_run():
     with pytest.raises(sf.EnvError, match=r"self\.size \*= self\.growth\nAn int has 64 bits"):
         train_tally(env_kwargs={"growth": 2})
+
+
+def test_one_that_the_trial_meets_leaves_the_run_to_python(capsys):
+    train_tally(env_kwargs={"growth": 100}, steps=64)
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert re.search(r"in Python, because of Tally.advance, line \d+. An int has 64 bits", said)

@@ -13,6 +13,7 @@ from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
 from surefoot.envs.compiled.copies import CompiledSource, EnvCopies
+from surefoot.envs.compiled.line_errors import LineError
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.compiled.twins.lookup import twin_of
 from surefoot.envs.factory import EnvFactory
@@ -81,6 +82,8 @@ def _try_one(env: Any, factory: EnvFactory, masked: bool) -> tuple[bool, "weakre
     copies, label = EnvCopies([source_of(env)]), factory.label
     try:
         difference = first_difference(env, copies, TRIAL_STEPS, seed=0, masked=masked)
+    except LineError as error:  # Python has taken that step, and compiled code cannot.
+        raise NotCompiled(f"of {error.summary.rstrip('.')}") from None
     except FAILURES as error:
         if copies.is_twin:  # If the real one is at fault, the run will say how.
             raise NotCompiled("it failed in a trial beside its twin") from error
