@@ -15,12 +15,12 @@ from surefoot.training.timing import Timing
 
 
 class NowOrLater(gym.Env):
-    """The first action takes 2 at once, or `later` at the last of 120 steps."""
+    """The first action takes 2 at once, or `later` at the last step."""
 
     observation_space, action_space = Box(0, 1, (2,)), Discrete(2)
 
-    def __init__(self, later=15.0, terminates=True):
-        self.later, self.terminates = later, terminates
+    def __init__(self, later=15.0, terminates=True, steps=120):
+        self.later, self.terminates, self.steps = later, terminates, steps
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -30,9 +30,9 @@ class NowOrLater(gym.Env):
     def step(self, action):
         self.t += 1
         self.took = int(action) if self.t == 1 else self.took
-        over = self.t == 120
+        over = self.t == self.steps
         reward = 2.0 * (self.took and self.t == 1) + self.later * (over and not self.took)
-        observation = np.array([self.t / 120, self.took], np.float32)
+        observation = np.array([self.t / self.steps, self.took], np.float32)
         return observation, reward, over and self.terminates, over and not self.terminates, {}
 
 
@@ -95,22 +95,27 @@ def test_discounted_returns_are_whole_however_rollouts_cut_the_episodes(lengths,
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-@pytest.mark.parametrize(("later", "misleading"), [(15, 32), (2.5, 512), (1, 0)])
+@pytest.mark.parametrize(("later", "misleading"), [(15, 50), (2.5, 400), (1, 0)])
 def test_a_horizon_misleads_if_it_prefers_the_smaller_sum(later, misleading):
     horizon = timing_of([paying(120, t1=2), paying(120, t120=later)] * 8).horizon
     assert horizon.misleading == misleading
     assert (later * horizon.gamma**119 > 2) == (later > 2)
 
 
+def test_a_horizon_shorter_than_the_one_in_use_may_mislead():
+    episodes = [paying(1000, t1=2), paying(1000, t120=15)] * 8
+    assert timing_of(episodes).horizon.misleading == 0
+
+
 def test_chance_does_not_make_a_horizon_mislead():
     rng = np.random.default_rng(0)
     for count in rng.integers(1, 65, 500):
-        assert misleading_horizon(rng.normal(size=(count, 9)), rng.normal(size=count)) == 0
+        assert misleading_horizon(rng.normal(size=(count, 8)), rng.normal(size=count), 0.97) == 0
 
 
 def test_the_bounds_hold_whatever_was_seen():
     horizon = Horizon(10**9, 10**9, 1e9, 1e9)
-    assert (horizon.gamma, horizon.gae_lambda(1), Horizon().gamma) == (0.9999, 0.99, 0.97)
+    assert (horizon.gamma, horizon.gae_lambda(1), Horizon().gamma) == (0.9999, 0.995, 0.97)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +149,16 @@ def test_the_default_waits_for_the_larger_reward(kwargs, capsys):
     run = train(limited, steps=12_000, verbose=True)
     assert sf.evaluate(run.policy, limited, episodes=1).mean == 15
     assert "since rewards come late" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("given", "longest"),
+    [({}, 6144), ({"max_rollout_steps": 5000}, 4096), ({"n_steps": 256}, 2048)],
+)
+def test_rollouts_grow_to_hold_rare_rewards_unless_their_length_is_given(given, longest):
+    seen, ppo = Recorder(), sf.PPO(n_epochs=1, **given)
+    train(lambda: NowOrLater(steps=600), ppo, steps=256 + 3 * 2048 + 12_288, hooks=seen)
+    assert [len(seen.rollouts[index]) for index in (1, -1)] == [2048, longest]
 
 
 def test_a_resumed_run_has_the_same_statistics(tmp_path):
@@ -196,3 +211,4 @@ def test_the_fixed_presets_have_none_of_this(preset):
     found = train(Constant, steps=8, preset=preset).settings
     assert (found["gamma"], found["gae_lambda"], found["max_kl_ratio"]) == (0.99, 0.95, None)
     assert (found["finite_horizon"], found["count_forced_steps"]) == (False, True)
+    assert found["max_rollout_steps"] is None

@@ -49,6 +49,12 @@ class Algorithm(Settings):
         help="Steps per environment in each rollout. With none, the preset's rollout is divided "
         "among the environments.",
     )
+    max_rollout_steps: int | None = setting(
+        default=None,
+        validator=optional(whole(1, 10**9)),
+        help="Where large rewards are rare, lengthen each rollout until it holds about 8 of them, "
+        "up to this many steps over all environments.",
+    )
     n_episodes: int | None = setting(
         default=None,
         validator=optional(whole(1, 10**8)),

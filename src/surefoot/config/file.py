@@ -29,7 +29,7 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     4: {"optimizer": "adam", "min_std_ratio": "none", "noise_exponent": 0.0, "critic_only": []}
     | {"deterministic": True, "info_keys": [], "best_by": "return"}
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
-    5: {"finite_horizon": False, "count_forced_steps": True},
+    5: {"finite_horizon": False, "count_forced_steps": True, "max_rollout_steps": "none"},
 }
 _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
     (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},

@@ -58,7 +58,7 @@ def _estimate_memory(
         size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
     ]
     # Each of the two cells keeps about 12 vectors for every step of a sequence.
-    network, rows = config.network, min(config.rollout_steps, run.steps)
+    network, rows = config.network, min(config.longest_rollout, run.steps)
     step = 8 * (12 * (network.hidden_size or 0) + observations.width)
     sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
     return (sequences if network.cell else {}) | {

@@ -15,6 +15,7 @@ class RunSize(NamedTuple):
 
     actions: int  # the numbers in a Box action, or 0 if there is none
     steps: int  # the budget
+    observations: int  # the numbers in an observation
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,12 @@ _DESIRED_KL = _by_actions(
 _BATCH_SIZE = Rule(
     "256, or 128 under 250k steps", lambda size: 128 if size.steps < 250_000 else 256
 )
+_MAX_ROLLOUT_STEPS = Rule(
+    "16384, or what holds 2^26 observed numbers",
+    lambda size: max(2**26 // max(size.observations, 2**12), 1),
+)
 _ADAPTIVE_COMMON = {
+    "max_rollout_steps": _MAX_ROLLOUT_STEPS,
     "log_std_init": _LOG_STD,
     "max_std_ratio": Schedule(1.2, 0.35),
     "min_std_ratio": _MIN_STD_RATIO,

@@ -21,6 +21,7 @@ from surefoot.maths.distributions import HeadKind
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
 from surefoot.rollout.evaluation import DEFAULT_CAP
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.tree import leaves_of
 
 SEED = whole(0, 2**63 - 1)
 EPISODES = whole(1, 10**6)
@@ -213,6 +214,12 @@ class Config:
         assert self.algorithm.n_steps is not None
         return self.algorithm.n_steps * self.run.n_envs
 
+    @property
+    def longest_rollout(self) -> int:
+        """The largest multiple of that which `max_rollout_steps` allows."""
+        usual = self.rollout_steps
+        return usual * max((self.algorithm.max_rollout_steps or 0) // usual, 1)
+
     def values(self) -> dict[str, Any]:
         """Every setting by name."""
         kinds = {"algo": self.algorithm._name, "network": self.network._name}
@@ -243,7 +250,7 @@ def resolve(
     resolved_run = resolve_run(run, algorithm, is_vector=bool(env and env.vector_size))
     given = settings.given(algorithm)
     preset = PRESETS[resolved_run.preset]
-    size = RunSize(_count_box_actions(env) if env else 0, resolved_run.steps)
+    size = _size_of_run(env, resolved_run.steps) if env else RunSize(0, resolved_run.steps, 0)
     mixed = {
         name: value.value_for(size) if isinstance(value, Rule) else value
         for name, value in preset.settings_for(algorithm._name, env.module if env else "").items()
@@ -257,6 +264,8 @@ def resolve(
         mixed["share_trunk"] = False
     if _sets_own_step_size(given):
         mixed["desired_kl"] = None
+    if given.get("n_steps") or given.get("n_episodes"):
+        mixed["max_rollout_steps"] = None
     mixed |= given | settings.given(network)
 
     if mixed.get("n_steps") is None:
@@ -272,9 +281,12 @@ def resolve(
     return config
 
 
-def _count_box_actions(env: EnvInfo) -> int:
+def _size_of_run(env: EnvInfo, steps: int) -> RunSize:
     heads = ActionLayout(env.action_space, rescale=False).heads
-    return sum(head.size for head in heads if head.kind == HeadKind.GAUSSIAN)
+    actions = sum(head.size for head in heads if head.kind == HeadKind.GAUSSIAN)
+    leaves = leaves_of(env.observation_space, "observation")
+    observations = sum(int(leaf.choices.sum()) if leaf.one_hot else leaf.size for leaf in leaves)
+    return RunSize(actions, steps, observations)
 
 
 def _sets_own_step_size(given: Mapping[str, Any]) -> bool:

@@ -1,8 +1,9 @@
-"""The γ and λ that suit the length of a task's episodes and the time at which its rewards come.
+"""The γ, λ and rollout length that suit a task's episodes and the time at which its rewards come.
 
 A horizon of H steps means γ = 1 - 1 / H.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,15 @@ import numpy as np
 from surefoot.core.arrays import Array
 
 MIN_GAMMA, MAX_GAMMA_BY_LENGTH, MAX_GAMMA = 0.97, 0.995, 0.9999
-MAX_LAMBDA = 0.99
+MAX_LAMBDA = 0.995
 
 # A reward is large if it is over this many standard deviations from the mean. Equal rewards are
 # that large when they come less than once in 26 steps.
 LARGE = 5.0
 
-# The horizons whose discounted returns are compared with the plain sums: 32, 64, and so on.
-TRIED_HORIZONS = 32.0 * 2.0 ** np.arange(9)
+# The horizons whose discounted returns are compared with the plain sums.
+TRIED_HORIZONS = np.array([34.0, 50.0, 100.0, 200.0, 400.0, 800.0, 1600.0, 3200.0])
+REVERSED = -0.7  # a correlation between the two that shows them to be in opposite orders
 
 
 class Horizon(NamedTuple):
@@ -49,25 +51,34 @@ class Horizon(NamedTuple):
         return min(1 - 1 / max(self.wait, 4 * self.misleading, 1), MAX_GAMMA)
 
     def gae_lambda(self, actions: int) -> float:
-        """1 - n / 60 for n Box actions, from 0.8 to 0.9, or 1 - 5 / wait if that is higher.
+        """1 - n / 60 for n Box actions, from 0.8 to 0.9, or 1 - 10 / wait if that is higher.
 
         An advantage holds the rewards of about 1 / (1 - λ) steps, and the critic's guess of the
         rest. Where large rewards are much further apart than that, it is nearly all guess.
         """
         by_actions = round(min(max(1 - actions / 60, 0.8), 0.9), 3)
         steps_ahead = max(self.wait, self.misleading, 1)
-        return min(max(by_actions, 1 - 5 / steps_ahead), MAX_LAMBDA)
+        return min(max(by_actions, 1 - 10 / steps_ahead), MAX_LAMBDA)
+
+    def rollout_steps(self, usual: int) -> int:
+        """The least multiple of the `usual` steps that holds 8 large rewards.
+
+        Episodes start together, so a shorter rollout often holds none. The critic then unlearns
+        them, and the actor takes a full step along its errors.
+        """
+        return usual * max(math.ceil(8 * self.wait / usual), 1)
 
 
-def misleading_horizon(discounted: Array, sums: Array) -> float:
+def misleading_horizon(discounted: Array, sums: Array, gamma: float) -> float:
     """The longest of `TRIED_HORIZONS` under which the episodes with higher sums look worse, or 0.
 
-    `discounted` has a row for each episode and a column for each horizon. The correlation with the
-    sums must be four standard errors below 0, by Fisher's transformation.
+    `discounted` has a row for each episode and a column for each horizon. Its correlation with the
+    sums must be below `REVERSED`, and four standard errors below 0 by Fisher's transformation.
+    Horizons shorter than that of `gamma`, which is in use, do no harm and do not count.
     """
     if len(sums) < 8:
         return 0.0
     discounted, sums = discounted - discounted.mean(axis=0), sums - sums.mean()
     covariances, spreads = sums @ discounted, np.sqrt((sums @ sums) * (discounted**2).sum(axis=0))
-    reversed_order = covariances < -np.tanh(4 / np.sqrt(len(sums) - 3)) * spreads
-    return float(TRIED_HORIZONS[reversed_order].max(initial=0.0))
+    is_reversed = covariances < min(REVERSED, -np.tanh(4 / np.sqrt(len(sums) - 3))) * spreads
+    return float(TRIED_HORIZONS[is_reversed & (gamma <= 1 - 1 / TRIED_HORIZONS)].max(initial=0.0))

@@ -11,7 +11,6 @@ from surefoot.core.arrays import Array
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.engines.networks import MLP
 from surefoot.engines.protocol import Batch, Optimizer
-from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
@@ -40,11 +39,6 @@ class EditableLearner(Learner):
         self._backend = backend
         self._engine = self._make_engine(policy_state)
         self.policy_state = policy_state
-
-    def restore(self, training: StoredData) -> None:
-        """Leave out what gamma="auto" keeps for each environment, since their number may differ."""
-        header = {key: value for key, value in training.header.items() if key != "horizon"}
-        super().restore(training._replace(header=header))
 
     def _add_advantages(self, batch: Batch) -> Batch:
         if self.edited_estimates is None:

@@ -11,6 +11,7 @@ from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
 from surefoot.engines.backend import Backend, make_engine
 from surefoot.engines.protocol import Batch, Engine, OptimizerState
+from surefoot.maths.horizon import Horizon
 from surefoot.maths.returns import explained_variance, running_returns
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
@@ -76,16 +77,21 @@ class Learner:
         return (*self.algorithm._report._fields, *LEARNER_METRICS)
 
     @property
+    def horizon(self) -> Horizon:
+        """What the rollouts so far show of the task's timing."""
+        return self._timing.horizon
+
+    @property
     def gamma(self) -> float:
         """The setting, or with "auto" what suits the episodes so far."""
         given = self.algorithm.gamma
-        return self._timing.horizon.gamma if given == "auto" else given
+        return self.horizon.gamma if given == "auto" else given
 
     @property
     def gae_lambda(self) -> float:
         """The same."""
         given, actions = self.algorithm.gae_lambda, self.policy_state.architecture.gaussian_outputs
-        return self._timing.horizon.gae_lambda(len(actions)) if given == "auto" else given
+        return self.horizon.gae_lambda(len(actions)) if given == "auto" else given
 
     def rollout_policy(self) -> PolicyState:
         """The policy, with what it needs to go on with the training episodes."""
@@ -183,7 +189,8 @@ class Learner:
         if self._clip_reward:
             rewards = rewards.clip(-self._clip_reward, self._clip_reward)
         algorithm = self.algorithm
-        if "auto" in (algorithm.gamma, algorithm.gae_lambda, algorithm.finite_horizon):
+        has_auto = "auto" in (algorithm.gamma, algorithm.gae_lambda, algorithm.finite_horizon)
+        if has_auto or algorithm.max_rollout_steps:
             self._timing.observe(buffer, rewards)
         if self._reward_scaler:
             self._reward_scaler.observe(buffer, rewards, self.gamma)

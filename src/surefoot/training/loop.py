@@ -100,7 +100,7 @@ class TrainingLoop:
 
         while not self._finished:
             spent = self.progress.steps
-            steps = next_rollout_steps(config, spent)
+            steps = next_rollout_steps(config, spent, self._learner.horizon)
             buffer = self._collect(steps, config.algorithm.n_episodes)
             if self._stopped:
                 self._learner.skip(buffer)

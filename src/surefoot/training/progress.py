@@ -7,6 +7,7 @@ from typing import NamedTuple
 from surefoot.config.criterion import Score
 from surefoot.config.run import Config, RunSettings
 from surefoot.envs.calls import EnvCall
+from surefoot.maths.horizon import Horizon
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.training.recent_infos import RECENT_EPISODES, RecentInfos, infos_after
 
@@ -53,9 +54,10 @@ def priming_steps(config: Config) -> int:
     return min(PRIMING_STEPS, config.rollout_steps, config.run.steps // 10)
 
 
-def next_rollout_steps(config: Config, taken: int) -> int:
+def next_rollout_steps(config: Config, taken: int, horizon: Horizon) -> int:
     """A full rollout, or all that is left if less than half a rollout would remain after it."""
-    left, full = config.run.steps - taken, config.rollout_steps
+    left = config.run.steps - taken
+    full = min(horizon.rollout_steps(config.rollout_steps), config.longest_rollout)
     return left if 2 * left < 3 * full else full
 
 

@@ -82,7 +82,8 @@ class Timing:
         finished = returns[buffer.ends_an_episode()]
         kept = max(len(finished), _RECENT_EPISODES)
         self._recent_returns = recent = np.concatenate([self._recent_returns, finished])[-kept:]
-        self._misleading = max(self._misleading, misleading_horizon(recent[:, :-1], recent[:, -1]))
+        found = misleading_horizon(recent[:, :-1], recent[:, -1], self.horizon.gamma_by_length)
+        self._misleading = max(self._misleading, found)  # Once the policy is right, it cannot show.
 
     def stored(self) -> StoredData:
         """A copy of the statistics, as part of a checkpoint."""
@@ -104,5 +105,4 @@ class Timing:
             self._weighted_waits = float(header["weighted_waits"])
             self._misleading = float(header["misleading"])
             self._recent_returns = tensors["horizon.recent"]
-            self._waited[:] = tensors["horizon.waited"]
-            self._returns[:] = tensors["horizon.returns"]
+            self._waited, self._returns = tensors["horizon.waited"], tensors["horizon.returns"]
