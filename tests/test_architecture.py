@@ -42,6 +42,8 @@ def test_one_ppo_update_passes_through_the_files_that_are_listed():
     section = PAGE.partition("## One PPO update")[2].partition("\n## ")[0]
     listed = set(re.findall(r"^\| `([\w/]+\.py)`", section, re.MULTILINE))
     around = {"training/loop.py", "training/signals.py", "training/hooks.py", "policy/policy.py"}
+    around |= {"training/hook_states.py"}
+    around |= {"training/timing.py", "rollout/buffer.py", "maths/horizon.py"}  # choose γ and λ
     kernels = {f"engines/compiled/{name}.py" for name in ("dense", "epoch", "loss")}
     assert files - around - kernels - {"policy/acting.py"} == listed
     assert len(listed) <= 8
