@@ -56,6 +56,7 @@ STATEMENTS = {
     "result = (self.stage > 0) + (self.stage > 1)": 2,
     "result = ~(self.stage > 0)": -2,
     "result = self.bytes[0] + self.bytes[1]": 44,
+    "result = (2**53 + 1 if self.stage else 0.5) % 2": 1,
     "result = np.sign(self.bytes[0])": 1,
     "result = ((self.cells / 10).astype(np.float32) == 0.1)[0]": 1,
     "self.cells -= self.cells[:1]; result = self.cells[2]": 3,

@@ -22,7 +22,14 @@ from surefoot.envs.compiled.language.scalars import (
     promoted_kind,
     truth,
 )
-from surefoot.envs.compiled.language.values import as_float, as_index, as_pythons, dtype_kind, plain
+from surefoot.envs.compiled.language.values import (
+    as_bool,
+    as_float,
+    as_index,
+    as_pythons,
+    dtype_kind,
+    plain,
+)
 
 Rule = Callable[..., Any]
 
@@ -263,7 +270,7 @@ def _argsort(emitter: Emitter, a: Value, *, kind: Value | None = None) -> Value:
         cause = (
             'argsort was given equal numbers, whose order depends on the CPU. Add kind="stable".'
         )
-        emitter.fail_if(has_ties.llvm, cause)
+        emitter.fail_if(as_bool(emitter, has_ties).llvm, cause)
     return order
 
 

@@ -97,6 +97,7 @@ class _Rewriter:
     def apply_rules(self) -> None:
         statements = [statement for block in self._code.blocks.values() for statement in block.body]
         self._methods = self._called_attributes(statements)
+        self._returns = sum(isinstance(statement, ir.Return) for statement in statements)
         self._pass_lists_as_tuples(statements)
         self._replace_each_statement(self._rewrite_statement)
 
@@ -113,6 +114,10 @@ class _Rewriter:
     def _rewrite_statement(self, statement: Any) -> None:
         if isinstance(statement, ir.Assign):
             value = self._rewritten(statement.value)
+            if self._meets_other_values(statement) and _kind_of(value) == "cast":
+                value.value = self._apply(values.keep_kind, on=[value.value])
+            elif self._meets_other_values(statement):
+                value = self._apply(values.keep_kind, on=[self._assign(value)])
             self._body.append(ir.Assign(value, statement.target, statement.loc))
         elif isinstance(statement, ir.SetItem | ir.StaticSetItem):
             self._set_item(statement)
@@ -251,6 +256,17 @@ class _Rewriter:
                 for argument in call.args:
                     convert(argument)
 
+    def _meets_other_values(self, assignment: Any) -> bool:
+        """Whether this is one of several values of a variable, or of the function's result."""
+        value = assignment.value
+        if _kind_of(value) == "cast":  # It comes before each `return`.
+            return self._returns > 1
+        source = self._definition(value)
+        if source is None or any(self._is_new(source, cls) for cls in _DISPLAYS):
+            return False  # An empty list has no type yet.
+        is_value = _kind_of(source) not in ("make_function", "undef")
+        return is_value and self._definition(assignment.target) is None
+
     def _is_adding_method(self, attribute: Any) -> bool:
         if _kind_of(attribute) != "getattr" or attribute.attr not in _ADDING_METHODS:
             return False
@@ -351,4 +367,5 @@ def _calls_in(statements: list[Any]) -> list[Any]:
 
 def _require_assigned(emitter: Emitter, name: str, flag: Value) -> None:
     cause = f"the local variable {name!r} has no value yet"
-    emitter.fail_if(emitter.builder.not_(flag.llvm), cause, UnboundLocalError)
+    is_assigned = values.as_bool(emitter, flag)
+    emitter.fail_if(emitter.builder.not_(is_assigned.llvm), cause, UnboundLocalError)

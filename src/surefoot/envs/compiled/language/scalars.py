@@ -134,6 +134,9 @@ def apply_ufunc(emitter: Emitter, ufunc: np.ufunc, *operands: Scalar) -> Scalar:
         result = _divided(emitter, ufunc, *operands)
     elif ufunc is np.floor_divide:
         result = _floored_quotient(emitter, *operands)
+    elif ufunc is np.remainder:  # Numba would give a zero the sign of the first operand.
+        rest = emitter.call(ufunc, *(x.plain for x in operands))
+        result = apply_ufunc(emitter, np.copysign, Scalar(kind, rest.llvm), operands[1]).llvm
     elif ufunc is np.power and is_integer:
         cause = "NumPy has no negative power of an integer. Make the base a float."
         emitter.fail_if(holds(emitter, operands[1], "<", 0), cause)

@@ -48,6 +48,13 @@ def plain(emitter: Emitter, value: Value) -> Value:
     return _on_parts(emitter, plain, value)
 
 
+def keep_kind(emitter: Emitter, value: Value) -> Value:
+    """For where paths meet. Numba would make a float of an int that meets a float."""
+    if kinds_of(value.type) and not isinstance(value.type, types.IntEnumMember):
+        return emitter.cast(value, Number(kinds_of(value.type)))
+    return _on_parts(emitter, keep_kind, value)
+
+
 def as_pythons(emitter: Emitter, value: Value) -> Value:
     """With Python's numbers, as `x.item()` and a `numba.njit` function give them."""
     if kinds_of(value.type) and not isinstance(value.type, types.IntEnumMember):
