@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: walker test floors peers benchmark returns suite paper
+.PHONY: walker test lint engine floors peers benchmark returns suite paper
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
 walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
@@ -15,11 +15,18 @@ walker: .venv/has-surefoot
 	$(BIN)/surefoot eval "$(OUT)"
 
 test: .venv/has-test
+	$(MAKE) --no-print-directory --jobs 2 lint engine
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+lint: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+# Compile the engine once, or each of pytest's processes would.
+engine: .venv/has-test
+	$(BIN)/python -c 'import surefoot; surefoot.train("Pendulum-v1", steps=600, verbose=False)'
 
 # Run the tests in a second environment, with each dependency at its lowest version. Use Python
 # 3.11: the oldest versions have no wheels for later ones.
@@ -54,6 +61,7 @@ returns: .venv/has-test
 	done
 	$(BIN)/python benchmarks/hidden.py
 	$(BIN)/python benchmarks/imitation.py
+	$(BIN)/python benchmarks/late_rewards.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite
