@@ -131,12 +131,14 @@ def test_tiny_observations_are_learnt_as_large_ones_are():
     assert [tiny.predict([sign * 1e-6, 0.1]) for sign in (-1, 1)] == [0, 1]
 
 
-def test_a_constant_column_stays_near_zero_when_it_is_rounded_later():
+@pytest.mark.parametrize("types", [(np.float64, np.float32), (np.float32, np.float64)])
+@pytest.mark.parametrize("numbers", [[0.1, 0.0, -7.3], [101325.3, -6.02e23, 1_700_000_001.0]])
+def test_a_constant_column_stays_near_zero_in_another_precision(numbers, types):
     layout, normaliser = ObservationLayout(THREE), Normaliser(RunningMoments.empty(3))
-    constant = np.array([0.1, 0.0, -7.3])
+    constant, later = (np.array(numbers, dtype) for dtype in types)
     for rows in (257, 1000, 3):
         normaliser = normaliser.merged(np.tile(constant, (rows, 1)))
-    inputs, _ = ObservationEncoder(layout, normaliser).encode(layout.copied(np.float32(constant)))
+    inputs, _ = ObservationEncoder(layout, normaliser).encode(layout.copied(later))
     assert np.abs(inputs.numbers).max() < 0.01
 
 

@@ -10,7 +10,8 @@ from surefoot.policy import acting
 from surefoot.spaces import Observations
 from surefoot.spaces.observations import ObservationLayout
 
-# For a column that has never varied. Rounding it to float32 later must not look like a signal.
+# For a column that has never varied, times its square if that is over 1. Rounding it to float32
+# later must not look like a signal.
 _CONSTANT_EPSILON = 1e-8
 
 
@@ -116,7 +117,7 @@ class ObservationEncoder:
         table = np.stack([*unchanged, layout.choices, layout.input_at])
         if normaliser is not None:
             samples, mean, variance = normaliser.moments
-            floor = np.where(variance > 0, 0.0, _CONSTANT_EPSILON)
+            floor = np.where(variance > 0, 0.0, _CONSTANT_EPSILON * np.maximum(mean**2, 1))
             scale = (samples > 0) / np.sqrt(variance + np.maximum(normaliser.epsilon, floor))
             limit, normalised = normaliser.clip * ones, layout.continuous.copy()
             if normaliser.groups is not None:
