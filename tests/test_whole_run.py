@@ -1,7 +1,7 @@
 """What is saved is the whole run: its hooks, its environment's arguments and its best policies."""
 
 import shlex
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -88,7 +88,7 @@ class BeginsInOnStart(sf.Hook):
     """It sets itself up in `on_start`, changes containers in place, and seldom calls."""
 
     def on_start(self, event):
-        self.recent, self.counts = deque(maxlen=3), defaultdict(int)
+        self.recent, self.counts = deque(maxlen=3), defaultdict(Counter)
         self.rng = np.random.default_rng(0)
         event.call("set_level", 1.0)
 

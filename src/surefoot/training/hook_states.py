@@ -4,7 +4,7 @@ import copy
 import inspect
 import pickle
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -130,11 +130,24 @@ class TrackedHook(hooks.Hook):
             if isinstance(old, list | deque) and isinstance(old, type(value)):
                 old.clear()
                 old.extend(value)
-            elif isinstance(old, dict | set) and isinstance(old, type(value)):
+            elif isinstance(old, set) and isinstance(value, set):
                 old.clear()
                 old.update(value)
+            elif isinstance(old, dict) and isinstance(value, dict):
+                _refill(old, value)
             else:
                 object.__setattr__(self._hook, name, value)
+
+
+def _refill(old: dict[Any, Any], stored: dict[Any, Any]) -> None:
+    """Stored dicts are plain, so one inside takes the class that `old` has or makes for its key."""
+    makes_values = isinstance(old, defaultdict) and old.default_factory is not None
+    for key, item in stored.items():
+        if isinstance(item, dict) and (key in old or makes_values) and isinstance(old[key], dict):
+            stored[key] = copy.copy(old[key])
+            _refill(stored[key], item)
+    old.clear()
+    old.update(stored)
 
 
 def _data_of(hook: hooks.Hook) -> dict[str, Any]:
