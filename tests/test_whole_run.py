@@ -94,9 +94,9 @@ class BeginsInOnStart(sf.Hook):
 
     def on_update(self, event):
         self.recent.append(self.rng.random())
-        self.counts[len(self.recent)] += 1
+        self.counts[len(self.recent)][event.steps] += 1
         if event.steps % 120 == 0:
-            event.call("set_level", sum(self.recent) + self.counts[3])
+            event.call("set_level", sum(self.recent) + self.counts[3].total())
 
 
 @dataclass(slots=True)
@@ -254,6 +254,24 @@ def test_kwargs_that_no_file_can_hold_are_asked_for(env, tmp_path):
     with pytest.raises(sf.SettingError, match="env_kwargs="):
         sf.resume(tmp_path, steps=120, env=env)
     assert sf.evaluate(sf.load(tmp_path), env, env_kwargs=pay, episodes=1).mean == 8
+    sf.resume(tmp_path, steps=120, env=env, env_kwargs=pay, hooks=(seen := Recorder()), **QUIET)
+    assert set(seen.rollouts[0].rewards) == {8}
+
+
+def test_a_resume_with_another_class_keeps_the_kwargs(tmp_path):
+    train(Constant, PPO, env_kwargs={"length": 4}, out=tmp_path, **JOB | {"steps": 40})
+    sf.resume(tmp_path, steps=80, env=Levels, hooks=(seen := Recorder()), **QUIET)
+    assert set(seen.rollouts[0].episode_lengths) == {4}
+
+
+def test_a_run_with_a_long_list_in_its_kwargs_resumes(tmp_path):
+    def market(prices):
+        return Constant(reward=prices[-1])
+
+    prices = np.linspace(0, 2, 70_000).tolist()
+    train(market, PPO, env_kwargs={"prices": prices}, out=tmp_path, **JOB | {"steps": 40})
+    sf.resume(tmp_path, steps=80, env=market, hooks=(seen := Recorder()), **QUIET)
+    assert set(seen.rollouts[0].rewards) == {2}
 
 
 @pytest.mark.filterwarnings("ignore:The episodes of")

@@ -19,7 +19,7 @@ from surefoot.core.plain_data import to_json
 from surefoot.core.settings import declarations, without_none
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import CNN, MLP
-from surefoot.envs.factory import EnvLike, kwargs_taken_by, name_of
+from surefoot.envs.factory import EnvLike, kwargs_taken_by
 from surefoot.policy.env_spec import EnvName, same_env
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
@@ -86,8 +86,10 @@ def resume(
         if env is None:
             named = table.get("env", state.env.id if state.env and state.env.is_id else None)
             env = recorded_id(named, "run", () if wrappers else wrapping.wrappers)
-        if env_kwargs is None:
-            given["env_kwargs"] = _kwargs_for(env, RunSettings(**given).env_kwargs, state.env)
+        as_saved = parse_toml(start.origin.config, folder / LAST).get("env_kwargs")
+        is_change = env_kwargs is not None or table.get("env_kwargs") != as_saved
+        kwargs = RunSettings(**given).env_kwargs
+        given["env_kwargs"] = _kwargs_for(env, kwargs, state.env, is_change=is_change)
         wrapping_over(wrapping, wrappers, None)
         eval_env = start.origin.eval_env if eval_env is None else eval_env
         network = state.architecture.network
@@ -139,18 +141,18 @@ def resume(
 
 
 def _kwargs_for(
-    env: EnvLike, in_config: dict[str, Any], recorded: EnvName | None
+    env: EnvLike, kwargs: dict[str, Any], recorded: EnvName | None, *, is_change: bool
 ) -> dict[str, Any]:
-    """The run's `env_kwargs`, as far as they are for this environment.
+    """The run's `env_kwargs` from now on. The policy's record has the old ones with their types.
 
-    The policy's record has them with their types, and config.toml at most as JSON.
+    A change replaces those, unless it only supplies what no file could hold.
     """
-    name = name_of(env)
-    if name and recorded and same_env(name, recorded.id):
-        as_json = recorded.as_json()
-        was_edited = in_config != (as_json.kwargs if as_json else {})
-        return kwargs_taken_by(env, in_config if was_edited else recorded.kwargs)
-    return in_config if isinstance(env, str) else {}
+    if recorded is None:
+        return kwargs if is_change else kwargs_taken_by(env, kwargs)
+    old = kwargs_taken_by(env, recorded.kwargs)
+    if not is_change:
+        return old
+    return old | kwargs if kwargs and kwargs.keys() == set(recorded.unstored) else kwargs
 
 
 def _continue_hooks(given: list[TrackedHook], start: TrainState, drop_hooks: bool) -> None:

@@ -40,7 +40,12 @@ _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
 
 
 def config_text(config: Config, env: EnvName | None, start_from: Path | None) -> str:
-    """The resolved settings. `env` is None if it has no name, or kwargs that are not JSON."""
+    """The resolved settings. `env` is None if it has no name, or kwargs that are not JSON.
+
+    One whose kwargs would make the file too long to read is left out too.
+    """
+    if env and len(json.dumps(env.kwargs)) > MAX_BYTES // 4:  # TOML's escapes may double them.
+        env = None
     named = {"env": env.id} if env and env.is_id else {}
     table = {"format_version": FORMAT_VERSION} | named | config.values()
     if start_from:
