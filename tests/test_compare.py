@@ -1,10 +1,13 @@
 """`surefoot compare`."""
 
 import csv
+import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +18,9 @@ from hypothesis import strategies as st
 import surefoot as sf
 from surefoot.cli import main
 from surefoot.compare.grid import make_jobs, varied
-from surefoot.compare.schedule import score_of
+from surefoot.compare.schedule import run_all, score_of
+from surefoot.config.file import parse_table
+from surefoot.config.run import resolve
 from surefoot.maths.intervals import confidence_interval, interquartile_mean
 
 
@@ -54,6 +59,22 @@ def test_any_names_get_folders_of_their_own_inside_the_output(tmp_path_factory, 
     jobs = make_jobs({"envs": ["../.."], "seeds": 1, "variants": {name: {} for name in names}})
     folders = {job.folder(out).resolve().relative_to(out) for job in jobs}
     assert [len(folder.parts) for folder in folders] == [3] * len(names)
+
+
+def test_new_runs_match_those_that_an_earlier_release_made(tmp_path):
+    old, *new = make_jobs({"env": "Pendulum-v1", "seeds": 2, "grid": {"ent_coef": [0, 0.1]}})
+    (folder := old.folder(tmp_path)).mkdir(parents=True)
+    shutil.copy(Path(__file__).parent / "fixtures/v4/ppo-soap/config.toml", folder)
+    (folder / "job.json").write_text(json.dumps(old.identity()))
+    new += make_jobs({"env": "Pendulum-v1", "seeds": 1, "variants": {"own": {"gamma": 0.5}}})
+    started = []
+    run_all(new, tmp_path, lambda job, *_: started.append(job.table), 1, print)
+    assert [table["gamma"] for table in started] == [0.975] * 3 + [0.5]
+    for table in started:
+        algorithm, network, run = parse_table(table)
+        used = resolve(run, algorithm, network).algorithm
+        assert (used.gae_lambda, used.max_kl_ratio, used.max_rollout_steps) == (0.9, None, None)
+        assert (used.finite_horizon, used.count_forced_steps) == (False, True)
 
 
 def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):

@@ -21,6 +21,13 @@ IDENTITY, ERROR = "job.json", "error.txt"
 
 _CHANGED_DEFAULTS = {"preset": "default", "deterministic": "auto"}
 
+# The settings whose values in a preset changed with version 5 of config.toml, and what they go by.
+_CHANGED_IN_PRESETS = (
+    *("gamma", "gae_lambda", "finite_horizon"),
+    *("count_forced_steps", "max_rollout_steps", "max_kl_ratio"),
+)
+_DECIDING = ("algo", "preset", "env_kwargs", "wrappers")
+
 Runner = Callable[[Job, Path, threading.Event], None]
 
 
@@ -74,6 +81,7 @@ def run_all(
         write_atomically(folder / IDENTITY, json.dumps(job.identity()).encode())
         with writing(folder):
             (folder / ERROR).unlink(missing_ok=True)
+        job = job._replace(table=_earlier_presets_values(job, folder) | job.table)
         for name, default in _CHANGED_DEFAULTS.items():
             if job.table.get(name, default) == default:
                 job = job._replace(table=job.table | {name: _default_so_far(folder, name)})
@@ -103,13 +111,34 @@ def _default_so_far(folder: Path, name: str) -> Any:
 
     An earlier release may have begun the comparison, and new runs must match those.
     """
-    variant, env, default = folder.parent, folder.parent.parent, _CHANGED_DEFAULTS[name]
-    for path in (*variant.glob(f"seed-*/{CONFIG}"), *sorted(env.glob(f"*/seed-*/{CONFIG}"))):
+    default = _CHANGED_DEFAULTS[name]
+    for path in _other_configs(folder):
         with suppress(FileError):
             asked = _read_json(path.with_name(IDENTITY)) or {}
             if asked.get(name, default) == default:
                 return read_config(path).get(name, default)
     return default
+
+
+def _earlier_presets_values(job: Job, folder: Path) -> dict[str, Any]:
+    """What the preset gave the runs that an earlier release made on this environment, if any."""
+    own = job.identity()
+    values: dict[str, Any] = {}
+    for path in reversed(_other_configs(folder)):
+        with suppress(FileError, OSError):
+            if not path.read_bytes().startswith(b"format_version = 4"):
+                continue
+            asked, stored = _read_json(path.with_name(IDENTITY)) or {}, read_config(path)
+            if all(asked.get(name) == own.get(name) for name in _DECIDING):
+                names = (stored.keys() & _CHANGED_IN_PRESETS) - asked.keys()
+                values |= {name: stored[name] for name in names}
+    return values
+
+
+def _other_configs(folder: Path) -> list[Path]:
+    """Those of the runs on this one's environment, its variant's first."""
+    variant, env = folder.parent, folder.parent.parent
+    return [*variant.glob(f"seed-*/{CONFIG}"), *sorted(env.glob(f"*/seed-*/{CONFIG}"))]
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
