@@ -55,7 +55,8 @@ class TorchPolicy(nn.Module):
     def __init__(self, state: PolicyState, backend: Backend) -> None:
         super().__init__()
         actions = state.actions
-        if state.normaliser or actions.mask_key or actions.rescale or actions.leaves[0].path:
+        maps_actions = actions.rescale or actions.is_fitted or actions.leaves[0].path
+        if state.normaliser or actions.mask_key or maps_actions:
             raise SettingError(
                 "This policy normalises its observations, reads masks from them or maps its "
                 "actions, which SB3's module has no place for. Use "
