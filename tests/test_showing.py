@@ -52,6 +52,31 @@ def test_eight_variants_have_short_labels_and_a_repeated_seed_is_not_averaged(tm
     assert set(grouped(find_histories([tmp_path]))["CartPole-v1"]) == wanted
 
 
+class Priced(Constant):
+    def __init__(self, prices=None):
+        super().__init__()
+
+
+def test_runs_on_different_environments_without_ids_are_not_averaged(tmp_path):
+    envs = [Constant, Constant, lambda: Constant(), lambda: Priced(), gym.make("CartPole-v1")]
+    for seed, env in enumerate(envs):
+        train(env, steps=20, seed=seed, out=f"runs/{seed}")
+    for seed, price in {5: 1, 6: 1, 7: 2}.items():
+        kwargs = {"prices": np.full(99, price)}
+        train(Priced, steps=20, seed=seed, env_kwargs=kwargs, out=f"runs/{seed}")
+    seeds = {
+        env: [[one.settings["seed"] for one in runs] for runs in by_label.values()]
+        for env, by_label in grouped(find_histories([tmp_path])).items()
+    }
+    assert seeds == {
+        "Constant": [[0, 1]],
+        "Constant from <lambda>": [[2]],
+        "Priced from <lambda>": [[3]],
+        "CartPole-v1": [[4]],
+        "Priced": [[5, 6], [7]],
+    }
+
+
 def test_a_run_is_drawn_while_it_goes_and_its_text_stays_text(tmp_path):
     class Painter(sf.Hook):
         def on_rollout(self, event):

@@ -10,7 +10,7 @@ from surefoot.report.text import printable
 def plot(*folders: str, out: File = "curves.png") -> None:
     """Draw learning curves and a diagnostics sheet, also while the runs are going.
 
-    Runs that differ only in their seed become one line, with a 95% confidence band.
+    Runs that differ only in their seed become one line, with a band of ± one standard error.
 
     Args:
         folders: Run folders, or folders that hold some.

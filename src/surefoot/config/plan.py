@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     env_form: str  # how its environments are stepped, in words
     time_limit: int | None  # as the environment declares it
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
+    env_title: str  # what tells its environment from another run's, in a plot
 
 
 def as_network(network: object) -> Network:
@@ -109,8 +110,17 @@ def make_plan(
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
     exceptions = PRESETS[config.run.preset].exceptions_for(algorithm._name, env_info.module)
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
-    limit = env_info.time_limit
-    return Plan(config, factory, eval_factory, backend, policy, env_form, limit, has_tasks_gamma)
+    limit, title = env_info.time_limit, _title_of(factory, env_info)
+    return Plan(
+        config, factory, eval_factory, backend, policy, env_form, limit, has_tasks_gamma, title
+    )
+
+
+def _title_of(factory: EnvFactory, env_info: EnvInfo) -> str:
+    """A function's name is not enough, since a script's `make_env` may make any environment."""
+    if factory.is_instance or factory.label == env_info.kind:
+        return env_info.kind
+    return factory.env_id or f"{env_info.kind} from {factory.label}"
 
 
 def _make_training_factory(env: EnvLike, run: RunSettings, plain: RunSettings) -> EnvFactory:

@@ -30,6 +30,7 @@ class EnvInfo(NamedTuple):
     time_limit: int | None = None
     mask_key: str | None = None  # the entry of its observation that holds the masks, if one does
     state_bytes: int = 0  # of one copy, if it is a `CompiledEnv`
+    kind: str = ""  # the id that Gymnasium made it from, or else its class's name
 
 
 def probe(
@@ -67,8 +68,9 @@ def probe(
         may_compile = isinstance(inner, CompiledEnv) or has_twin(inner)
         state = state_bytes(inner) if isinstance(inner, CompiledEnv) else 0
         module, limit = _gymnasium_module(env), time_limit(env)
+        kind = _kind_of(inner)
         return EnvInfo(
-            observations, actions, masked, size, module, may_compile, limit, mask_key, state
+            observations, actions, masked, size, module, may_compile, limit, mask_key, state, kind
         )
 
 
@@ -122,6 +124,12 @@ def _is_supported(space: gym.Space[Any]) -> bool:
     except EnvError:
         return False
     return True
+
+
+def _kind_of(inner: Any) -> str:
+    if isinstance(inner, gym.vector.SyncVectorEnv):
+        inner = unwrapped(inner.envs[0])
+    return str(getattr(getattr(inner, "spec", None), "id", type(inner).__name__))
 
 
 def _gymnasium_module(env: Any) -> str:

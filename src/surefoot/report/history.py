@@ -1,7 +1,9 @@
 """What run folders have recorded, grouped so that only the seeds differ within a group."""
 
 import os
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +13,12 @@ from surefoot.config.file import read_config
 from surefoot.config.run import incidental_settings
 from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
+from surefoot.core.plain_data import to_json
 from surefoot.core.validators import KEYWORDS
+from surefoot.policy.container import as_file_error, unpack
+from surefoot.policy.env_spec import read_env_entries
 from surefoot.training.metrics_log import Row, read_metrics
-from surefoot.training.run_folder import CONFIG, METRICS
+from surefoot.training.run_folder import CONFIG, LAST, METRICS
 
 _DEEPEST = 4  # how far below a given folder runs are looked for
 
@@ -38,7 +43,25 @@ Groups = dict[str, dict[str, list[RunHistory]]]  # by environment, then by label
 def read_history(folder: Path) -> RunHistory:
     """A run as far as it has come."""
     settings = read_config(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    if "env" not in settings:
+        with suppress(FileError):  # A folder without its checkpoint can still be drawn.
+            settings |= _recorded_env(folder / LAST)
     return RunHistory(folder, settings, read_metrics(folder / METRICS))
+
+
+def _recorded_env(checkpoint: Path) -> dict[str, Any]:
+    """What config.toml cannot tell of an environment, as the settings `env` and `env_kwargs`."""
+    header = unpack(checkpoint).header
+    with as_file_error(checkpoint):
+        title, env = header["training"]["origin"]["env_title"], read_env_entries(header)
+    kwargs = {name: _in_brief(value) for name, value in env.kwargs.items()} if env else {}
+    return {"env": title, "env_kwargs": kwargs}
+
+
+def _in_brief(value: Any) -> str:
+    """A checksum stands for a value that is too long for a label, such as an array."""
+    text = to_json(value)
+    return _as_typed(value) if len(text) <= 100 else f"#{zlib.crc32(text.encode()):08x}"
 
 
 def find_histories(folders: Sequence[Path]) -> list[RunHistory]:

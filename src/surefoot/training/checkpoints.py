@@ -41,6 +41,7 @@ class RunOrigin(NamedTuple):
     config: str  # the text of config.toml
     needs: list[str]  # the arguments of `train` that no file can hold
     eval_env: str | None  # if that was an id
+    env_title: str | None = None
 
 
 def origin_of(plan: Plan, eval_env: object, start_from: Path | None) -> RunOrigin:
@@ -52,7 +53,7 @@ def origin_of(plan: Plan, eval_env: object, start_from: Path | None) -> RunOrigi
     if eval_env is not None and (by_id is None or ":" in by_id):
         needs.append("eval_env")
     config = config_text(plan.config, env.as_json() if env else None, start_from)
-    return RunOrigin(config, needs, by_id)
+    return RunOrigin(config, needs, by_id, plan.env_title)
 
 
 class TrainState(NamedTuple):
@@ -79,7 +80,7 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
         "lengths": progress.lengths,
         "evaluated_at": progress.evaluated_at,
         "best_mean": progress.best.mean_return if progress.best else None,
-        "origin": {"config": origin.config, "needs": origin.needs, "eval_env": origin.eval_env},
+        "origin": origin._asdict(),
         "slots": json.loads(json.dumps(snapshots, default=lambda array: array.tolist())),
         "recent_returns": progress.returns,
         "made_trial": progress.made_trial,
@@ -127,7 +128,9 @@ def read_checkpoint(folder: Path, network: Network | None) -> TrainState:
             made_trial=header.get("made_trial", False),
         )
         snapshots, origin = _read_snapshots(header["slots"], tensors), header["origin"]
-        origin = RunOrigin(origin["config"], origin["needs"], origin["eval_env"])
+        origin = RunOrigin(
+            origin["config"], origin["needs"], origin["eval_env"], origin.get("env_title")
+        )
         hooks = None
         if "hooks" in tensors:
             hooks = [_read_hook(stored) for stored in json.loads(tensors["hooks"].tobytes())]
