@@ -3,6 +3,7 @@
 import json
 import shutil
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -203,3 +204,11 @@ def test_a_stored_model_of_the_adapter_answers_as_it_did():
     actions, _ = model.predict(np.array([[1, 0, 0.5], [0, -1, 3]]), deterministic=True)
     np.testing.assert_allclose(actions, ANSWERS["adapter"], atol=1e-6)
     assert (model.gamma, model.n_steps, model.num_timesteps) == (0.9, 64, 64)
+
+
+def test_sb3s_module_is_refused_for_a_clone_with_its_own_action_units(tmp_path):
+    clone = sf.load(FIXTURES / "v5/policies/clone.safetensors")._state
+    clone.actions.rescale = False
+    sf.Policy(replace(clone, normaliser=None)).save(tmp_path / "clone.safetensors")
+    with pytest.raises(sf.SettingError, match="maps its actions"):
+        _ = PPO.load(tmp_path / "clone.safetensors").policy
