@@ -3,13 +3,15 @@
 import os
 
 import compiled_env
+import gymnasium as gym
 import numpy as np
 import pytest
-from compiled_envs import FAULT_AT, NAN_REWARD, Cart, Course, Ring
+from compiled_envs import FAULT_AT, NAN_REWARD, Cart, Course, Ring, copies_of
 from envs import HAS_TWINS, Recorder, train, weights
 from gymnasium.envs.mujoco.walker2d_v5 import Walker2dEnv
 
 import surefoot as sf
+from surefoot.envs.calls import EnvCall
 from surefoot.envs.compiled.comparison import Comparison
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.rollout import audit
@@ -154,6 +156,55 @@ def test_rounding_is_no_difference_even_where_it_is_all_that_is_left(monkeypatch
 
     edit = Edit(monkeypatch, Cart, "advance", followed_by(Cart.advance, in_float32))
     assert train(Cart, SHORT, n_envs=4, steps=8000, hooks=edit).steps == 8000
+
+
+def test_rounding_that_tips_a_comparison_only_by_chance_is_no_difference(monkeypatch):
+    """The Python form gives the compiled reward for one state in five, by its last bits."""
+
+    def mostly_tipped(env, result):
+        return result[0] + (np.float64(env.x).view(np.int64) % 5 != 0), result[1]
+
+    copies = copies_of(Cart(edge=np.inf, max_episode_steps=None))
+    copies.seed(0, 0)
+    monkeypatch.setattr(Cart, "advance", followed_by(Cart.advance, mostly_tipped))
+    both_forms = Comparison(copies, None, lambda _: 0.0)
+    both_forms.reset(0)
+    assert not any(both_forms.step(0, [0.1, -0.1]) for _ in range(100))
+
+
+class Lever(sf.CompiledEnv):
+    """It scales its action in place, and observes how much of its own time limit is left."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(-1, 1, (1,))
+    max_episode_steps = 20
+    t: int = 0
+
+    def start(self, rng):
+        self.t = 0
+
+    def advance(self, action, rng):
+        if abs(action[0]) > 1:
+            raise ValueError("the action is outside its space")
+        action *= 10
+        self.t += 1
+        return action[0], False
+
+    def observe(self):
+        return 1 - self.t / self.max_episode_steps
+
+
+def test_an_action_that_advance_changes_is_repeated_as_it_was_given():
+    assert train(Lever, SHORT, n_envs=2, steps=800).steps == 800
+
+
+def test_a_wrappers_time_limit_does_not_replace_the_one_that_the_code_reads():
+    copies = copies_of(gym.wrappers.TimeLimit(Lever(), 2))
+    both_forms = Comparison(copies, None, lambda _: 0.0)
+    for _ in range(2):
+        both_forms.reset(0)
+        assert [both_forms.step(0, [0.0]) for _ in range(2)] == [False, True]
+        assert copies.records["_observation"][0] == pytest.approx(0.9)
+        copies.call(EnvCall("observe", "[[], {}]", evaluation=False))
 
 
 @pytest.mark.parametrize("env", [Cart, Ring, pytest.param("Walker2d-v5", marks=NEEDS_TWINS)])

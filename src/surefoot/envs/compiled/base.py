@@ -42,6 +42,7 @@ class CompiledEnv(gym.Env[Any, Any]):
 
     max_episode_steps: int | None = None
     _episode_steps = 0
+    _limit_of_copy = 0  # a compiled copy's time limit, which may be that of a wrapper
     _info_keys: tuple[str, ...] = ()  # the fields that a run has asked for
 
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
@@ -100,7 +101,8 @@ class CompiledEnv(gym.Env[Any, Any]):
                 f"{type(self).__name__}.advance must return (reward, terminated), not {result!r}."
             )
         self._episode_steps += 1
-        truncated = self._episode_steps >= (self.max_episode_steps or math.inf)
+        limit = self._limit_of_copy or self.max_episode_steps or math.inf
+        truncated = self._episode_steps >= limit
         fields, wanted = annotated_fields(self), (*SUCCESS_KEYS, *self._info_keys)
         info = {name: getattr(self, name) for name in wanted if name in fields}
         return self._observation(), float(result[0]), bool(result[1]), truncated, info

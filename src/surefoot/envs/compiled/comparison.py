@@ -27,7 +27,7 @@ NUDGE = 1e-6  # relative
 
 REWARD, OBSERVATION, FIELD = "reward", "observation", "self."
 _GENERATOR = "rng"
-_NUDGES = (1, -1, 2, -2, 3, -3, 4, -4)
+_MOST_NUDGES = 20  # each way. After `v /= norm(v)`, each may tip `norm(v) >= 1` only by chance.
 
 Results = dict[str, Any]  # numbers and arrays, by the names that a message gives them
 
@@ -102,13 +102,14 @@ class Comparison:
             return results
 
         runs = [python] if isinstance(python, dict) else []
-        if self._differing(results, runs):
-            end = copies.state_of(copy)
-            copies.load(copy, start)
-            runs += [run for run in map(run_python, _NUDGES) if isinstance(run, dict)]
-            copies.load(copy, end)
-            if differing := self._differing(results, runs):
+        end, nudge = copies.state_of(copy), 0
+        while differing := self._differing(results, runs):
+            if nudge == _MOST_NUDGES:
                 raise Difference(_describe(method, python, results, differing))
+            nudge += 1
+            copies.load(copy, start)
+            runs += [run for run in map(run_python, (nudge, -nudge)) if isinstance(run, dict)]
+            copies.load(copy, end)
         return results
 
     def _run_python(

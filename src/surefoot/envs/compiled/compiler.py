@@ -151,6 +151,7 @@ def _configured(**settings: Any) -> Iterator[None]:
 _as_env: Any = None
 _read_action: Any = None
 _write_mask: Any = None
+_ACTION_OFFSET = 0
 _OBSERVATION_SIZE, _OBSERVATION_TYPE = 0, np.float64
 _LOWEST, _HIGHEST = -math.inf, math.inf
 
@@ -172,7 +173,7 @@ def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
         counts[EPISODE_STEPS_AT] = 0
         env.start(rng)
     else:
-        earned, ended = env.advance(_read_action(data), rng)
+        earned, ended = env.advance(_read_action(data, record + _ACTION_OFFSET), rng)
         counts[EPISODE_STEPS_AT] += 1
         reward, terminated = _to_float(_to_float, earned), _to_bool(_to_bool, ended)
         truncated = 0 < counts[TIME_LIMIT_AT] <= counts[EPISODE_STEPS_AT]
@@ -202,6 +203,7 @@ def _fill_template(env: CompiledEnv, self_type: Any, mask_size: int) -> Function
         "_as_env": address_as(self_type),
         "_read_action": _helper(_action_reader(env.action_space), self_type),
         "_write_mask": _helper(write_mask if mask_size else lambda env, address: None, self_type),
+        "_ACTION_OFFSET": self_type.layout.offset("_action"),
         "_OBSERVATION_SIZE": self_type.layout.observation_size,
         "_OBSERVATION_TYPE": np.float32 if observed == np.float32 else np.float64,
     }
@@ -213,27 +215,32 @@ def _helper(function: Callable[..., Any], self_type: Any) -> Any:
     return numba.njit(**OPTIONS)(function)
 
 
-def _action_reader(space: Any) -> Callable[[int], Any]:
-    """A function from the address of float64 numbers to the action that `advance` takes."""
+def _action_reader(space: Any) -> Callable[[int, int], Any]:
+    """A function from the address of float64 numbers to the action that `advance` takes.
+
+    An array is copied to the second address, since the audit needs the numbers as they were.
+    """
     shape, size = tuple(map(int, space.shape)), math.prod(space.shape)
     rounded = np.float32 if space.dtype == np.float32 else np.float64
 
-    def read_floats(address: int) -> Any:
+    def read_floats(address: int, copy_at: int) -> Any:
         numbers = carray(_pointer(address), size, np.float64)
+        copy = carray(_pointer(copy_at), size, np.float64)
         for i in range(size):
-            numbers[i] = rounded(numbers[i])
-        return carray(_pointer(address), shape, np.float64)
+            copy[i] = rounded(numbers[i])
+        return carray(_pointer(copy_at), shape, np.float64)
 
-    def read_integers(address: int) -> Any:
-        numbers, whole = carray(_pointer(address), size, np.float64), np.empty(size, np.int64)
+    def read_integers(address: int, copy_at: int) -> Any:
+        numbers = carray(_pointer(address), size, np.float64)
+        copy = carray(_pointer(copy_at), size, np.int64)
         for i in range(size):
-            whole[i] = np.rint(numbers[i])
-        return whole.reshape(shape)
+            copy[i] = np.rint(numbers[i])
+        return carray(_pointer(copy_at), shape, np.int64)
 
     if isinstance(space, Box) and space.dtype.kind == "f":
         if shape:
             return read_floats
-        return lambda at: np.float64(rounded(carray(_pointer(at), 1, np.float64)[0]))
+        return lambda at, _: np.float64(rounded(carray(_pointer(at), 1, np.float64)[0]))
     if shape:
         return read_integers
-    return lambda at: np.int64(np.rint(carray(_pointer(at), 1, np.float64)[0]))
+    return lambda at, _: np.int64(np.rint(carray(_pointer(at), 1, np.float64)[0]))

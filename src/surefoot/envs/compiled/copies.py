@@ -26,7 +26,7 @@ class CompiledSource(NamedTuple):
     """What one environment is compiled from: itself or its twin."""
 
     env: CompiledEnv
-    time_limit: int | None
+    wrappers_limit: int | None  # the shortest of its `TimeLimit` wrappers
 
 
 class SavedStates(NamedTuple):
@@ -50,7 +50,8 @@ class EnvCopies:
         self.is_twin = isinstance(self.envs[0], Twin)
         for env in self.envs:
             env.np_random = np.random.default_rng(0)  # of the kind that a record holds
-        self._write_records([source.time_limit for source in sources])
+        self._wrappers_limits = [source.wrappers_limit for source in sources]
+        self._write_records()
         self.simulators: list[Simulator] = []
         if isinstance(self.envs[0], Simulator):
             self.simulators = self.envs  # type: ignore[assignment]
@@ -104,7 +105,7 @@ class EnvCopies:
         """A copy's source, put into the copy's present state."""
         env, record = self.envs[copy], self.records[copy]
         self.entry.layout.read(record, env)
-        env.max_episode_steps = int(record["_time_limit"]) or None
+        env._limit_of_copy = int(record["_time_limit"])
         env.np_random.bit_generator.state = generator_state(record["_generator"])
         return env
 
@@ -119,7 +120,7 @@ class EnvCopies:
         before, initial = self.records, self._initial_records()
         results = [call_env(self.python_form(copy), call) for copy in range(len(self))]
         try:
-            self._write_records([env.max_episode_steps for env in self.envs])
+            self._write_records()
         except NotCompiled as reason:
             raise EnvError(
                 f"After {call.name}, the environment cannot run compiled, because {reason}. Keep "
@@ -157,7 +158,7 @@ class EnvCopies:
         self.entry.call(MASK, self.address(copy), flags.ctypes.data)
         return flags
 
-    def _write_records(self, time_limits: list[int | None]) -> None:
+    def _write_records(self) -> None:
         """Compile the sources as they are now, and fill new records from them."""
         self.entry = entry_point_of(self.envs[0], is_twin=self.is_twin)
         if not all(map(self._shares_the_code, self.envs[1:])):
@@ -166,7 +167,10 @@ class EnvCopies:
         self.records = np.zeros(len(self.envs), layout.dtype)
         self._first_address = int(self.records.ctypes.data)
         self._tables = list(map(layout.write, self.envs, self.records))
-        self.records["_time_limit"] = [limit or 0 for limit in time_limits]
+        self.records["_time_limit"] = [
+            min(filter(None, (limit, env.max_episode_steps)), default=0)
+            for limit, env in zip(self._wrappers_limits, self.envs, strict=True)
+        ]
         self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
 
     def _initial_records(self) -> Array:

@@ -42,6 +42,7 @@ class RecordLayout:
     """What a record holds. It has no values, so other values need no new compilation."""
 
     observation_size: int
+    action_size: int
     state: tuple[Field, ...]
     constants: tuple[Field, ...]
     tables: tuple[Table, ...]
@@ -55,7 +56,7 @@ class RecordLayout:
             ("_episode_steps", "i8", ()),
             ("_observation", "f8", (self.observation_size,)),
             *((name, dtype, shape or ()) for name, dtype, shape in self.state),
-            ("_end_of_state", "i8", (0,)),
+            ("_action", "f8", (self.action_size,)),  # a copy, which `advance` may change
             *((name, dtype, ()) for name, dtype, _ in self.constants),
             *((table.name, "i8", (1 + 2 * table.ndim,)) for table in self.tables),
             ("_gap", "u1", (64,)),  # so that two threads never write to one cache line
@@ -74,7 +75,7 @@ class RecordLayout:
 
     @property
     def state_bytes(self) -> int:
-        return self.offset("_end_of_state")
+        return self.offset("_action")
 
     def offset(self, name: str) -> int:
         """In bytes."""
@@ -120,8 +121,8 @@ def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
             writable = name in getattr(env, "_writable_tables", ())
             contiguous = value.flags.c_contiguous
             tables.append(Table(name, value.dtype.str, value.ndim, writable, contiguous))
-    size = math.prod(env.observation_space.shape or ())
-    layout = RecordLayout(size, tuple(state), tuple(constants), tuple(tables))
+    observed, acted = (math.prod(s.shape or ()) for s in (env.observation_space, env.action_space))
+    layout = RecordLayout(observed, acted, tuple(state), tuple(constants), tuple(tables))
     if state_bytes(env) > MAX_STATE_BYTES:
         raise EnvError(
             f"The state of {type(env).__name__} is over {MAX_STATE_BYTES:,} bytes. Remove the "

@@ -49,12 +49,10 @@ def source_of(env: Any) -> CompiledSource:
     for name in ("step", "reset"):
         if getattr(type(env), name) is not getattr(CompiledEnv, name):
             raise NotCompiled(f"it has a {name} of its own")
-    if (own := env.max_episode_steps) is not None:
-        if not (isinstance(own, int | float | np.integer) and own >= 1 and own % 1 == 0):
-            raise EnvError(
-                f"max_episode_steps must be None or a whole number above 0, not {own!r}."
-            )
-        limits.append(int(own))
+    own = env.max_episode_steps
+    is_whole = isinstance(own, int | float | np.integer) and own >= 1 and own % 1 == 0
+    if own is not None and not is_whole:
+        raise EnvError(f"max_episode_steps must be None or a whole number above 0, not {own!r}.")
     return CompiledSource(env, min(limits, default=None))
 
 

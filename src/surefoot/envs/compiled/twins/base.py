@@ -37,7 +37,7 @@ class Twin(CompiledEnv, ABC):
         self.real.np_random = self.np_random
         self.put_state_into(self.real)
         observation, reward, terminated, _, info = self.real.step(action)
-        truncated = self._episode_steps + 1 >= (self.max_episode_steps or math.inf)
+        truncated = self._episode_steps + 1 >= (self._limit_of_copy or math.inf)
         return observation, reward, terminated, truncated, info
 
 
