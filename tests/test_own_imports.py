@@ -108,6 +108,18 @@ def test_a_file_imports_from_its_package(file, imports, others, root):
     assert pay_in(f"{root}{file}:Task") == 3
 
 
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_repository_with_the_name_of_its_package_is_not_taken_for_it(is_installed, monkeypatch):
+    root = "pkg/src" if is_installed else "pkg"
+    write(
+        {f"{root}/pkg/__init__.py": "PAY = 3", "pkg/trials/env.py": source("from pkg import PAY")}
+    )
+    if is_installed:  # as by `pip install -e`
+        sys.path.append(str(Path(root).resolve()))
+    monkeypatch.chdir("pkg")
+    assert pay_in("trials/env.py:Task") == 3
+
+
 def test_a_file_in_a_package_resumes_in_a_worker():
     write({"src/pkg/__init__.py": "", "src/pkg/params.py": "PAY = 3"})
     write({"src/pkg/env.py": source("from . import params\nfrom pkg.params import PAY")})

@@ -174,14 +174,17 @@ def _package_depth(path: Path, source: bytes) -> int:
 
 
 def _is_meant_as_package(folder: Path, file: Path) -> bool:
-    """Whether an import of the folder's name means it, and not a library or the file's sibling."""
-    found = importlib.machinery.PathFinder.find_spec(folder.name, [str(file.parent), *sys.path])
-    if found and is_library(found):
+    """Whether an import of the folder's name means it, and not another module of that name."""
+    known = importlib.util.find_spec(folder.name)
+    if known and is_library(known):
         return False
-    has_sibling = (file.parent / folder.name).is_dir() or (
-        file.parent / f"{folder.name}.py"
-    ).exists()
-    return (folder / "__init__.py").is_file() or not has_sibling
+    if (folder / "__init__.py").is_file():
+        return True
+    # It may be a repository that has the name of the package in it.
+    places = [str(file.parent), str(Path.cwd())]
+    nearby = importlib.machinery.PathFinder.find_spec(folder.name, places)
+    has_module = any(spec and spec.has_location for spec in (known, nearby))
+    return not (has_module or (file.parent / folder.name).is_dir())
 
 
 def _folders_of(file: SourceFile) -> list[Path]:
