@@ -20,6 +20,7 @@ from surefoot.spaces.tree import leaves_of
 VECTOR = Box(400, 600, (3,))
 IMAGE = Box(0, 255, (16, 18, 3), np.uint8)
 MIXED = Dict(gear=Discrete(3, start=-1), pedal=Box(2, 5, (2,)), lights=MultiBinary(3))
+POOLED = nn.Sequential(nn.GELU(), nn.Unflatten(1, (1, 8)), nn.MaxPool1d(3, 1, 1), nn.Flatten())
 
 
 class Masked(Sampled):
@@ -86,7 +87,7 @@ def test_masks(tmp_path):
     ("seen", "network"),
     [
         (Dict(image=IMAGE, speed=VECTOR), sf.CNN(cnn_features=8)),
-        (VECTOR, nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.1))),
+        (VECTOR, nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), POOLED, nn.Dropout(0.1))),
     ],
     ids=["cnn", "modules"],
 )

@@ -1,5 +1,6 @@
 """A policy as one ONNX graph, in the same steps and precisions as `policy/acting.py`."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ import onnx
 from gymnasium.spaces import Box
 from onnx.reference import ReferenceEvaluator
 
-from surefoot.core.arrays import MAX_MAGNITUDE
-from surefoot.core.errors import SettingError
+from surefoot.core.arrays import MAX_MAGNITUDE, Array
+from surefoot.core.errors import SettingError, require
 from surefoot.engines.architecture import Dense, DenseArchitecture
 from surefoot.engines.backend import actor_in_onnx
 from surefoot.interchange.export_check import Answers, ExportCheck
@@ -78,20 +79,17 @@ def _input_dtypes(policy: PolicyState, raw: Observations) -> list[list[Any]]:
 
 @np.errstate(all="ignore")
 def _run(built: _Built, policy: PolicyState, dtypes: list[Any], check: ExportCheck) -> Answers:
-    """The graph's answers by ONNX's own evaluator, which needs no runtime."""
+    """The graph's answers to the check's inputs."""
     rows = len(check.states)
     feed = {"action_masks": check.raw.masks, "state": check.states}
     for (leaf, in_pixels, columns, _), dtype in zip(_parts(policy), dtypes, strict=True):
         given = (check.raw.pixels if in_pixels else check.raw.numbers)[:, columns]
         feed[_name("observation", leaf)] = given.reshape(rows, *leaf.shape).astype(dtype)
-    try:
-        values: Any = ReferenceEvaluator(built.model).run(None, feed, intermediate=True)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SettingError(
-            f"ONNX cannot run this network's graph, so it was not written: {cause}. Replace that "
-            "operation in its modules."
-        ) from error
+    values: Any
+    if isinstance(policy.architecture, DenseArchitecture):  # This needs no other package.
+        values = ReferenceEvaluator(built.model).run(None, feed, intermediate=True)
+    else:
+        values = _run_in_runtime(built, feed)
     leaves = (leaf for leaf in policy.actions.leaves if leaf.size)
     actions = [values[_name("action", leaf)].reshape(rows, -1) for leaf in leaves]
     outputs = values[built.outputs]
@@ -101,6 +99,29 @@ def _run(built: _Built, policy: PolicyState, dtypes: list[Any], check: ExportChe
         actions=np.concatenate(actions, axis=1, dtype=np.float64),
         next_states=values.get("next_state", check.states),
     )
+
+
+def _run_in_runtime(built: _Built, feed: dict[str, Array]) -> dict[str, Array]:
+    """The values by name. ONNX's own evaluator gets some layers wrong, such as padded pooling."""
+    require("onnxruntime", extra="torch", purpose="Exporting a PyTorch network")
+    import onnxruntime  # type: ignore[import-untyped]
+
+    model = copy.deepcopy(built.model)
+    for name in filter(None, (built.outputs, built.noise)):
+        model.graph.output.add(name=name)
+    names = [output.name for output in model.graph.output]
+    given = {one.name: feed[one.name] for one in model.graph.input}
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), providers=["CPUExecutionProvider"]
+        )
+        return dict(zip(names, session.run(names, given), strict=True))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SettingError(
+            f"ONNX Runtime cannot run this network's graph, so it was not written: {cause}. "
+            "Replace that operation in its modules."
+        ) from error
 
 
 def _build(policy: PolicyState, network: bytes | None, dtypes: list[Any]) -> _Built:
