@@ -74,6 +74,8 @@ STATEMENTS = {
     "result = int(self.cells[0] * np.nan)": (ValueError, LineError),
     "result = wrapped_product(self.bytes[0], 2**62) + narrow(self.bytes) + 100": 300,
     "queue = [(3.0, 0)]; heapq.heappush(queue, (self.cells[1], 7)); result = queue[0][1]": 7,
+    "counts = {1: 5}; result = counts.setdefault(self.points[0, 1], 3) + counts[2]": 6,
+    "result = PARTS[1]['count'] + PARTS[self.stage - 2]['count']": 44,
     "items = [0 for _ in range(2)]; items.append(self.cells[0] / 2); result = sum(items)": 0.5,
 }
 # Python has an answer to these, which compiled code cannot give.
@@ -88,6 +90,8 @@ import heapq, math, numba
 import numpy as np
 import surefoot as sf
 from gymnasium.spaces import Box, Discrete
+
+PARTS = np.array([(200, 0.5), (100, 1.5)], [("count", "u1"), ("mass", "f8")])
 
 def only_if_positive(number):
     if number > 0:

@@ -25,6 +25,8 @@ def get_item(emitter: Emitter, constant: Any, container: Value, index: Value | N
         return _tuple_item(
             emitter, getattr(index.type, "literal_value", constant), container, index
         )
+    if isinstance(container.type, types.Record) and isinstance(constant, str):
+        return emitter.as_numpys(emitter.attribute(container, constant))
     if is_array(container):
         index = _array_index(emitter, container, index)
         return emitter.as_numpys(emitter.call(operator.getitem, container, index))

@@ -270,7 +270,7 @@ def call_container_method(
         given = fitted(emitter, given[0], owner.type.dtype), *given[1:]
     elif is_list and name == "pop":
         given = tuple(as_index(emitter, index) for index in given)
-    elif name in ("add", "discard", "remove", "get", "pop") and given:
+    elif name in ("add", "discard", "remove", "get", "pop", "setdefault") and given:
         defaults = [fitted(emitter, x, owner.type.value_type) for x in given[1:] if x is not None]
         given = key_for(emitter, owner, given[0]), *defaults
     elif name not in ("copy", "clear", "reverse", "keys", "values", "items"):
