@@ -16,7 +16,7 @@ from surefoot.maths.distributions import HeadKind
 from surefoot.maths.noise import coloured
 from surefoot.policy import acting
 from surefoot.policy.normaliser import ObservationEncoder
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.spaces import Observations
 from surefoot.spaces.masks import describe_invalid_mask
 
@@ -31,7 +31,9 @@ class BoundActor(NamedTuple):
 class Actor:
     """The part of a policy that acts."""
 
-    def __init__(self, state: PolicyState, backend: Backend = AUTO_ON_CPU) -> None:
+    def __init__(self, policy: PolicyState | Behaviour, backend: Backend = AUTO_ON_CPU) -> None:
+        self.behaviour = policy if isinstance(policy, Behaviour) else Behaviour(policy)
+        state = self.behaviour.policy
         self.observations = state.observations.with_mask_at(state.mask_columns)
         self.actions = state.actions
         self.action_size, self.outputs = state.architecture.action_size, state.architecture.outputs
@@ -94,13 +96,13 @@ class Actor:
         """The states with which these environments begin a rollout: 0 at an episode's start."""
         states = np.zeros((len(envs), self.state_size), np.float32)
         if self.state_size and under_way.any():
-            assert self._state.carried_states is not None
-            states[under_way] = self._state.carried_states[envs[under_way]]
+            assert self.behaviour.carried_states is not None
+            states[under_way] = self.behaviour.carried_states[envs[under_way]]
         return states
 
     def correlate(self, series: Iterable[Array]) -> None:
         """Correlate the Gaussian columns of each environment's noise (T, outputs), in place."""
-        exponent, columns = self._state.noise_exponent, self._state.architecture.gaussian_outputs
+        exponent, columns = self.behaviour.noise_exponent, self._state.architecture.gaussian_outputs
         if exponent and columns:
             for noise in series:
                 if len(noise) > 1:

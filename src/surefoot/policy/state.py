@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import Architecture
@@ -27,11 +28,16 @@ class PolicyState:
     wrapping: WrapperSpec
     deterministic: bool = True  # False if it is meant to be played by sampling its actions
     longest_episode: int = 0  # that is known to have ended; evaluation's cap follows it
-    # These are set only for collecting a rollout, and never stored.
-    noise_exponent: float = 0.0
-    carried_states: Array | None = None  # a recurrent actor's, for each environment of the run
 
     @property
     def mask_columns(self) -> Array | None:
         """Which of a raw observation's numbers are the action mask's flags, if it is there."""
         return mask_columns(self.observations, self.actions)
+
+
+class Behaviour(NamedTuple):
+    """The behaviour policy of one rollout: a policy, and what else its actions depend on."""
+
+    policy: PolicyState
+    noise_exponent: float = 0.0
+    carried_states: Array | None = None  # a recurrent actor's, where the last rollout left them

@@ -7,7 +7,7 @@ from typing import Any
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.validators import whole
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour
 from surefoot.report.console import start_bar
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.vector import VectorCollector
@@ -72,7 +72,7 @@ class LearnCall(Hook):
             self._bar = start_bar(min(steps, UNLIMITED_STEPS), keep=True)
 
     def collect(
-        self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
+        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         """`Collector.collect`, with the model's present policy, environment and `n_steps`."""
         self._locals.rollout = None

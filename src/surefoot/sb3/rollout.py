@@ -13,7 +13,7 @@ from surefoot.core.arrays import Array
 from surefoot.engines.backend import Backend
 from surefoot.maths.distributions import log_probabilities
 from surefoot.policy.actor import Actor, BoundActor
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour
 from surefoot.rollout.buffer import SegmentEnd
 from surefoot.rollout.vector import EpisodeEnd
 from surefoot.spaces import Observations
@@ -23,9 +23,9 @@ from surefoot.spaces.tree import nest
 class RolloutActor(Actor):
     """An actor that keeps hold of the arrays that the collector has it read and write."""
 
-    def __init__(self, state: PolicyState, backend: Backend, critic_states: Array) -> None:
-        super().__init__(state, backend)
-        self.policy_state = state
+    def __init__(self, behaviour: Behaviour, backend: Backend, critic_states: Array) -> None:
+        super().__init__(behaviour, backend)
+        self.policy_state = behaviour.policy
         self.critic_states = critic_states  # (n_envs, state_size), as the last rollout left them
 
     def bind(

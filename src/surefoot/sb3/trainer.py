@@ -72,9 +72,9 @@ class Trainer:
         """
         self._take_edits()
         self.learner.resize_states(n_envs)
-        state = self.learner.rollout_policy()
-        backend = AUTO_ON_CPU if isinstance(state.architecture.network, MLP) else self.backend
-        return RolloutActor(state, backend, self.learner.critic_states(n_envs))
+        network = self.learner.policy_state.architecture.network
+        backend = AUTO_ON_CPU if isinstance(network, MLP) else self.backend
+        return RolloutActor(self.learner.behaviour(), backend, self.learner.critic_states(n_envs))
 
     def show_in(self, module: Any) -> None:
         """Keep this module, which has the present weights, in step from now on."""

@@ -116,6 +116,6 @@ def fit_critic(
     steps = dict.fromkeys(range(config.run.n_envs), frozen.n_steps)
     rollouts = math.ceil(config.run.steps / config.rollout_steps)
     for done in range(rollouts):
-        learner.update(collector.collect(learner.rollout_policy(), steps, None), done / rollouts)
+        learner.update(collector.collect(learner.behaviour(), steps, None), done / rollouts)
         learner.policy_state = replace(learner.policy_state, normaliser=policy.normaliser)
     return learner.policy_state

@@ -16,7 +16,7 @@ from surefoot.maths.returns import explained_variance, running_returns
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
@@ -93,13 +93,10 @@ class Learner:
         given, actions = self.algorithm.gae_lambda, self.policy_state.architecture.gaussian_outputs
         return self.horizon.gae_lambda(len(actions)) if given == "auto" else given
 
-    def rollout_policy(self) -> PolicyState:
+    def behaviour(self) -> Behaviour:
         """The policy, with what it needs to go on with the training episodes."""
-        return replace(
-            self.policy_state,
-            noise_exponent=self.algorithm.noise_exponent,
-            carried_states=self._carried.actor if self._carried else None,
-        )
+        states = self._carried.actor if self._carried else None
+        return Behaviour(self.policy_state, self.algorithm.noise_exponent, states)
 
     def resize_states(self, n_envs: int) -> None:
         """Get ready for another number of environments, all of which start new episodes."""

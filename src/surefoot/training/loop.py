@@ -118,7 +118,7 @@ class TrainingLoop:
 
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
-        buffer = self._collector.collect(self._learner.rollout_policy(), shares, episodes)
+        buffer = self._collector.collect(self._learner.behaviour(), shares, episodes)
         seconds = perf_counter() - began
         self.progress = self.progress.after(buffer, self._config.run)
         longest = int(buffer.episode_lengths.max(initial=0))

@@ -16,7 +16,7 @@ from surefoot.envs.compiled.selection import source_of
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.factory import EnvFactory, is_vector
 from surefoot.policy.actor import Actor
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.compiled import CompiledCollector, load_kernels
 from surefoot.rollout.compiled_evaluation import CompiledEvaluator
@@ -34,7 +34,7 @@ class Collector(Protocol):
     """Whatever gathers experience."""
 
     def collect(
-        self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
+        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         """`steps[i]` steps of each environment named, in order. `episodes` may end one early."""
 
@@ -96,9 +96,9 @@ class LocalWorker:
             self._stack = stack.pop_all()
 
     def collect(
-        self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
+        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
-        actor = Actor(policy, self._backend)
+        actor = Actor(behaviour, self._backend)
         with actor.repeatable(), self._code.own_imports():
             return self._collector.collect(actor, steps, episodes)
 

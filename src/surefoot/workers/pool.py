@@ -14,7 +14,7 @@ import numpy as np
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.calls import EnvCall, first_failure
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout import heartbeat
 from surefoot.rollout.audit import AuditError
 from surefoot.rollout.buffer import RolloutBuffer
@@ -105,12 +105,12 @@ class WorkerPool:
             raise
 
     def collect(
-        self, policy: PolicyState, steps: Mapping[int, int], episodes: int | None
+        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
     ) -> RolloutBuffer:
         asked, parts = [], {}
         for worker in self._workers:
             if own := {i: steps[i] for i in worker.seeds if i in steps}:
-                self._send(worker, Collect(policy, own, episodes))
+                self._send(worker, Collect(behaviour, own, episodes))
                 asked.append(worker)
         for _ in asked:
             worker, (parts[worker], worker.snapshots) = self._receive()

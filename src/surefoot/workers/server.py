@@ -18,7 +18,7 @@ from surefoot.envs.calls import CallFailure, EnvCall
 from surefoot.envs.checks import sendable_error
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.user_code import folders_on_this_node
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.evaluation import Episode, EpisodeSettings
 from surefoot.rollout.replay import EnvSnapshots
@@ -29,12 +29,16 @@ from surefoot.workers.local import LocalWorker, Seeds, warm_up
 class Collect(NamedTuple):
     """A call for a rollout. The answer has the snapshots after it too."""
 
-    policy: PolicyState
+    behaviour: Behaviour
     steps: Mapping[int, int]
     episodes: int | None
 
+    @property
+    def policy(self) -> PolicyState:
+        return self.behaviour.policy
+
     def run(self, worker: LocalWorker) -> tuple[RolloutBuffer, EnvSnapshots]:
-        return worker.collect(self.policy, self.steps, self.episodes), worker.snapshots()
+        return worker.collect(self.behaviour, self.steps, self.episodes), worker.snapshots()
 
 
 class FindCarryover(NamedTuple):
