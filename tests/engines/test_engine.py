@@ -1,0 +1,236 @@
+"""Both engines against PyTorch's autograd, over random shapes."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from helpers import oracle
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surefoot.algorithms.base import joined_epochs, make_minibatches
+from surefoot.engines.architecture import DenseArchitecture, initial_parameters
+from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.engines.networks import MLP
+from surefoot.engines.protocol import Objective, OptimizerConfig, combine
+from surefoot.maths.distributions import MAX_LOG_STD, Head, HeadKind, log_probabilities
+
+objectives = st.builds(
+    Objective,
+    clip_range=st.sampled_from([0.05, 0.2, math.inf]),
+    kl_coef=st.sampled_from([0.0, 0.7]),
+    ent_coef=st.sampled_from([0.0, 0.1]),
+    vf_coef=st.sampled_from([0.5, 2.0]),
+    clip_range_vf=st.sampled_from([0.05, math.inf]),
+    normalize_advantage=st.booleans(),
+)
+SMALL = DenseArchitecture(
+    5, (Head(HeadKind.GAUSSIAN, 3),), MLP(actor_layers=[9], critic_layers=[7])
+)
+PPO_LOSS = Objective(clip_range=0.2, vf_coef=0.5)
+
+
+def minibatches(count, size):
+    return make_minibatches(count, size, np.random.default_rng(0))
+
+
+@oracle.each_engine
+@given(oracle.problems())
+def test_forward_pass(Engine, problem):
+    architecture, old, _, batch = problem
+    flat = oracle.tensor(old)
+    engine = Engine(architecture, old)
+    expected = oracle.values(architecture, flat, batch.observations)
+    oracle.assert_close(engine.values(batch.observations), expected)
+    dists = oracle.distributions(architecture, flat, batch.observations)
+    ours = log_probabilities(
+        architecture.heads, *engine.distribution(batch.observations), batch.actions
+    )
+    oracle.assert_close(ours, oracle.log_prob(dists, batch.actions))
+
+
+@given(oracle.problems(), objectives)
+def test_losses_and_gradients(problem, objective):
+    architecture, old, new, batch = problem
+    flat = oracle.tensor(new).requires_grad_()
+    total, terms = oracle.loss(architecture, flat, old, batch, objective)
+    engine = CompiledEngine(architecture, new)
+    losses, gradient = engine.loss_gradient(batch, objective)
+
+    np.testing.assert_allclose(losses, terms, rtol=2e-4, atol=2e-5)
+    assert engine.actor_losses(batch, objective) == losses._replace(value_loss=0)
+    expected = architecture.split(oracle.gradient(total, flat))
+    for name, ours in architecture.split(gradient).items():
+        oracle.assert_close(ours, expected[name], 5e-4)
+
+
+@oracle.each_engine
+@given(
+    oracle.problems(smooth=True),  # Over many steps, rounding carries some input across a kink.
+    objectives,
+    st.integers(20, 90),
+    st.sampled_from([0.5, math.inf]),
+    st.sampled_from([0.0, 2.0]),
+)
+def test_adam_steps(Engine, problem, objective, batch_size, max_norm, decay):
+    architecture, old, new, batch = problem
+    objective = objective._replace(clip_range=math.inf, clip_range_vf=math.inf)  # kinks too
+    edges = [architecture.actor_size - len(architecture.gaussian_outputs), architecture.actor_size]
+    parts = [oracle.tensor(part).requires_grad_() for part in np.split(new, edges)]
+    groups = [
+        {"params": [parts[0]], "lr": 3e-4},
+        {"params": [parts[1]], "lr": 3e-4, "weight_decay": 0.0},  # log σ
+        {"params": [parts[2]], "lr": 1e-3},
+    ]
+    adam = torch.optim.AdamW(groups, eps=1e-5, weight_decay=decay)
+    rule = OptimizerConfig(3e-4, 1e-3, max_norm, weight_decay=decay)
+    engine, cuts = Engine(architecture, new), minibatches(len(batch.actions), batch_size)
+    for _ in range(2):
+        report, norms = engine.epoch(batch, cuts, objective, rule), []
+        for rows in np.split(cuts.order, cuts.edges[1:-1]):
+            adam.zero_grad()
+            oracle.loss(architecture, torch.cat(parts), old, batch, objective, rows)[0].backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(parts, max_norm).item())
+            adam.step()
+
+    oracle.assert_close(engine.parameters() - new, torch.cat(parts).detach().numpy() - new, 1e-2)
+    state = engine.optimizer.state()
+    for ours, key in ((state.first, "exp_avg"), (state.second, "exp_avg_sq")):
+        oracle.assert_close(ours, torch.cat([adam.state[part][key] for part in parts]), 1e-3)
+    assert (report.steps, state.steps) == (len(norms), 2 * len(norms))
+    assert report.grad_norm == pytest.approx(np.mean(norms), rel=1e-3, abs=1e-6)
+
+
+@oracle.each_engine
+def test_an_epoch_stops_before_the_step_whose_kl_is_too_high(Engine):
+    _, old, _, batch = oracle.random_problem(SMALL, 200, seed=1)
+    cuts, rule = minibatches(200, 10), OptimizerConfig(1e-2, 1e-2, max_kl=0.01)
+    stopped, cut_short = Engine(SMALL, old), Engine(SMALL, old)
+    report = stopped.epoch(batch, cuts, PPO_LOSS, rule)
+    assert report.stopped_early
+    assert 0 < report.steps < 20
+
+    shorter = cuts._replace(edges=cuts.edges[: report.steps + 1])
+    assert not cut_short.epoch(batch, shorter, PPO_LOSS, rule).stopped_early
+    np.testing.assert_array_equal(stopped.parameters(), cut_short.parameters())
+    rows = cuts.order[10 * report.steps :][:10]
+    _, terms = oracle.loss(SMALL, oracle.tensor(stopped.parameters()), old, batch, PPO_LOSS, rows)
+    assert terms[1] > 0.01
+
+
+@oracle.each_engine
+@pytest.mark.parametrize("field", ["numbers", "advantages", "targets"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_only_the_step_that_is_not_finite_is_skipped(Engine, field, poison):
+    _, old, _, batch = oracle.random_problem(SMALL, 100, seed=2)
+    cuts = minibatches(100, 10)
+    getattr(batch.observations if field == "numbers" else batch, field)[cuts.order[0]] = poison
+    engine, clean = Engine(SMALL, old), Engine(SMALL, old)
+    report = engine.epoch(batch, cuts, PPO_LOSS, OptimizerConfig(1e-3, 1e-3))
+    clean.epoch(batch, cuts._replace(edges=cuts.edges[1:]), PPO_LOSS, OptimizerConfig(1e-3, 1e-3))
+    assert (report.steps, report.skipped) == (9, 1)
+    np.testing.assert_array_equal(engine.parameters(), clean.parameters())
+
+
+@oracle.each_engine
+def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
+    _, old, _, batch = oracle.random_problem(SMALL, 100, seed=3)
+    engine, batch = Engine(SMALL, old), batch._replace(advantages=np.zeros(100))
+    engine.epoch(batch, minibatches(100, 5), Objective(ent_coef=1.0), OptimizerConfig(10.0, 10.0))
+    assert (SMALL.split(engine.parameters())["log_std"] == MAX_LOG_STD).all()
+
+
+@pytest.mark.parametrize("max_kl", [math.inf, 0.01])
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
+    _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=5)
+    cuts, config = minibatches(20_000, 8), OptimizerConfig(1e-4, 1e-3, 0.5, max_kl)
+    batch.targets[cuts.order[100]] = np.nan
+    alone, helped = (
+        CompiledEngine(SMALL, old, optimizer=optimizer, spare_core=spare) for spare in (False, True)
+    )
+    submit, helpings = helped._helper.submit, []
+    monkeypatch.setattr(helped._helper, "submit", lambda *call: helpings.append(submit(*call)))
+
+    # The helper gets turns only while the system runs both threads, so go on until it has had some.
+    epochs = turns = 0
+    while epochs < 5 or (turns < 10 and epochs < 60_000):
+        np.testing.assert_equal(*(e.epoch(batch, cuts, PPO_LOSS, config) for e in (alone, helped)))
+        epochs, turns = epochs + 1, turns + helpings.pop().result(timeout=60)
+    assert turns >= 10
+    np.testing.assert_array_equal(helped.parameters(), alone.parameters())
+    np.testing.assert_equal(helped.optimizer.state(), alone.optimizer.state())
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 1000])
+@pytest.mark.parametrize("helper", ["real", "prompt", "late"])
+def test_halving_the_rows_changes_no_result(count, helper, monkeypatch):
+    _, old, _, batch = oracle.random_problem(SMALL, count, seed=6)
+    direction = np.random.default_rng(0).standard_normal(SMALL.actor_size)
+
+    def results(engine):
+        states = batch.observations
+        product = engine.fisher_product(states)(direction)
+        return engine.values(states), engine.distribution(states).outputs, product
+
+    def submit(work):
+        offer = Future()
+        if helper == "prompt":
+            offer.set_result(work())
+        return offer
+
+    whole = results(CompiledEngine(SMALL, old))
+    monkeypatch.setattr("surefoot.engines.compiled.engine.LEAST_WORK_TO_HALVE", 0)
+    alone, helped = results(CompiledEngine(SMALL, old)), CompiledEngine(SMALL, old, spare_core=True)
+    if helper != "real":
+        monkeypatch.setattr(helped._helper, "submit", submit)
+    np.testing.assert_equal(results(helped), alone)
+    np.testing.assert_equal(alone[:2], whole[:2])
+    np.testing.assert_allclose(alone[2], whole[2], atol=1e-5 * np.abs(whole[2]).max())
+
+
+def test_threads_can_share_an_engines_forward_pass():
+    _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=6)
+    engine, parts = CompiledEngine(SMALL, old), [slice(i, None) for i in range(200)]
+    expected = engine.values(batch.observations)
+    with ThreadPoolExecutor(4) as threads:
+        found = threads.map(engine.values, map(batch.observations.rows, parts))
+    for part, values in zip(parts, found, strict=True):
+        np.testing.assert_array_equal(values, expected[part])
+
+
+def test_epochs_in_one_call_equal_epochs_one_by_one():
+    _, old, _, batch = oracle.random_problem(SMALL, 100, seed=7)
+    apart, joined = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
+    config, rng = OptimizerConfig(1e-3, 1e-3), np.random.default_rng(0)
+    each = [apart.epoch(batch, make_minibatches(100, 30, rng), PPO_LOSS, config) for _ in range(3)]
+    cuts = make_minibatches(100, 30, np.random.default_rng(0), epochs=3)
+    report = joined.epoch(batch, cuts, PPO_LOSS, config)
+    np.testing.assert_array_equal(joined.parameters(), apart.parameters())
+    np.testing.assert_allclose(report.losses, combine(each).losses)
+    assert report.steps == 9
+
+
+@pytest.mark.parametrize(
+    ("count", "epochs", "calls"), [(64, 10, [10]), (8192, 10, [4, 4, 2]), (10**6, 2, [1, 1])]
+)
+def test_only_short_epochs_are_joined(count, epochs, calls):
+    assert joined_epochs(count, epochs) == calls
+
+
+def test_arrays_of_the_wrong_shape_never_reach_a_kernel():
+    _, old, _, batch = oracle.random_problem(SMALL, 10, seed=4)
+    with pytest.raises(ValueError, match=r"shape \(10, 3\)"):
+        CompiledEngine(SMALL, old).actor_losses(batch._replace(actions=batch.actions[:5]), PPO_LOSS)
+
+
+@given(oracle.architectures())
+def test_initial_weights_are_orthogonal_with_the_usual_gains(architecture):
+    named = architecture.split(initial_parameters(architecture, np.random.default_rng(0)))
+    gains = {architecture.actor[-1].name: 0.01, architecture.critic[-1].name: 1.0}
+    for layer in architecture.trunk + architecture.actor + architecture.critic:
+        singular = np.linalg.svd(named[f"{layer.name}.weight"], compute_uv=False)
+        np.testing.assert_allclose(singular, gains.get(layer.name, math.sqrt(2)), rtol=1e-4)
+        assert not named[f"{layer.name}.bias"].any()

@@ -1,0 +1,55 @@
+"""Start a short run, watch it or stop it, and look into its policy."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import surefoot as sf
+
+
+def train(env, algorithm=None, **settings):
+    """`sf.train`, quiet, in this process and without evaluation unless a test says otherwise."""
+    defaults = {"workers": 1, "eval_every": 0, "deterministic": True, "verbose": False}
+    return sf.train(env, algorithm, **defaults | settings)
+
+
+def weights(policy):
+    return policy._state.parameters
+
+
+class Interrupt(sf.Hook):
+    def __init__(self, at):
+        self.at = at
+
+    def on_update(self, event):
+        if event.steps >= self.at:
+            raise KeyboardInterrupt
+
+
+class Recorder(sf.Hook):
+    def __init__(self):
+        self.events = []
+
+    def on_start(self, event):
+        self.events.append(event)
+
+    on_rollout = on_update = on_evaluation = on_end = on_start
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def rollouts(self):
+        return [event.rollout for event in self.of(sf.RolloutEvent)]
+
+    def metric(self, name):
+        return np.array([event.metrics[name] for event in self.of(sf.UpdateEvent)])
+
+
+def shaken(policy, size=0.3):
+    """An untrained policy hardly depends on what it has seen. This one does."""
+    state = policy._state
+    named = state.architecture.split(parameters := state.parameters.copy())
+    for name in named.keys() - {"log_std"}:
+        named[name] += np.random.default_rng(len(name)).normal(0, size, named[name].shape)
+    return sf.Policy(replace(state, parameters=parameters))

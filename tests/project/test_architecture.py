@@ -1,0 +1,82 @@
+"""The code keeps the shape that docs/architecture.md describes."""
+
+import ast
+import inspect
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+import grimp
+from helpers import ROOT
+from helpers.runs import train
+
+import surefoot as sf
+from surefoot.config.run import RunSettings
+from surefoot.core import jit
+from surefoot.core.settings import declarations
+
+SOURCE = Path(sf.__file__).parent
+PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+
+
+def test_one_ppo_update_passes_through_the_files_that_are_listed():
+    files = set()
+
+    def note(frame, event, _):
+        path = Path(frame.f_code.co_filename)
+        if event == "call" and path.is_relative_to(SOURCE):
+            files.add(path.relative_to(SOURCE).as_posix())
+
+    class Tracer(sf.Hook):
+        def on_rollout(self, event):
+            if event.steps == event.total_steps:  # The kernels are loaded by now.
+                sys.setprofile(note)
+
+        def on_update(self, event):
+            sys.setprofile(None)
+
+    try:
+        train("Pendulum-v1", sf.PPO(n_steps=16), steps=500, hooks=Tracer())
+    finally:
+        sys.setprofile(None)
+    section = PAGE.partition("## One PPO update")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"^\| `([\w/]+\.py)`", section, re.MULTILINE))
+    around = {"training/loop.py", "training/signals.py", "training/hooks.py", "policy/policy.py"}
+    around |= {"training/hook_states.py"}
+    around |= {"training/timing.py", "rollout/buffer.py", "maths/horizon.py"}  # choose γ and λ
+    kernels = {f"engines/compiled/{name}.py" for name in ("dense", "epoch", "loss")}
+    assert files - around - kernels - {"policy/acting.py"} == listed
+    assert len(listed) <= 8
+
+
+def test_a_kernels_cache_key_covers_every_file_that_it_imports():
+    graph = grimp.build_graph("surefoot", cache_dir=None)
+    with_kernels = [p for p in SOURCE.rglob("*.py") if re.search(r"^@\w*kernel", source(p), re.M)]
+    assert len(with_kernels) >= 5
+    for path in with_kernels:
+        imported = graph.find_upstream_modules(module_name(path))
+        assert imported <= set(map(module_name, jit.imported_files(path))), path
+
+
+def test_no_two_classes_share_a_name():
+    modules = (ast.parse(source(path)) for path in SOURCE.rglob("*.py"))
+    nodes = (node for module in modules for node in module.body)
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert {name for name in counts if counts[name] > 1} == {"PPO", "TRPO"}  # ours, and SB3's
+
+
+def test_train_and_resume_hand_on_the_settings_that_are_declared_for_them():
+    declared = declarations(RunSettings)
+    resumable = {name for name in declared if declared[name].resume_help}
+    for function, names in ((sf.train, set(declared)), (sf.resume, resumable)):
+        assert names == declared.keys() & inspect.signature(function).parameters.keys()
+        assert names <= set(re.findall(r"(\w+)=\1,", inspect.getsource(function)))
+
+
+def source(path):
+    return path.read_text(encoding="utf-8")
+
+
+def module_name(path):
+    return ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
