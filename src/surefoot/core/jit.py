@@ -1,10 +1,10 @@
 """How functions are compiled and cached."""
 
+import ast
 import hashlib
 import inspect
 import logging
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 _PACKAGE = Path(__file__).parent.parent
-_IMPORT = re.compile(r"^ *(?:from|import) surefoot\.([\w.]+)", re.MULTILINE)
 
 # Full fastmath would let LLVM delete the checks for NaN, so only fused multiply-add is allowed.
 # Kernels allocate nothing, so they need no reference counts (`_nrt`).
@@ -40,13 +39,36 @@ def imported_files(file: Path) -> set[Path]:
 
 
 @cache
-def _direct_imports(file: Path) -> list[Path]:
-    """Importing from a package counts as importing each of its modules."""
-    files: list[Path] = []
-    for name in _IMPORT.findall(file.read_text(encoding="utf-8")):
-        path = _PACKAGE.joinpath(*name.split("."))
-        files += path.glob("*.py") if path.is_dir() else [path.with_suffix(".py")]
+def _direct_imports(file: Path) -> set[Path]:
+    files = set()
+    for statement in _import_statements(file.read_text(encoding="utf-8")):
+        match statement:
+            case ast.Import(names):
+                files |= {_file_of(alias.name) for alias in names}
+            case ast.ImportFrom(module, names):
+                files |= {_file_of(f"{module}.{alias.name}") for alias in names}
     return files
+
+
+@cache
+def _file_of(name: str) -> Path:
+    """The file of the module with this dotted name, or of the module that holds the name."""
+    path = _PACKAGE.parent.joinpath(*name.split("."))
+    for file in (path.with_suffix(".py"), path / "__init__.py"):
+        if file.is_file():
+            return file
+    return _file_of(name.rpartition(".")[0])
+
+
+def _import_statements(source: str) -> Iterator[ast.stmt]:
+    """The imports from this package. Parsing whole files would add 0.2 s to every start."""
+    lines = iter(source.splitlines())
+    for line in lines:
+        if "surefoot" in line and line.lstrip().startswith(("from surefoot", "import surefoot")):
+            statement = line.lstrip()
+            while statement.count("(") > statement.count(")"):
+                statement += "\n" + next(lines)
+            yield from ast.parse(statement).body
 
 
 @cache

@@ -1,9 +1,9 @@
 """Which of Gymnasium's tasks have a twin, and whether an environment is really that task."""
 
+import ast
 import hashlib
 import importlib
 import inspect
-import re
 import sys
 from functools import cache
 from types import ModuleType
@@ -15,23 +15,23 @@ from surefoot.envs.compiled.twins.base import NotCompiled, Twin
 # gymnasium.envs, with the digest of the source that the twin was written for: Gymnasium 1.4's.
 # Change a digest only once the tests show that the twin agrees with the new source.
 _DIGESTS = {
-    "classic_control.acrobot": "aabb1256fa45",
-    "classic_control.cartpole": "10943d77dc20",
-    "classic_control.continuous_mountain_car": "17f46a0ca7e7",
-    "classic_control.mountain_car": "6e3d5d980ed2",
-    "classic_control.pendulum": "db4ab186b388",
-    "mujoco.ant_v5": "e30219ea07fb",
-    "mujoco.half_cheetah_v5": "e24ccbe186e4",
-    "mujoco.hopper_v5": "a141b9030c16",
-    "mujoco.humanoid_v5": "de2c850f4c4f",
-    "mujoco.humanoidstandup_v5": "682a0802d80b",
-    "mujoco.inverted_double_pendulum_v5": "5672845607bd",
-    "mujoco.inverted_pendulum_v5": "82cb5b296e90",
-    "mujoco.pusher_v5": "2a6d02048be8",
-    "mujoco.reacher_v5": "1229c2583f7a",
-    "mujoco.swimmer_v5": "61601ccd0537",
-    "mujoco.walker2d_v5": "ff2e0e787b54",
-    "mujoco.mujoco_env": "eaa0a15edd76",
+    "classic_control.acrobot": "548dd8c47c98",
+    "classic_control.cartpole": "4aa457d4755b",
+    "classic_control.continuous_mountain_car": "b71e85faae35",
+    "classic_control.mountain_car": "46bc41c43273",
+    "classic_control.pendulum": "2a516660fa11",
+    "mujoco.ant_v5": "0577c6786758",
+    "mujoco.half_cheetah_v5": "b1296372f267",
+    "mujoco.hopper_v5": "a28da5f51c70",
+    "mujoco.humanoid_v5": "c25f6dd904f8",
+    "mujoco.humanoidstandup_v5": "9f364bd18ec2",
+    "mujoco.inverted_double_pendulum_v5": "e6406bda00ec",
+    "mujoco.inverted_pendulum_v5": "11f354ab6645",
+    "mujoco.pusher_v5": "ee5bebfa4db3",
+    "mujoco.reacher_v5": "4ef5760f8bf0",
+    "mujoco.swimmer_v5": "14381f6cc4a1",
+    "mujoco.walker2d_v5": "1b3a4f394262",
+    "mujoco.mujoco_env": "8531167292f4",
 }
 _MUJOCO_BASE = "mujoco.mujoco_env"
 _TWIN_MODULES = {"classic_control": "classic", "mujoco": "mujoco_tasks"}
@@ -90,11 +90,23 @@ def _refuse_other_code(env: Any, modules: list[ModuleType]) -> None:
 @cache
 def _read_source(module: ModuleType) -> _Source:
     try:
-        text = re.sub(r'(?s)""".*?"""', "", inspect.getsource(module))  # without docstrings
+        text = inspect.getsource(module)
     except OSError as error:
         raise NotCompiled("Gymnasium's source cannot be read") from error
+    tree = ast.parse(text)
+    members = [member for cls in tree.body if isinstance(cls, ast.ClassDef) for member in cls.body]
     return _Source(
-        hashlib.sha256(text.encode()).hexdigest()[:12],
-        re.findall(r"(?m)^def (\w+)", text),
-        re.findall(r"(?m)^    def (\w+)", text),
+        _digest_without_docstrings(text, tree),
+        [node.name for node in tree.body if isinstance(node, ast.FunctionDef)],
+        [node.name for node in members if isinstance(node, ast.FunctionDef)],
     )
+
+
+def _digest_without_docstrings(text: str, tree: ast.AST) -> str:
+    """The digest is of the text, because the tree differs between versions of Python."""
+    lines = text.split("\n")
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Constant(str()), lineno=first, end_lineno=int(last)):
+                lines[first - 1 : last] = [""] * (last - first + 1)
+    return hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()[:12]
