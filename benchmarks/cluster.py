@@ -20,7 +20,7 @@ from surefoot.training.metrics_log import read_metrics
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.server import Collect, encode_message
 
-JOB = "train Walker2d-v5 --steps 204800 --workers 2 --eval-every 0 --preset mujoco --quiet"
+JOB = "train Walker2d-v5 --steps 204800 --workers 2 --eval-every 0 --quiet"
 
 
 def messages(folder: Path, form: str) -> str:

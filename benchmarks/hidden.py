@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from machine import header, row
+from machine import describe, header, row
 
 import surefoot as sf
 from surefoot.compare.job import FIRST_SCORING_SEED
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
+    print(describe("gymnasium", "mujoco"))
     header("Task", "Seed", "Return")
     for task in options.tasks:
         for seed in options.seeds:

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from machine import header, row
+from machine import describe, header, row
 
 import surefoot as sf
 
@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=100_000)
     options = parser.parse_args()
+    print(describe("gymnasium"))
     header("Task", "Controller", "From", "Seed", "Clone", "Lowest of 10 updates", "Trained")
     for task, controller in CONTROLLERS.items():
         own, recording = play(task, controller, FIRST_SEED)[0], play(task, controller, 0)[1]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from machine import header, row
+from machine import describe, header, row
 
 import surefoot as sf
 from surefoot.core.arrays import Array
@@ -106,6 +106,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3])
     options = parser.parse_args()
+    print(describe("gymnasium"))
     header("Task", "Steps", "The default, by seed", "Without the rules")
     for name in options.tasks:
         task = TASKS[name]

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from surefoot import __version__
 from surefoot.algorithms import PPO
 from surefoot.config.plan import make_plan
 from surefoot.core.machine import usable_cores
@@ -54,12 +55,14 @@ def env_form(env: Any) -> str:
 
 
 def describe(*packages: str) -> str:
+    """The processor and the versions, which every script prints before its figures."""
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = ", ".join(f"{name} {version(name)}" for name in ("numba", *packages))
     return (
         f"{model[1] if model else platform.processor()}, {usable_cores()} cores, "
-        f"{32 * REGISTERS.lanes}-bit vectors; Python {platform.python_version()}, {versions}"
+        f"{32 * REGISTERS.lanes}-bit vectors; Python {platform.python_version()}, "
+        f"surefoot {__version__}, {versions}"
     )
 
 
@@ -70,3 +73,7 @@ def row(*cells: object) -> None:
 def header(*names: str) -> None:
     row(*names)
     print("|---" * len(names) + "|", flush=True)
+
+
+if __name__ == "__main__":
+    print(describe("gymnasium", "mujoco"))

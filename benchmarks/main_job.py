@@ -1,7 +1,7 @@
 """`surefoot train Walker2d-v5` with its evaluations, against SB3's job of the same kind.
 
-The second table has the time until an evaluation first reaches a return of 3,000. The third sets
-the default recipe beside the `mujoco` preset.
+The second table has the time until an evaluation first reaches a return of 3,000. The third has
+Surefoot's job alone.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import csv
 import statistics
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
 from machine import PEER, SUREFOOT, describe, env_form, header, row, seconds
@@ -63,12 +62,12 @@ def time_to_goal(steps: int, seeds: list[int], folder: Path) -> None:
         row(seed, *(cell(command, seed) for command in commands))
 
 
-def recipes(steps: int, seeds: list[int], folder: Path) -> None:
+def alone(steps: int, seeds: list[int], folder: Path) -> None:
     """Times to a return are the run's own, which leave out the second or two of its start."""
     marks = (GOAL, 4_000)
-    header("Seed", "Preset", "Whole job", *(f"To {mark:,}" for mark in marks), "Last evaluation")
-    for seed, preset in product(seeds, ("mujoco", "default")):
-        flags = f"--steps {steps} --seed {seed} --preset {preset} --quiet --overwrite --out".split()
+    header("Seed", "Whole job", *(f"To {mark:,}" for mark in marks), "Last evaluation")
+    for seed in seeds:
+        flags = f"--steps {steps} --seed {seed} --quiet --overwrite --out".split()
         whole = seconds([*SUREFOOT, "train", WALKER, *flags, folder / "run"])
         lines = (folder / "run/metrics.csv").read_text("utf-8").splitlines()
         evaluated = [line for line in csv.DictReader(lines) if line["eval_mean"]]
@@ -76,11 +75,11 @@ def recipes(steps: int, seeds: list[int], folder: Path) -> None:
         for mark in marks:
             reached = [line for line in evaluated if float(line["eval_mean"]) >= mark]
             cells.append(f"{float(reached[0]['elapsed_seconds']):.0f} s" if reached else "never")
-        row(seed, preset, f"{whole:.0f} s", *cells, f"{float(evaluated[-1]['eval_mean']):,.0f}")
+        row(seed, f"{whole:.0f} s", *cells, f"{float(evaluated[-1]['eval_mean']):,.0f}")
 
 
 def main() -> None:
-    tables = {"job": whole_job, "goal": time_to_goal, "recipes": recipes}
+    tables = {"job": whole_job, "goal": time_to_goal, "alone": alone}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -6,6 +6,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
+from machine import describe
 from paper import records, report
 
 from surefoot.compare import schedule
@@ -64,6 +65,7 @@ def main(arguments: list[str]) -> None:
     envs, variants = tasks_and_variants(jobs)
     random = records.baselines(results, envs)
     if not options.report:
+        print(describe("gymnasium", "mujoco"))
         run_missing(jobs, options.out, results)
     runs = records.read_runs(results)
     for table in (report.scores_table, report.returns_table):

@@ -72,7 +72,7 @@ def share_of_saving(folder: Path) -> str:
     for name in ("begin", "on_evaluation", "_on_round", "on_end"):
         setattr(CheckpointSaver, name, timed(getattr(CheckpointSaver, name)))
     began = time.perf_counter()
-    sf.train("Walker2d-v5", preset="mujoco", out=folder, verbose=False)
+    sf.train("Walker2d-v5", out=folder, verbose=False)
     total = time.perf_counter() - began
     return (
         f"Saving took {sum(spent):.2f} s of the main job's {total:.0f} s: {sum(spent) / total:.2%}"

@@ -5,7 +5,7 @@ The public interface is the names in `__init__.pyi`, and those in `surefoot.theo
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported when it is first used, so that `surefoot --help` and workers start quickly.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

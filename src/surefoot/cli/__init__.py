@@ -119,19 +119,24 @@ def _tolerant_stdout() -> Iterator[TolerantStream]:
 
 
 def app_for(arguments: Sequence[str]) -> App:
-    """The parser. The command that is called for shows its whole help, and the rest a summary."""
+    """The parser. The command that is called for shows its own help, and the rest a summary."""
+    wants_all = "--help-all" in arguments
     app = App(
         name="surefoot",
         help="Train and evaluate reinforcement-learning policies on Gymnasium environments.",
         version=__version__,
+        help_flags=["--help", "-h", "--help-all"] if wants_all else ["--help", "-h"],
         help_format="plaintext",
         default_parameter=Parameter(negative=()),
         result_action="return_none",
         suppress_keyboard_interrupt=False,
     )
     for place, (name, (function, summary)) in enumerate(_COMMANDS.items()):
-        called: Any = {} if name in arguments[:1] else {"help": summary}
-        app.command(f"surefoot.cli.{function}", name=name, sort_key=place, **called)
+        options: dict[str, Any] = {} if name in arguments[:1] else {"help": summary}
+        if name in ("train", "compare") and not wants_all:
+            options["default_parameter"] = Parameter(show=False)
+            options["help_epilogue"] = f"For every flag, run: surefoot {name} --help-all"
+        app.command(f"surefoot.cli.{function}", name=name, sort_key=place, **options)
     return app
 
 

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from surefoot import theory
 from surefoot.cli.flags import File, Json
 from surefoot.core.files import FIGURE_FORMATS, output_path
+from surefoot.report.output import say
 from surefoot.report.text import printable
 
 Value = Annotated[str, Parameter(metavar="VALUE")]
@@ -55,7 +56,7 @@ def bound(
     print(f"\nThe penalty gained {gains[0]:.3g} and the constraint gained {gains[1]:.3g}.")
     if path:
         theory.plot(mdp, path, penalty=penalty, constraint=constraint, title=title)
-        print(printable(f"Drew {path}"))
+        say(f"Drew {path}")
 
 
 def _table(steps: Sequence[theory.Step]) -> str:

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
-from surefoot.cli.flags import setting_parameters, with_flags
+from surefoot.cli.flags import COMMON, setting_parameters, with_flags
 from surefoot.compare import grid, results, schedule
 from surefoot.compare.job import run_here, run_on_ray
 from surefoot.config.file import read_config
@@ -21,15 +21,14 @@ from surefoot.training import run_folder
 from surefoot.training.signals import SignalHandler
 from surefoot.workers import cluster
 
-GRID = Group("Comparison", sort_key=0)
-Value = Annotated[str | None, Parameter(group=GRID, metavar="VALUE")]
+Value = Annotated[str | None, Parameter(group=COMMON, metavar="VALUE")]
 
 
 @with_flags([flag for flag in setting_parameters() if flag.name != "seed"])
 def compare(
-    *envs: str,
+    *envs: Annotated[str, Parameter(show=True)],
     algo: Value = None,
-    vary: Annotated[list[str] | None, Parameter(group=GRID, metavar="NAME=A,B")] = None,
+    vary: Annotated[list[str] | None, Parameter(group=COMMON, metavar="NAME=A,B")] = None,
     seeds: Value = None,
     episodes: Value = None,
     config: Value = None,
@@ -55,7 +54,7 @@ def compare(
         out: The folder for the runs and the results.
         jobs: How many runs go at once. [default: one for each core]
         ray: Spread the runs over the Ray cluster at this address.
-        network: mlp, cnn or auto.
+        network: mlp, cnn, recurrent or auto. [default: auto]
     """
     table = {} if config is None else read_config(as_path("--config", config))
     typed = without_none(envs=list(envs) or None, seeds=seeds, episodes=episodes, network=network)

@@ -14,20 +14,19 @@ from surefoot.core.settings import Declaration, declarations
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import CNN, MLP
 
-Address = Annotated[str | None, Parameter(metavar="ADDRESS")]
 Count = Annotated[str | None, Parameter(metavar="N")]
 File = Annotated[str | None, Parameter(metavar="FILE")]
 Id = Annotated[str | None, Parameter(metavar="ID")]
 Json = Annotated[str | None, Parameter(metavar="JSON")]
-Name = Annotated[str | None, Parameter(metavar="NAME")]
 Text = Annotated[str | None, Parameter(metavar="TEXT")]
 Switch = Annotated[bool, Parameter(show_default=False)]
-Deterministic = Annotated[bool | None, Parameter(negative="--stochastic", show_default=False)]
 
-
+# `--help` of train and compare shows only what has `show=True`, and `--help-all` the rest too.
+COMMON = Group("Common flags", sort_key=0, default_parameter=Parameter(show=True))
 RUN = Group("Run", sort_key=1)
 NETWORK = Group("Network", sort_key=2)
 ALGORITHM = Group("Algorithm", sort_key=3)
+_COMMON_SETTINGS = ("steps", "seed", "preset", "env_kwargs")
 
 
 def as_text(value: Any) -> str:
@@ -41,12 +40,12 @@ def as_text(value: Any) -> str:
 
 def setting_parameters() -> list[inspect.Parameter]:
     """One keyword for each setting."""
-    parameters = [
-        _parameter(name, declared, _described(name, declared, list(ALGORITHMS)), group)
-        for cls, group in ((RunSettings, RUN), (MLP, NETWORK), (CNN, NETWORK))
-        for name, declared in declarations(cls).items()
-        if cls is not CNN or name not in declarations(MLP)
-    ]
+    parameters = []
+    networks = declarations(MLP) | declarations(CNN)
+    for name, declared in (declarations(RunSettings) | networks).items():
+        group = COMMON if name in _COMMON_SETTINGS else NETWORK if name in networks else RUN
+        text = _described(name, declared, list(ALGORITHMS))
+        parameters.append(_parameter(name, declared, text, group))
     users: dict[str, dict[str, Declaration]] = {}
     for algo, algorithm in ALGORITHMS.items():
         for name, declared in declarations(algorithm).items():

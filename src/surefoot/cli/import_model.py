@@ -23,7 +23,7 @@ from surefoot.policy.container import as_file_error, unpack
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec
 from surefoot.policy.file import PolicyFile, parse_policy_file, write_policy_file
 from surefoot.policy.state import PolicyState
-from surefoot.report.text import printable
+from surefoot.report.output import say
 
 
 def import_model(
@@ -45,8 +45,8 @@ def import_model(
     Args:
         model: The .zip that model.save wrote.
         out: The policy file to write. [default: the model's name, ending in .safetensors]
-        vecnormalize: The file that VecNormalize.save wrote, if it was trained inside one. Give
-            none if that had norm_obs=False.
+        vecnormalize: The file that VecNormalize.save wrote, if it was trained inside one.
+            Give none if that had norm_obs=False.
         env: The Gymnasium id to record, which SB3's files leave out.
         env_kwargs: Keyword arguments for that environment.
         wrappers: The Gymnasium wrappers that it was trained with, innermost first.
@@ -72,7 +72,7 @@ def import_model(
     elif env_kwargs:
         raise SettingError("--env-kwargs needs --env.")
     write_policy_file(target, PolicyFile(state))
-    print(printable(f"Wrote {target}: the actor and the critic, without optimiser or settings."))
+    say(f"Wrote {target}: the actor and the critic, without optimiser or settings.")
     if uses_sde:
         warnings.warn(
             "The model was trained with gSDE (use_sde), whose state-dependent noise is not kept. "

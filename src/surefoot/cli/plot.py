@@ -4,7 +4,7 @@ from surefoot.cli.flags import File
 from surefoot.core.errors import SettingError
 from surefoot.core.files import FIGURE_FORMATS, as_path, output_path
 from surefoot.report.history import find_histories, grouped
-from surefoot.report.text import printable
+from surefoot.report.output import say
 
 
 def plot(*folders: str, out: File = "curves.png") -> None:
@@ -25,4 +25,4 @@ def plot(*folders: str, out: File = "curves.png") -> None:
     sheet = curves.with_stem(f"{curves.stem}-diagnostics")
     plots.draw_curves(groups, curves)
     plots.draw_diagnostics(groups, sheet)
-    print(printable(f"Drew {curves} and {sheet}"))
+    say(f"Drew {curves} and {sheet}")

@@ -8,24 +8,33 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from surefoot.api import policies as api
-from surefoot.cli.flags import Count, Deterministic, File, Id, Json, Switch, Text
+from surefoot.cli.flags import Count, File, Id, Json, Switch, Text
 from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path
 from surefoot.core.settings import without_none
 from surefoot.core.validators import KEYWORDS
+from surefoot.report.output import say
 from surefoot.report.screens import has_screen
-from surefoot.report.text import episode_table, printable
+from surefoot.report.text import episode_table
+
+_TRAINED = "[default: as in training]"
+Saved = Annotated[str, Parameter(help="A policy file, or a run folder for its best policy.")]
+Env = Annotated[Id, Parameter(help=f"A Gymnasium id, or a class as in arm.py:Arm. {_TRAINED}")]
+Kwargs = Annotated[Json, Parameter(help="Arguments for the environment, over those of training.")]
+Wrappers = Annotated[Text, Parameter(help=f"Wrappers for the environment. {_TRAINED}")]
+_LIKELIEST = "Take the likeliest actions, or sample them. [default: as the policy says]"
+Deterministic = Annotated[bool | None, Parameter(negative="--stochastic", help=_LIKELIEST)]
 
 
 def evaluate(
-    path: str,
+    path: Saved,
     /,
     *,
     episodes: Count = "10",
     seed: Count = "0",
-    env: Id = None,
-    env_kwargs: Json = None,
-    wrappers: Text = None,
+    env: Env = None,
+    env_kwargs: Kwargs = None,
+    wrappers: Wrappers = None,
     frame_stack: Count = None,
     max_steps: Count = None,
     deterministic: Deterministic = None,
@@ -33,27 +42,22 @@ def evaluate(
     engine: Annotated[str, Parameter(metavar="NAME")] = "auto",
     device: Annotated[str, Parameter(metavar="NAME")] = "cpu",
     render: Switch = False,
-    as_json: Annotated[bool, Parameter(name="--json", show_default=False)] = False,
+    as_json: Annotated[Switch, Parameter(name="--json")] = False,
 ) -> None:
     """Play a saved policy, and print each episode's return and length.
 
     Args:
-        path: A policy file, or a run folder for its best policy.
         episodes: How many episodes to play.
         seed: The first episode's seed. Each later one adds 1.
-        env: A Gymnasium id, or a class in a file, as in arm.py:Arm.
-            [default: the one it was trained on]
-        env_kwargs: Keyword arguments for the environment, over those it was trained with.
-        wrappers: Wrappers for the environment. [default: those it was trained with]
         frame_stack: Observations to stack. [default: as in training]
         engine: compiled, torch or auto.
         device: Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
         max_steps: Cut an episode here. [default: only one that seems endless is cut]
-        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
         info_keys: Numbers in the environment's info to report, such as fuel,error.
         render: Show the episodes in a window.
-        as_json: Print one JSON object: returns, lengths, mean, std, min and max, and any
-            cut, success_rate and info. What the environment prints then goes to standard error.
+        as_json: Print one JSON object: returns, lengths, mean, std, min and max.
+            It also has any cut, success_rate and info.
+            What the environment prints then goes to standard error.
     """
     if render and not has_screen():
         raise SettingError("--render needs a screen, and there is none. Use surefoot video.")
@@ -74,15 +78,15 @@ def evaluate(
 
 
 def video(
-    path: str,
+    path: Saved,
     /,
     *,
     out: File = "video.mp4",
     episodes: Count = "1",
     seed: Count = "0",
-    env: Id = None,
-    env_kwargs: Json = None,
-    wrappers: Text = None,
+    env: Env = None,
+    env_kwargs: Kwargs = None,
+    wrappers: Wrappers = None,
     max_steps: Count = None,
     width: Count = None,
     deterministic: Deterministic = None,
@@ -90,31 +94,25 @@ def video(
     """Film a saved policy. No screen is needed.
 
     Args:
-        path: A policy file, or a run folder for its best policy.
         out: An .mp4 or a .gif.
         episodes: How many episodes to film.
         seed: The first episode's seed.
-        env: A Gymnasium id, or a class in a file, as in arm.py:Arm.
-            [default: the one it was trained on]
-        env_kwargs: Keyword arguments for the environment, over those it was trained with.
-        wrappers: Wrappers for the environment. [default: those it was trained with]
         max_steps: Cut an episode here.
         width: Scale the frames to this many pixels across.
-        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
     """
     typed = without_none(out=out, episodes=episodes, seed=seed, max_steps=max_steps, width=width)
     typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers)
     print(episode_table(api.video(api.load(path), deterministic=deterministic, **typed)))
-    print(printable(f"Wrote {out}"))
+    say(f"Wrote {out}")
 
 
-def export(path: str, /, *, out: File = "policy.onnx", deterministic: Deterministic = None) -> None:
+def export(
+    path: Saved, /, *, out: File = "policy.onnx", deterministic: Deterministic = None
+) -> None:
     """Write a policy as ONNX or as C, from raw observations to actions within their space.
 
     Args:
-        path: A policy file, or a run folder for its best policy.
         out: An .onnx file, or a .h file for one C99 header.
-        deterministic: Take the likeliest actions, or sample them. [default: as the policy says]
     """
     api.export(api.load(path), as_path("out", out), deterministic=deterministic)
-    print(printable(f"Wrote {out}"))
+    say(f"Wrote {out}")

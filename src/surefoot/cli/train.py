@@ -11,9 +11,9 @@ from cyclopts import Parameter
 import surefoot as sf
 from surefoot.api.policies import import_flags
 from surefoot.cli.flags import (
+    COMMON,
     NETWORK,
     RUN,
-    Address,
     Id,
     Switch,
     Text,
@@ -25,40 +25,37 @@ from surefoot.config.file import parse_table, read_config
 from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path, writing
 from surefoot.core.settings import without_none
-from surefoot.report.text import printable
+from surefoot.report.output import say
 
 
 @with_flags(setting_parameters())
 def train(
-    env: str | None = None,
+    env: Annotated[str | None, Parameter(show=True)] = None,
     /,
     *,
-    algo: Annotated[str | None, Parameter(group=RUN, metavar="NAME")] = None,
+    algo: Annotated[str | None, Parameter(group=COMMON, metavar="NAME")] = None,
     network: Annotated[str | None, Parameter(group=NETWORK, metavar="NAME")] = None,
-    out: Annotated[str | None, Parameter(group=RUN, metavar="DIR")] = None,
-    overwrite: Annotated[bool, Parameter(group=RUN, show_default=False)] = False,
-    config: Annotated[str | None, Parameter(group=RUN, metavar="FILE")] = None,
+    out: Annotated[str | None, Parameter(group=COMMON, metavar="DIR")] = None,
+    overwrite: Annotated[Switch, Parameter(group=COMMON)] = False,
+    config: Annotated[str | None, Parameter(group=COMMON, metavar="FILE")] = None,
     start_from: Annotated[str | None, Parameter(group=RUN, metavar="PATH")] = None,
     hooks: Annotated[str | None, Parameter(group=RUN, metavar="TEXT")] = None,
     ray: Annotated[str | None, Parameter(group=RUN, metavar="ADDRESS")] = None,
-    quiet: Annotated[bool, Parameter(group=RUN, show_default=False)] = False,
+    quiet: Annotated[Switch, Parameter(group=RUN)] = False,
     **flags: Any,
 ) -> None:
     """Train a policy and save it in a run folder.
 
-    A flag wins over the config file, which wins over the preset, which wins over the default.
-
     Args:
-        env: A Gymnasium id such as Walker2d-v5, or a class or factory in a file, as in arm.py:Arm.
-            package:Name-v0 imports the package first.
+        env: A Gymnasium id such as Walker2d-v5 or package:Name-v0, or a class as in arm.py:Arm.
         algo: The algorithm: ppo, trpo or pg. [default: ppo]
-        network: mlp, cnn, or auto: a CNN if there is an image of at least 16 by 16 pixels.
-            recurrent is auto with a GRU cell. [default: auto]
+        network: mlp, cnn, recurrent or auto.
+            auto is a CNN for images of at least 16 by 16 pixels, and otherwise an MLP.
+            recurrent adds a GRU cell to that. [default: auto]
         out: The run folder. [default: a new one under runs/]
         overwrite: Replace a run that is already in that folder.
-        config: A TOML file of settings, such as a run's config.toml.
-        start_from: Begin with this policy file or run folder's policy: its network, weights and
-            normaliser.
+        config: A TOML file of settings. Flags override it.
+        start_from: Begin with the network, weights and normaliser of this policy or run.
         hooks: Hook classes, as in curriculum.py:Curriculum or "a.py:First(0.5), b.py:Second".
         ray: Step environments on this Ray cluster, such as 10.0.0.1:6379.
         quiet: Print only warnings and errors.
@@ -82,7 +79,7 @@ def train(
     )
     if not quiet:
         words = ["surefoot", "eval", str(run.out), *import_flags(env, run.settings["wrappers"])]
-        print(printable(f"Score it on fresh episodes with: {shlex.join(words)}"))
+        say(f"Score it on fresh episodes with: {shlex.join(words)}")
 
 
 def _new_folder(env: str, algo: str) -> Path:
@@ -100,7 +97,7 @@ def resume(
     env: Id = None,
     hooks: Text = None,
     drop_hooks: Switch = False,
-    ray: Address = None,
+    ray: Annotated[str | None, Parameter(metavar="ADDRESS")] = None,
     quiet: Switch = False,
     **flags: Any,
 ) -> None:

@@ -126,10 +126,8 @@ class ConsoleReport(hooks.Hook):
         speed = _speed_since(self._marks[0], event)
         if not speed:
             return f"{event.steps:,} steps | {self._recent}"
-        return (
-            f"{event.steps:,} steps | {speed:,.0f} steps/s | {self._recent} | "
-            f"{duration(max(event.total_steps - event.steps, 0) / speed)} left"
-        )
+        left = duration(max(event.total_steps - event.steps, 0) / speed)
+        return f"{event.steps:,} steps | {speed:,.0f} steps/s | {self._recent} | {left} left"
 
     def _say(self, line: str) -> None:
         if self._bar:

@@ -4,7 +4,7 @@ import io
 import math
 import reprlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -98,23 +98,19 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Sink]:
     """A sink for frames with even sides, which play at `rate` a second."""
     with writing(path), tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "film.mp4")  # so that FFmpeg never reads a user's text
-
-        def encode() -> Any:
-            frame = yield
-            options = {
-                "fps": rate,
-                "quality": 7,
-                "macro_block_size": 2,
-                "ffmpeg_log_level": "error",
-            }
-            with closing(imageio_ffmpeg.write_frames(str(draft), frame.size, **options)) as writer:
-                writer.send(None)
-                size = frame.size
-                while True:
-                    writer.send(frame.resize(size).tobytes())
-                    frame = yield
-
-        with closing(encode()) as encoder:
+        with closing(_encode_frames(draft, rate)) as encoder:
             next(encoder)
             yield encoder.send
         write_atomically(path, draft.read_bytes())
+
+
+def _encode_frames(path: Path, rate: float) -> Generator[None, Image.Image, None]:
+    """Give FFmpeg each frame that is sent here, at the size of the first."""
+    frame = yield
+    size = frame.size
+    options = {"fps": rate, "quality": 7, "macro_block_size": 2, "ffmpeg_log_level": "error"}
+    with closing(imageio_ffmpeg.write_frames(str(path), size, **options)) as writer:
+        writer.send(None)
+        while True:
+            writer.send(frame.resize(size).tobytes())
+            frame = yield

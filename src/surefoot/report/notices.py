@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable
 
 from surefoot.config.run import RunSettings
-from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import hooks
 from surefoot.training.progress import Progress
 
@@ -16,10 +15,10 @@ class Notices(hooks.Hook):
 
     def __init__(self, run: RunSettings) -> None:
         self._run, self._progress, self._has_checked_keys = run, Progress(), False
-        self._evaluation: Evaluation | None = None
+        self._lacks_success = False
 
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
-        self._evaluation = event.evaluation
+        self._lacks_success = event.evaluation.success_rate is None
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
         self._progress = event.progress
@@ -30,9 +29,7 @@ class Notices(hooks.Hook):
         if event.error is not None or not self._progress.steps:
             return
         self._check_keys()
-        if self._evaluation is None:
-            return
-        if self._run.criterion.name == "success_rate" and self._evaluation.success_rate is None:
+        if self._lacks_success and self._run.criterion.name == "success_rate":
             warnings.warn(
                 "best_by is success_rate, but no episode's last info had is_success or success. So "
                 "the return chose the best policy.",

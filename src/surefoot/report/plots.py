@@ -31,6 +31,7 @@ _DIAGNOSTICS = (
 _SHOWN_UNLESS_ZERO = ("kl_coef", "skipped_steps")
 _LOGARITHMIC = ("value_loss", "kl_coef", "cg_residual", "rollout_seconds", "update_seconds")
 _STYLE: Any = {"svg.fonttype": "none", "axes.grid": True, "grid.alpha": 0.3}
+_LEGEND: Any = {"loc": "outside lower center", "frameon": False}
 _LETTER_WIDTH, _LINE_HEIGHT, _HANDLE_WIDTH = 0.085, 0.22, 0.7  # in a legend, in inches
 
 
@@ -108,15 +109,8 @@ def _draw(
             elif column in _SUCCESS:
                 axes.set_ylim(-0.03, 1.03)
         handles = [Line2D([], [], **style) for style in styles.values()]
-        title = "Mean ± one standard error" if set(seeds.values()) != {"1"} else ""
-        legend = figure.legend(
-            handles,
-            labels,
-            loc="outside lower center",
-            ncols=legend_columns,
-            title=title or None,
-            frameon=False,
-        )
+        heading = "Mean ± one standard error" if set(seeds.values()) != {"1"} else None
+        legend = figure.legend(handles, labels, ncols=legend_columns, title=heading, **_LEGEND)
         for entry in legend.get_texts():
             entry.set_parse_math(False)
         figure.savefig(content := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110)

@@ -49,15 +49,12 @@ def mean_and_std(evaluation: "Evaluation") -> str:
 
 def task_figures(evaluation: "Evaluation") -> str:
     """Such as "success 80%, fuel_sum 12.5, 2 of 10 episodes cut", or nothing if there are none."""
-    rate = evaluation.success_rate
-    success = [] if rate is None else [f"success {percentage(rate)}"]
-    means = (f"{printable(name)} {number(mean)}" for name, mean in evaluation.info.items())
-    cut = (
-        [f"{sum(evaluation.cut)} of {len(evaluation.cut)} episodes cut"]
-        if any(evaluation.cut)
-        else []
-    )
-    return ", ".join([*success, *means, *cut])
+    figures = [f"{printable(name)} {number(mean)}" for name, mean in evaluation.info.items()]
+    if evaluation.success_rate is not None:
+        figures.insert(0, f"success {percentage(evaluation.success_rate)}")
+    if any(evaluation.cut):
+        figures.append(f"{sum(evaluation.cut)} of {len(evaluation.cut)} episodes cut")
+    return ", ".join(figures)
 
 
 def percentage(share: float) -> str:
@@ -67,17 +64,12 @@ def percentage(share: float) -> str:
 
 def episode_table(evaluation: "Evaluation") -> str:
     """Each episode's return and length, then mean ± std, highest and lowest."""
+    lines = [f"{'episode':>7} {'return':>12} {'length':>8}"]
     episodes = zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)
-    rows = [
-        f"{i:>7} {number(total):>12} {length:>8,}{' cut' if cut else ''}"
-        for i, (total, length, cut) in enumerate(episodes, 1)
-    ]
-    return "\n".join(
-        [
-            f"{'episode':>7} {'return':>12} {'length':>8}",
-            *rows,
-            f"mean {mean_and_std(evaluation)}, highest {number(max(evaluation.returns))}, "
-            f"lowest {number(min(evaluation.returns))}",
-            *filter(None, [task_figures(evaluation)]),
-        ]
-    )
+    for i, (total, length, cut) in enumerate(episodes, 1):
+        lines.append(f"{i:>7} {number(total):>12} {length:>8,}{' cut' if cut else ''}")
+    highest, lowest = number(max(evaluation.returns)), number(min(evaluation.returns))
+    lines.append(f"mean {mean_and_std(evaluation)}, highest {highest}, lowest {lowest}")
+    if figures := task_figures(evaluation):
+        lines.append(figures)
+    return "\n".join(lines)
