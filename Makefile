@@ -56,6 +56,7 @@ benchmark: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/cluster.py
 
 returns: .venv/has-test
+	$(BIN)/python benchmarks/machine.py
 	for file in benchmarks/returns/*.toml; do \
 		$(BIN)/surefoot compare --config $$file --out runs/returns/$$(basename $$file .toml) $(FLAGS) || exit; \
 	done

@@ -14,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # where the other benchmarks' helpers are
 
+from machine import describe
 from suite import records
 from suite.problems import HALVES, PROBLEMS
 from suite.report import print_scores
@@ -81,6 +82,7 @@ def main(arguments: list[str]) -> None:
     names = [name for name in PROBLEMS if {name, PROBLEMS[name].half} & set(options.problems)]
     failures = 0
     if not options.report:
+        print(describe("gymnasium"))
         done = records.read_runs(options.runs)
         jobs = missing_jobs(done, options.variants, names, options.seeds, options.budgets)
         failures = run_jobs(jobs, options.jobs, options.runs)
