@@ -71,6 +71,9 @@ def run_training(
         if start.learner.training:
             with as_file_error(Path(folder or "", run_folder.LAST)):
                 learner.restore(start.learner.training)
+        elif plan.has_trained_policy:
+            learner.adopt_trained_policy()
+            start = start._replace(learner=learner.to_file())  # for the first checkpoint
         warm_up(plan.policy, plan.factory, plan.eval_factory)
         if start.env_snapshots:
             _restore_envs(workers, plan, start)

@@ -21,15 +21,9 @@ from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.training import run_folder
-from surefoot.training.checkpoints import TrainState, origin_of
+from surefoot.training.checkpoints import TrainState
+from surefoot.training.origin import origin_of
 from surefoot.training.progress import Progress
-
-# A saved critic's unit counts as this many samples of the new run's returns.
-_WEIGHT_OF_OLD_UNIT = 10_000
-
-# The less noise an actor has, the larger the KL of a step. So for a trained one, a steered rate
-# starts at this share, and rises while the critic adjusts.
-_FIRST_RATE_FACTOR = 0.03
 
 
 def train(
@@ -123,12 +117,7 @@ def train(
     algorithm = PPO() if algorithm is None else algorithm
     plan = make_plan(env, eval_env, given, algorithm, network, start)
 
-    first = PolicyFile(plan.policy)
-    if start:
-        returns = [_WEIGHT_OF_OLD_UNIT, 0.0, start.value_scale**2]
-        coefficients = {"rate_factor": _FIRST_RATE_FACTOR}
-        first = first.adding({"returns": returns, "coefficients": coefficients}, {})
-    origin = origin_of(plan, eval_env, path)
+    state = TrainState(PolicyFile(plan.policy), Progress(), {}, origin_of(plan, eval_env, path))
     with ExitStack() as stack:
 
         def claim() -> None:
@@ -138,7 +127,6 @@ def train(
                     run_folder.clear(folder)
                 run_folder.check_free(folder)
 
-        state = TrainState(learner=first, progress=Progress(), env_snapshots={}, origin=origin)
         return run_training(plan, state, folder, user_hooks, verbose, ray, claim)
 
 

@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     eval_factory: EnvFactory | None
     backend: Backend
     policy: PolicyState
+    has_trained_policy: bool
     env_form: str  # how its environments are stepped, in words
     time_limit: int | None  # as the environment declares it
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
@@ -110,9 +111,17 @@ def make_plan(
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
     exceptions = PRESETS[config.run.preset].exceptions_for(algorithm._name, env_info.module)
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
-    limit, title = env_info.time_limit, _title_of(factory, env_info)
     return Plan(
-        config, factory, eval_factory, backend, policy, env_form, limit, has_tasks_gamma, title
+        config=config,
+        factory=factory,
+        eval_factory=eval_factory,
+        backend=backend,
+        policy=policy,
+        has_trained_policy=start is not None,
+        env_form=env_form,
+        time_limit=env_info.time_limit,
+        has_tasks_gamma=has_tasks_gamma,
+        env_title=_title_of(factory, env_info),
     )
 
 

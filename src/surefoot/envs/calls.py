@@ -28,6 +28,10 @@ class EnvCall(NamedTuple):
         positional, keywords = from_json(self.arguments)
         return method(*positional, **keywords)
 
+    def as_list(self) -> list[Any]:
+        """As a checkpoint stores it. `EnvCall(*stored)` reads that."""
+        return [self.name, self.arguments, self.evaluation, self.may_fail]
+
 
 class CallFailure(NamedTuple):
     """A result that stands for an error. It is not raised in a worker, which would be replaced."""

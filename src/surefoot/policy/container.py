@@ -26,6 +26,22 @@ class StoredData(NamedTuple):
     tensors: dict[str, Array]
 
 
+def join_pieces(*pieces: StoredData) -> StoredData:
+    """The entries of all the pieces together. Each piece has keys of its own."""
+    whole = StoredData({}, {})
+    for header, tensors in pieces:
+        shared = whole.header.keys() & header | whole.tensors.keys() & tensors
+        assert not shared, f"Two pieces store {shared}."
+        whole.header.update(header)
+        whole.tensors.update(tensors)
+    return whole
+
+
+def json_tensor(value: Any) -> Array:
+    """JSON text as uint8, for data that may outgrow the size limit of a header."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
 def pack(stored: StoredData) -> bytes:
     """A file's bytes."""
     # safetensors writes the wrong values for a view that is not contiguous.

@@ -17,7 +17,9 @@ from surefoot.core.plain_data import to_json
 from surefoot.core.validators import KEYWORDS
 from surefoot.policy.container import as_file_error, unpack
 from surefoot.policy.env_spec import read_env_entries
+from surefoot.policy.file import read_training_data
 from surefoot.training.metrics_log import Row, read_metrics
+from surefoot.training.origin import read_origin
 from surefoot.training.run_folder import CONFIG, LAST, METRICS
 
 _DEEPEST = 4  # how far below a given folder runs are looked for
@@ -51,11 +53,14 @@ def read_history(folder: Path) -> RunHistory:
 
 def _recorded_env(checkpoint: Path) -> dict[str, Any]:
     """What config.toml cannot tell of an environment, as the settings `env` and `env_kwargs`."""
-    header = unpack(checkpoint).header
+    stored = unpack(checkpoint)
     with as_file_error(checkpoint):
-        title, env = header["training"]["origin"]["env_title"], read_env_entries(header)
+        training, env = read_training_data(stored), read_env_entries(stored.header)
+        origin = read_origin(training) if training else None
+    if origin is None or origin.env_title is None:
+        return {}
     kwargs = {name: _in_brief(value) for name, value in env.kwargs.items()} if env else {}
-    return {"env": title, "env_kwargs": kwargs}
+    return {"env": origin.env_title, "env_kwargs": kwargs}
 
 
 def _in_brief(value: Any) -> str:

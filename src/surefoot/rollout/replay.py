@@ -5,6 +5,7 @@ one environment. Checksums of what the episode showed tell whether it goes as be
 """
 
 import bisect
+import json
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from surefoot.envs.checks import as_reward
 from surefoot.envs.factory import unwrapped
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.actor import Actor
+from surefoot.policy.container import StoredData
 from surefoot.rollout import heartbeat
 from surefoot.spaces.observations import Observations
 
@@ -78,6 +80,70 @@ class EnvSnapshot(NamedTuple):
 
 
 EnvSnapshots = Mapping[int, EnvSnapshot]  # by environment
+
+
+def stored_snapshots(snapshots: EnvSnapshots, action_size: int) -> StoredData:
+    """The environments' piece of a checkpoint.
+
+    Each tensor holds one environment after another, and the header has the lengths of their shares.
+    """
+    slots, actions, checks, states = {}, [np.zeros((0, action_size))], [], []
+    for index, snapshot in snapshots.items():
+        episode: dict[str, Any] | None = None
+        if (log := snapshot.episode) and log.actions is not None:
+            actions.append(log.actions)
+            episode = {
+                "seed": log.seed,
+                "generator": log.generator,
+                "actions": len(log.actions),
+                "digest": log.digest,
+            }
+            if log.call_steps:
+                episode["call_steps"] = log.call_steps
+            if log.checks is not None:
+                checks.append(log.checks)
+                episode["step_checks"] = len(log.checks)
+        slots[index] = {
+            "rng": snapshot.rng,
+            "steps": snapshot.steps,
+            "under_way": snapshot.in_episode,
+            "episode": episode,
+            "episode_return": snapshot.episode_return,
+        }
+        if snapshot.state is not None:
+            states.append(snapshot.state)
+            slots[index]["state"] = len(snapshot.state)
+    tensors = {"actions": np.concatenate(actions)}
+    if checks:
+        tensors["step_checks"] = np.concatenate(checks)
+    if states:
+        tensors["env_states"] = np.frombuffer(b"".join(states), np.uint8)
+    # The states of some generators hold arrays.
+    slots = json.loads(json.dumps(slots, default=lambda array: array.tolist()))
+    return StoredData({"slots": slots}, tensors)
+
+
+def read_snapshots(checkpoint: StoredData) -> EnvSnapshots:
+    """The inverse of `stored_snapshots`."""
+    snapshots, actions = {}, checkpoint.tensors["actions"]
+    states = checkpoint.tensors.get("env_states", np.zeros(0, np.uint8))
+    checks = checkpoint.tensors.get("step_checks", np.zeros((0, 2), np.uint32))
+    for index, slot in checkpoint.header["slots"].items():
+        log = state = None
+        if "state" in slot:
+            own_state, states = np.split(states, [slot["state"]])
+            state = own_state.tobytes()
+        if episode := slot["episode"]:
+            own_actions, actions = np.split(actions, [episode["actions"]])
+            digest, call_steps = tuple(episode["digest"]), tuple(episode.get("call_steps", ()))
+            log = EpisodeLog(episode["seed"], episode["generator"], own_actions, digest, call_steps)
+            if "step_checks" in episode:
+                own_checks, checks = np.split(checks, [episode["step_checks"]])
+                log = log._replace(checks=own_checks)
+        snapshots[int(index)] = EnvSnapshot(
+            slot["rng"], slot["steps"], slot["under_way"], log, slot["episode_return"], state
+        )
+    return snapshots
 
 
 def generator_state(env: Any) -> dict[str, Any]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.config.criterion import Score
 from surefoot.config.run import RandomStreams, RunSettings
+from surefoot.policy.container import StoredData
+from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.rollout.evaluation import (
@@ -34,6 +36,23 @@ class BestPolicy(NamedTuple):
     score: Score
     steps: int  # at which it was the run's policy
     evaluation: Evaluation | None = None  # unless it was read from a file
+
+    def to_file(self) -> PolicyFile:
+        """The policy with its steps and its score."""
+        header: dict[str, Any] = {"steps": self.steps, "eval_mean": self.score.mean_return}
+        if self.score.value is not None:
+            header["eval_value"] = self.score.value
+        if self.score.is_overstated:
+            header["eval_overstated"] = True
+        return PolicyFile(state_of(self.policy), StoredData(header, {}))
+
+    @classmethod
+    def from_file(cls, file: PolicyFile) -> "BestPolicy":
+        """The inverse of `to_file`."""
+        header = file.training.header if file.training else {}
+        is_overstated = bool(header.get("eval_overstated"))
+        score = Score(header.get("eval_value"), float(header["eval_mean"]), is_overstated)
+        return cls(Policy(file.policy_state), score, int(header["steps"]))
 
 
 class Outcome(NamedTuple):

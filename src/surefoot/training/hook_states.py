@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import pickle
 import warnings
 from collections import defaultdict, deque
@@ -9,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from surefoot.core.plain_data import storable_copies
+from surefoot.core.plain_data import from_json, storable_copies, to_json
 from surefoot.envs.calls import EnvCall
+from surefoot.policy.container import StoredData, json_tensor
 from surefoot.training import hooks
 
 E = TypeVar("E", bound=hooks.Event)
@@ -25,6 +27,41 @@ class HookState(NamedTuple):
     unsaved: list[str]  # the attributes that are not plain data
     made_calls: bool
     start_calls: list[EnvCall]  # from `on_start`, and with no results
+
+
+def stored_hooks(states: Sequence[HookState] | None) -> StoredData:
+    """The hooks' piece of a checkpoint."""
+    if states is None:
+        return StoredData({}, {})
+    entries = [
+        {
+            "name": hook.name,
+            "source": hook.source,
+            "attributes": to_json(hook.attributes),
+            "unsaved": hook.unsaved,
+            "made_calls": hook.made_calls,
+            "start_calls": [call.as_list() for call in hook.start_calls],
+        }
+        for hook in states
+    ]
+    return StoredData({}, {"hooks": json_tensor(entries)})
+
+
+def read_hook_states(checkpoint: StoredData) -> list[HookState] | None:
+    """The inverse of `stored_hooks`. None if the checkpoint is from before hooks were stored."""
+    if "hooks" not in checkpoint.tensors:
+        return None
+    return [
+        HookState(
+            name=entry["name"],
+            source=entry["source"],
+            attributes=dict(from_json(entry["attributes"])),
+            unsaved=entry["unsaved"],
+            made_calls=entry["made_calls"],
+            start_calls=[EnvCall(*call) for call in entry["start_calls"]],
+        )
+        for entry in json.loads(checkpoint.tensors["hooks"].tobytes())
+    ]
 
 
 class TrackedHook(hooks.Hook):

@@ -24,6 +24,13 @@ from surefoot.training.timing import Timing
 
 LEARNER_METRICS = ("explained_variance", "gamma", "gae_lambda")
 
+# A trained critic's unit counts as this many samples of the new run's returns.
+_WEIGHT_OF_OLD_UNIT = 10_000
+
+# The less noise an actor has, the larger the KL of a step. So for a trained one, a steered rate
+# starts at this share, and rises while the critic adjusts.
+_FIRST_RATE_FACTOR = 0.03
+
 
 class RewardScaler:
     """Tracks the spread of the discounted return, which becomes the critic's unit."""
@@ -131,6 +138,15 @@ class Learner:
         fit = explained_variance(batch.old_values, batch.targets)
         figures = (*report, fit, batch.gamma, batch.gae_lambda)
         return dict(zip(self.metric_names, figures, strict=True))
+
+    def adopt_trained_policy(self) -> None:
+        """Begin a new run gently, so that its first updates keep what the policy has learnt."""
+        self._algorithm_state.coefficients["rate_factor"] = _FIRST_RATE_FACTOR
+        if self._reward_scaler:
+            variance = self.policy_state.value_scale**2
+            self._reward_scaler.moments = RunningMoments.from_list(
+                [_WEIGHT_OF_OLD_UNIT, 0.0, variance]
+            )
 
     def set_weights(self, policy_state: PolicyState) -> None:
         """Go on from other weights of the same network, with the optimiser as it is."""

@@ -1,5 +1,6 @@
 """How far a run has come, and how the rest of its budget is cut into rollouts."""
 
+import json
 import math
 import statistics
 from typing import NamedTuple
@@ -8,8 +9,9 @@ from surefoot.config.criterion import Score
 from surefoot.config.run import Config, RunSettings
 from surefoot.envs.calls import EnvCall
 from surefoot.maths.horizon import Horizon
+from surefoot.policy.container import StoredData, join_pieces, json_tensor
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.training.recent_infos import RECENT_EPISODES, RecentInfos, infos_after
+from surefoot.training.recent_infos import RECENT_EPISODES, RecentInfos, infos_after, read_infos
 
 
 class Progress(NamedTuple):
@@ -44,6 +46,40 @@ class Progress(NamedTuple):
     @property
     def mean_length(self) -> float:
         return statistics.fmean(self.lengths or [math.nan])
+
+    def stored(self) -> StoredData:
+        """Its piece of a checkpoint. Of the best score that has only the mean return."""
+        header = {
+            "steps": self.steps,
+            "updates": self.updates,
+            "episodes": self.episodes,
+            "lengths": self.lengths,
+            "evaluated_at": self.evaluated_at,
+            "best_mean": self.best.mean_return if self.best else None,
+            "recent_returns": self.returns,
+            "made_trial": self.made_trial,
+        }
+        calls = [call.as_list() for call in self.calls]
+        own = StoredData(header, {"calls": json_tensor(calls)} if calls else {})
+        return join_pieces(own, self.infos.stored()) if self.infos else own
+
+
+def read_progress(checkpoint: StoredData) -> Progress:
+    """The inverse of `Progress.stored`."""
+    header, tensors = checkpoint
+    calls = json.loads(tensors["calls"].tobytes()) if "calls" in tensors else []
+    return Progress(
+        steps=header["steps"],
+        updates=header["updates"],
+        episodes=header["episodes"],
+        returns=header["recent_returns"],
+        lengths=header["lengths"],
+        evaluated_at=header["evaluated_at"],
+        best=None if header["best_mean"] is None else Score(None, header["best_mean"]),
+        infos=read_infos(checkpoint),
+        calls=tuple(EnvCall(*call) for call in calls),
+        made_trial=header.get("made_trial", False),
+    )
 
 
 PRIMING_STEPS = 256

@@ -6,6 +6,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.envs import infos
+from surefoot.policy.container import StoredData
 from surefoot.rollout.buffer import RolloutBuffer
 
 RECENT_EPISODES = 100
@@ -21,6 +22,20 @@ class RecentInfos(NamedTuple):
     def success_rate(self) -> float | None:
         """None until an episode has reported its success or failure."""
         return infos.success_rate_of(self.finished) if self.seen[0] else None
+
+    def stored(self) -> StoredData:
+        """Its piece of a checkpoint."""
+        tensors = {"infos.finished": self.finished, "infos.unfinished": self.unfinished}
+        return StoredData({"infos_seen": self.seen.tolist()}, tensors)
+
+
+def read_infos(checkpoint: StoredData) -> RecentInfos | None:
+    """The inverse of `RecentInfos.stored`, or None if the run has had nothing to tell."""
+    header, tensors = checkpoint
+    if "infos_seen" not in header:
+        return None
+    seen = np.array(header["infos_seen"], bool)
+    return RecentInfos(tensors["infos.finished"], tensors["infos.unfinished"], seen)
 
 
 def infos_after(
