@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers.envs import HAS_TWINS, TAXI, Constant
+from helpers.processes import environment
 from helpers.runs import Interrupt, Recorder, train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -274,9 +275,8 @@ def test_a_hung_worker_dies_with_its_trainer(tmp_path):
         "import surefoot as sf; from helpers.envs import Faulty; "
         "sf.train(lambda: Faulty('hang in C'), workers=2, verbose=False)"
     )
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", script]
-    with subprocess.Popen(command, env=os.environ | paths, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE) as process:
         next(line for line in process.stderr if b"hanging" in line)
         workers = psutil.Process(process.pid).children()
         process.kill()

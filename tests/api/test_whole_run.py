@@ -153,8 +153,7 @@ def test_a_call_that_cannot_be_repeated_stops_a_resume(tmp_path):
     assert sf.resume(tmp_path, steps=80, env=Constant, drop_hooks=True, **QUIET).steps == 80
 
 
-def test_the_printed_command_goes_on_with_the_hooks(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
+def test_the_printed_command_goes_on_with_the_hooks(caplog):
     Path("my hooks.py").write_text("from test_whole_run import Curriculum, Interrupt")
     command = shlex.split(
         "train test_whole_run:Levels --steps 400 --n-steps 10 --workers 1 --quiet"

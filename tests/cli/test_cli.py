@@ -1,7 +1,6 @@
 """The command line."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -12,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers.envs import HAS_TWINS
+from helpers.processes import environment
 from helpers.runs import train, weights
 
 import surefoot as sf
@@ -19,11 +19,6 @@ from surefoot.cli import main
 from surefoot.training.metrics_log import read_metrics
 
 QUICK = ["--steps", "3k", "--workers", "1", "--eval-episodes", "2"]
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_train_then_eval(capsys):
@@ -239,8 +234,8 @@ def test_under_json_whatever_the_environment_prints_goes_to_standard_error(tmp_p
     (tmp_path / "noisy.py").write_text(NOISY)
     policy = train("CartPole-v1", steps=10, out="run").policy
     command = [sys.executable, "-m", "surefoot", "eval", "run", "--env", "noisy:Noisy-v0", "--json"]
-    paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": ""}
-    done = subprocess.run(command, env=paths, capture_output=True, text=True, check=True)
+    buffered = environment(PYTHONUNBUFFERED="")
+    done = subprocess.run(command, env=buffered, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["returns"] == sf.evaluate(policy).returns
     printed = {"at import", "at exit", "from Python", "from C", "from a child"}
     assert printed <= set(done.stderr.splitlines())

@@ -24,11 +24,6 @@ from surefoot.config.run import resolve
 from surefoot.maths.intervals import confidence_interval, interquartile_mean
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def test_the_interquartile_mean_ignores_the_outer_quarters():
     assert interquartile_mean(np.array([1000, 3, -1000, 4, 5, 900, 8, -7])) == 5
     assert interquartile_mean(np.array([1, 2, 6])) == 3

@@ -19,11 +19,6 @@ from surefoot.engines.torch import devices
 from surefoot.training import run_folder
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Makes a host of 64 cores from the lines of /proc/self/cgroup, its mounts and its files."""

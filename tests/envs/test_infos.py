@@ -190,8 +190,7 @@ def test_a_best_by_that_cannot_work_is_refused(settings, message):
         train(Constant, steps=10, **settings)
 
 
-def test_the_commands_show_success_and_infos(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_commands_show_success_and_infos(tmp_path, capsys):
     env, flags = (
         "helpers.compiled_envs:Course",
         ["--steps", "200", "--workers", "1", "--info-keys", "fuel"],

@@ -28,9 +28,8 @@ JOB = {"algorithm": sf.PPO(n_steps=10), "n_envs": 2, "steps": 20, "norm_obs": Fa
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch):
+def working_folder(monkeypatch):
     """What a test imports from it is forgotten afterwards."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     yield
     for name in list(sys.modules):

@@ -341,13 +341,12 @@ def test_several_agents_are_sent_to_the_adapter():
         train(Parallel())
 
 
-def test_a_run_stays_in_one_folder_when_the_environment_changes_directory(tmp_path, monkeypatch):
+def test_a_run_stays_in_one_folder_when_the_environment_changes_directory(tmp_path):
     def wander(observation, reward):
         os.chdir(tmp_path / "elsewhere")
         return observation, reward
 
     (tmp_path / "elsewhere").mkdir()
-    monkeypatch.chdir(tmp_path)
     recorder = Recorder()
     train(lambda: Edited(1, wander), steps=100, eval_every=50, out="run", hooks=recorder)
     assert not list((tmp_path / "elsewhere").iterdir())

@@ -62,9 +62,8 @@ if __name__ == "__main__":
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
+def project(monkeypatch):
     """A folder with spaces in its name. What a test imports from it is forgotten afterwards."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     Path("my robot").mkdir()
     Path("my robot/arm.py").write_text("\ufeff" + ARM, encoding="utf-8", newline="\r\n")

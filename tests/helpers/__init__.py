@@ -2,6 +2,5 @@
 
 from pathlib import Path
 
-TESTS = Path(__file__).parent.parent
-FIXTURES = TESTS / "fixtures"
-ROOT = TESTS.parent
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"

@@ -1,5 +1,7 @@
-"""Train the adapter and Stable-Baselines3 side by side."""
+"""For tests that compare the adapter with Stable-Baselines3."""
 
+import importlib
+import io
 from functools import partial
 
 import gymnasium as gym
@@ -30,10 +32,6 @@ class Events(callbacks.BaseCallback):
             self.end(self)
 
 
-def weights(model):
-    return torch.nn.utils.parameters_to_vector(model.policy.parameters()).detach().numpy()
-
-
 def train_both(env, steps=24, classes=(PPO, sb3.PPO), policy="MlpPolicy", settings=(), **events):
     """Our model and SB3's, after the same callback, from the same weights and actions."""
     settings = SMALL | dict(settings)
@@ -50,3 +48,17 @@ def train_both(env, steps=24, classes=(PPO, sb3.PPO), policy="MlpPolicy", settin
 
     theirs.policy.forward = replay
     return model, theirs.learn(steps, Events(**events))
+
+
+def weights(model):
+    return torch.cat([tensor.flatten() for tensor in model.policy.state_dict().values()]).numpy()
+
+
+def named(library, path):
+    module, _, name = f"{library}.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def saved(model):
+    model.save(file := io.BytesIO())
+    return file

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import surefoot as sf
+from helpers.envs import Sampled
 from helpers.runs import train
 from surefoot.spaces.tree import leaves_of
 
@@ -59,3 +60,8 @@ def flat(space, value, dtype=np.float32):
 def named(role, space, batch):
     leaves = leaves_of(space, role)
     return {".".join([role, *map(str, leaf.path)]): leaf.pick(batch) for leaf in leaves}
+
+
+class Masked(Sampled):
+    def action_masks(self):
+        return np.ones(9, bool)

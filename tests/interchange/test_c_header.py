@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from helpers.envs import Sampled
-from helpers.exports import MIXED, SMALL, VECTOR, compiled, flat, varied
+from helpers.exports import MIXED, SMALL, VECTOR, Masked, compiled, flat, varied
 from helpers.oracle import random_masks
 from helpers.runs import train
 
@@ -16,11 +16,6 @@ from surefoot.cli import main
 from surefoot.policy.env_spec import EnvName, WrapperSpec
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-
-
-class Masked(Sampled):
-    def action_masks(self):
-        return np.ones(9, bool)
 
 
 def check(policy, folder):

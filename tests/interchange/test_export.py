@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space
 from helpers.envs import Sampled
-from helpers.exports import MIXED, VECTOR, named
+from helpers.exports import MIXED, VECTOR, Masked, named
 from helpers.oracle import random_masks
 from helpers.runs import train
 from torch import nn
@@ -20,11 +20,6 @@ import surefoot as sf
 
 IMAGE = Box(0, 255, (16, 18, 3), np.uint8)
 POOLED = nn.Sequential(nn.GELU(), nn.Unflatten(1, (1, 8)), nn.MaxPool1d(3, 1, 1), nn.Flatten())
-
-
-class Masked(Sampled):
-    def action_masks(self):
-        return np.ones(9, bool)
 
 
 def check(policy, path, masked=False):

@@ -37,11 +37,6 @@ SMALL = {"n_steps": 32, "batch_size": 32, "learning_rate": 1e-2, "seed": 0}
 MIXED = Dict(b=Box(3, 90, (2, 2)), a=Discrete(3), c=Box(20, 30, (1,), np.float64))
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """A small model, and its VecNormalize."""

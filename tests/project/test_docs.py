@@ -78,8 +78,7 @@ def test_the_architecture_page_names_real_files_and_has_the_layers_of_the_import
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == layers[1:]
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_examples_run():
     names = {}
     pages = "../README environments compiled-environments networks memory sb3 python bound"
     for page in pages.split():
@@ -88,8 +87,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert names["run"].steps < 100_000  # the hook stopped it
 
 
-def test_the_example_with_its_own_network_learns(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_example_with_its_own_network_learns():
     score = runpy.run_path(ROOT / "examples/own_network.py", run_name="__main__")["score"]
     assert score.mean > 300
 

@@ -1,6 +1,5 @@
 """Plots, films and TensorBoard's events."""
 
-import os
 import re
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 from helpers.envs import Constant
+from helpers.processes import environment
 from helpers.runs import train
 from PIL import Image, ImageSequence
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,11 +20,6 @@ from surefoot.cli import main
 from surefoot.report import screens
 from surefoot.report.history import find_histories, grouped
 from surefoot.report.tensorboard import EventFile
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_seeds_are_grouped_and_labelled_by_what_differs(tmp_path):
@@ -112,8 +107,7 @@ def test_a_film_shows_the_walker_moving(tmp_path):
     small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "30"]
     command = [sys.executable, "-m", "surefoot", "video", "run", "--out", "walk.mp4", *small]
     command += ["--wrappers", "test_showing.FarAway"]  # so the camera has to follow it
-    paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(command, env=paths, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     if "MuJoCo cannot draw" in done.stderr:
         pytest.skip(done.stderr)
     assert done.returncode == 0, done.stderr
@@ -166,8 +160,7 @@ sf.video(train(Constant, steps=10).policy, "ball.gif", Ball)
 def test_an_environment_with_its_own_renderer_needs_no_screen():
     def film(word):
         hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM")
-        variables = {name: value for name, value in os.environ.items() if name not in hidden}
-        variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+        variables = {name: value for name, value in environment().items() if name not in hidden}
         command = [sys.executable, "-c", BALL, word]
         return subprocess.run(command, env=variables, capture_output=True, text=True)
 

@@ -10,8 +10,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
-from helpers import ROOT, TESTS, compiled_envs
+from helpers import ROOT, compiled_envs
 from helpers.compiled_envs import FAULT_AT, Cart, Echo, Ring
+from helpers.processes import environment
 from helpers.runs import Interrupt, Recorder, train, weights
 
 import surefoot as sf
@@ -227,7 +228,7 @@ except KeyboardInterrupt:
 
 def test_a_loop_that_never_ends_yields_to_step_timeout_and_to_ctrl_c(tmp_path):
     command = [sys.executable, "-c", ENDLESS, tmp_path]
-    done = subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     assert "Environment 0 took no step in 0.3 s. Look for a loop that never ends" in done.stdout
     assert done.stdout.endswith("interrupted\n")

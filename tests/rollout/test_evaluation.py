@@ -227,8 +227,7 @@ def test_an_ordinary_task_plays_no_sampled_episodes():
     assert env.total_steps == 6 * 2 * 5
 
 
-def test_the_commands_follow_the_policy_unless_told_otherwise(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_commands_follow_the_policy_unless_told_otherwise(tmp_path, capsys):
     env, flags = "test_evaluation:Alternate", ["--steps", "600", "--workers", "1"]
     assert main(["train", env, *flags, "--out", "run"]) == 0
     assert "The policy samples its actions" in capsys.readouterr().out

@@ -14,6 +14,7 @@ import stable_baselines3 as sb3
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import ROOT
+from helpers.beside_sb3 import weights
 from helpers.envs import Constant, Counter, Sampled
 from helpers.runs import train
 from stable_baselines3.common import callbacks, env_util, evaluation, vec_env
@@ -57,10 +58,6 @@ def rollouts(monkeypatch):
     seen, learn = [], Learner.update
     monkeypatch.setattr(Learner, "update", lambda *call: seen.append(call[1]) or learn(*call))
     return seen
-
-
-def weights(model):
-    return torch.cat([tensor.flatten() for tensor in model.policy.state_dict().values()]).numpy()
 
 
 @pytest.mark.parametrize("ours", THEIRS)

@@ -1,7 +1,6 @@
 """The adapter, where a script or an environment does something unusual."""
 
 import copy
-import io
 import itertools
 import math
 import os
@@ -16,6 +15,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
+from helpers.beside_sb3 import saved
 from helpers.envs import Constant, Counter, Sampled
 from stable_baselines3.common import callbacks, vec_env
 from stable_baselines3.common.logger import TensorBoardOutputFormat, configure
@@ -46,11 +46,6 @@ def at_step(model, step, action):
         return True
 
     return callback
-
-
-def saved(model):
-    model.save(file := io.BytesIO())
-    return file
 
 
 class Edited(Constant):
@@ -353,9 +348,8 @@ def test_evaluation_copies_each_vecnormalize_and_keeps_successes(tmp_path):
     assert np.load(tmp_path / "evaluations.npz")["successes"].tolist() == [[True, True]]
 
 
-def test_files_stay_in_one_folder_if_the_environment_leaves_it(tmp_path, monkeypatch):
+def test_files_stay_in_one_folder_if_the_environment_leaves_it(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    monkeypatch.chdir(tmp_path)
     judge = Edited(lambda *_: None)
     scoring = own.EvalCallback(judge, eval_freq=8, log_path="e", best_model_save_path="e")
     saving = own.CheckpointCallback(8, "c")

@@ -41,11 +41,6 @@ SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "seed": 0}
 VECTOR, IMAGE = Box(3, 90, (2, 3)), Box(0, 255, (5, 6, 2), np.uint8)
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def transcript(vector):
     vector.seed(3)
     rows = [copy.deepcopy(vector.reset())]

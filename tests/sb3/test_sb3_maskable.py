@@ -1,7 +1,6 @@
 """The adapter's MaskablePPO, beside sb3-contrib's and together with its helpers."""
 
 import copy
-import importlib
 import inspect
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import sb3_contrib
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from helpers.beside_sb3 import named, weights
 from stable_baselines3.common import env_util, vec_env
 
 import surefoot as sf
@@ -66,20 +66,6 @@ class Rules(gym.Env):
 class Masked(Rules):
     def action_masks(self):
         return self.flags()
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def named(library, path):
-    module, _, name = f"{library}.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
-def weights(model):
-    return torch.cat([tensor.flatten() for tensor in model.policy.state_dict().values()]).numpy()
 
 
 def is_marked(path):

@@ -1,7 +1,6 @@
 """`model.policy`: assigning it, tracing it, its optimiser, and the modules that it is given."""
 
 import copy
-import io
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from helpers.beside_sb3 import PENDULUM, SMALL, Events, train_both, weights
+from helpers.beside_sb3 import PENDULUM, SMALL, Events, saved, train_both, weights
 from helpers.envs import Sampled
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
@@ -50,11 +49,6 @@ def make(library=PPO, policy="MlpPolicy", **policy_kwargs):
 
 def actions(model):
     return model.predict(OBSERVATIONS, deterministic=True)[0]
-
-
-def saved(model):
-    model.save(file := io.BytesIO())
-    return file
 
 
 @pytest.mark.parametrize("library", [PPO, sb3.PPO])

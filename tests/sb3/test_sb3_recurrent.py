@@ -1,7 +1,6 @@
 """The adapter's RecurrentPPO, beside sb3-contrib's and together with SB3's helpers."""
 
 import copy
-import importlib
 import inspect
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import sb3_contrib
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from helpers.beside_sb3 import named, weights
 from stable_baselines3.common import env_util, vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
@@ -61,22 +61,8 @@ class Extractor(BaseFeaturesExtractor):
         return self.layer(observation).tanh()
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def named(library, path):
-    module, _, name = f"{library}.{path}".rpartition(".")
-    return getattr(importlib.import_module(module), name)
-
-
 def make(cls, env, options=(), policy="MlpLstmPolicy", **settings):
     return cls(policy, env, policy_kwargs=SIZES | dict(options), **SMALL | settings)
-
-
-def weights(model):
-    return torch.cat([tensor.flatten() for tensor in model.policy.state_dict().values()]).numpy()
 
 
 def scramble(model):

@@ -24,11 +24,6 @@ PENDULUM = partial(gym.make, "Pendulum-v1", max_episode_steps=12)
 RAW = np.array([[0.6, 0.8, -3.0], [-1.0, 0.0, 5.0]], np.float32)
 
 
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 class Scaled(ours.VecEnvWrapper):
     def __init__(self, venv, factor):
         super().__init__(venv)

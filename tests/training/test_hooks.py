@@ -112,8 +112,7 @@ def test_a_run_is_replaced_only_on_request_and_only_by_one_that_starts(tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_without_out_nothing_is_written(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_without_out_nothing_is_written(tmp_path, capsys):
     assert train("CartPole-v1", **SHORT).out is None
     assert not list(tmp_path.iterdir())
     assert not capsys.readouterr().out

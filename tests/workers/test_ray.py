@@ -1,12 +1,12 @@
 """Workers and comparisons on a real Ray cluster."""
 
-import os
 import socket
 import subprocess
 import sys
 import tempfile
 
 import pytest
+from helpers.processes import environment
 from helpers.runs import train
 
 import surefoot as sf
@@ -18,10 +18,11 @@ def test_a_cluster_gives_the_local_result_and_survives_the_loss_of_a_node(tmp_pa
 
     if not can_isolate():
         pytest.skip("Ray is only started in a network namespace, and this machine allows none")
-    paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
         command = [*ISOLATED, sys.executable, "-m", "helpers.on_ray", tmp_path, short]
-        done = subprocess.run(command, env=paths, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            command, env=environment(), capture_output=True, text=True, timeout=300
+        )
     assert "All held." in done.stdout, done.stdout + done.stderr
 
 

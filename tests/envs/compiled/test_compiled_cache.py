@@ -7,7 +7,7 @@ import time
 
 import numba
 import pytest
-from helpers import TESTS
+from helpers.processes import environment
 
 from surefoot.envs.compiled import class_cache
 
@@ -80,7 +80,7 @@ for env, compile_env in ((Course, False), (Course, True), ("CartPole-v1", True))
 
 def test_a_run_goes_on_in_python_if_numbas_private_names_have_moved():
     command = [sys.executable, "-c", WITHOUT_PRIVATE_NAMES]
-    done = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines().count("trained") == 3
     said = " ".join((done.stdout + done.stderr).split())

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import math
-import os
 import re
 import runpy
 import subprocess
@@ -16,6 +15,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, MultiBinary
 from gymnasium.utils.env_checker import check_env
 from helpers.compiled_envs import Cart, Echo, Ring, copies_of
+from helpers.processes import environment
 
 import surefoot as sf
 from surefoot.envs.compiled.intrinsics import generator_at, generator_state, generator_words
@@ -380,15 +380,12 @@ def test_another_process_reuses_the_code_until_a_helper_in_another_file_is_edite
     program = (
         "import mine, helpers.compiled_envs as c; print(c.copies_of(mine.Mine()).step(0, [0])[1])"
     )
-    paths = os.pathsep.join(sys.path)
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": paths}
+    own_cache = environment(NUMBA_CACHE_DIR=str(tmp_path / "cache"))
 
     def reward_and_whether_it_compiled(pay):
         (tmp_path / "wages.py").write_text(f"def pay(): return {pay}")
         command = [sys.executable, "-c", program]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        done = subprocess.run(command, env=own_cache, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return float(done.stdout), "Compiling Mine" in done.stderr
 

@@ -274,7 +274,6 @@ def hopper_with(tmp_path, old, new):
 
 
 def test_a_fatal_error_of_mujoco_is_an_error_and_the_run_is_saved(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(selection, "TRIAL_STEPS", 0)
     arguments = hopper_with(tmp_path, "<worldbody>", '<size memory="5000"/><worldbody>')
     with pytest.raises(
@@ -286,7 +285,6 @@ def test_a_fatal_error_of_mujoco_is_an_error_and_the_run_is_saved(tmp_path, monk
 
 
 def test_a_warning_of_mujoco_is_shown(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(selection, "TRIAL_STEPS", 0)
     arguments = hopper_with(tmp_path, 'gear="200.0"', 'gear="1e12"')
     train("Hopper-v5", sf.PPO(n_steps=16), steps=16, n_envs=1, env_kwargs=arguments, verbose=True)
