@@ -10,6 +10,7 @@ from surefoot.sb3.schedules import ScheduleLike, as_function
 
 _BOTH = ("n_steps", "batch_size", "gamma", "gae_lambda", "normalize_advantage", "target_kl")
 _LOGGED = {name: name for name in ("value_loss", "explained_variance", "learning_rate")}
+_RANGES = ("clip_range", "clip_range_vf")
 _LEAST_RANGE = 1e-12  # A schedule may bring a clip range down to 0.
 
 
@@ -23,6 +24,9 @@ class PPO(OnPolicyAlgorithm):
         "clip_fraction": "clip_fraction",
         "clip_range": "clip_range",
     }
+
+    batch_size: int | None
+    max_grad_norm: float
 
     def __init__(
         self,
@@ -53,22 +57,17 @@ class PPO(OnPolicyAlgorithm):
         device: Any = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        self.n_epochs, self.ent_coef, self.vf_coef = n_epochs, ent_coef, vf_coef
-        self.max_grad_norm, self.clip_range = max_grad_norm, as_function(clip_range)
-        self.clip_range_vf = None if clip_range_vf is None else as_function(clip_range_vf)
-        self.learning_rate, self.n_steps, self.batch_size = learning_rate, n_steps, batch_size
-        self.gamma, self.gae_lambda, self.target_kl = gamma, gae_lambda, target_kl
-        self.normalize_advantage, self.stats_window_size = normalize_advantage, stats_window_size
-        self.use_sde, self.sde_sample_freq = use_sde, sde_sample_freq
-        self.rollout_buffer_class = rollout_buffer_class
-        self.rollout_buffer_kwargs = rollout_buffer_kwargs
-        self.tensorboard_log, self.verbose, self.seed = tensorboard_log, verbose, seed
-        self._set_up(policy, env, policy_kwargs, device, build_network=_init_setup_model)
+        self._set_up(locals())
+
+    def _set_up(self, arguments: Mapping[str, Any]) -> None:
+        """As in SB3, the model's clip ranges are functions of the remaining progress."""
+        given = [name for name in _RANGES if arguments[name] is not None]
+        super()._set_up({**arguments, **{name: as_function(arguments[name]) for name in given}})
 
     def _settings(self) -> algorithms.PPO:
         own = vars(self)
         values = {name: own[name] for name in (*_BOTH, "n_epochs", "ent_coef", "vf_coef")}
-        for name in ("clip_range", "clip_range_vf"):
+        for name in _RANGES:
             if own[name] is not None:
                 values[name] = self._scheduled.latest(name) or _LEAST_RANGE
         return algorithms.PPO(
@@ -123,18 +122,7 @@ class TRPO(OnPolicyAlgorithm):
         device: Any = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        self.cg_max_steps, self.cg_damping = cg_max_steps, cg_damping
-        self.line_search_shrinking_factor = line_search_shrinking_factor
-        self.line_search_max_iter, self.n_critic_updates = line_search_max_iter, n_critic_updates
-        self.sub_sampling_factor = sub_sampling_factor
-        self.learning_rate, self.n_steps, self.batch_size = learning_rate, n_steps, batch_size
-        self.gamma, self.gae_lambda, self.target_kl = gamma, gae_lambda, target_kl
-        self.normalize_advantage, self.stats_window_size = normalize_advantage, stats_window_size
-        self.use_sde, self.sde_sample_freq = use_sde, sde_sample_freq
-        self.rollout_buffer_class = rollout_buffer_class
-        self.rollout_buffer_kwargs = rollout_buffer_kwargs
-        self.tensorboard_log, self.verbose, self.seed = tensorboard_log, verbose, seed
-        self._set_up(policy, env, policy_kwargs, device, build_network=_init_setup_model)
+        self._set_up(locals())
 
     def _settings(self) -> algorithms.TRPO:
         search = ("line_search_shrinking_factor", "line_search_max_iter")

@@ -1,49 +1,46 @@
-"""The interface that SB3's PPO and TRPO have in common."""
+"""The interface that SB3's PPO and TRPO have in common.
+
+`learn_call.py` does the work of `learn`, `storage.py` that of `save` and `load`, and `networks.py`
+builds the network.
+"""
 
 import inspect
 import io
-import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from gymnasium.spaces import Space
 
 from surefoot.algorithms import Algorithm
-from surefoot.config.plan import make_initial_policy
 from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import SettingError
-from surefoot.core.validators import real, whole
+from surefoot.core.validators import whole
 from surefoot.engines.backend import DEVICE
-from surefoot.engines.networks import MLP, Network
-from surefoot.envs.probe import EnvInfo, check_spaces
+from surefoot.engines.networks import Network
+from surefoot.envs.probe import check_spaces
 from surefoot.interchange.sb3_preprocessing import NO_PREPROCESSING
 from surefoot.policy.file import PolicyFile
-from surefoot.policy.state import PolicyState
 from surefoot.rollout.vector import VectorCollector
 from surefoot.sb3 import images, networks
-from surefoot.sb3.common.callbacks import as_callback
-from surefoot.sb3.common.utils import update_learning_rate
+from surefoot.sb3.common.utils import import_torch, seed_globals, update_learning_rate
 from surefoot.sb3.common.vec_env.base_vec_env import normalising_layers, pass_as_sb3s
 from surefoot.sb3.environments import BatchedVecEnv, spaces_of, vectorised
-from surefoot.sb3.learn_call import UNLIMITED_STEPS, LearnCall
-from surefoot.sb3.logger import Logger, open_logger, record_progress
-from surefoot.sb3.policy_kwargs import PolicyKwargs, extractor_kwargs_as_data, parse_policy_kwargs
+from surefoot.sb3.learn_call import LearnCall
+from surefoot.sb3.logger import Logger, record_progress
+from surefoot.sb3.policy_kwargs import (
+    PolicyKwargs,
+    extractor_kwargs_as_data,
+    parse_policy_kwargs,
+    refuse_sde,
+)
 from surefoot.sb3.preprocessing import refuse_normalising_twice
 from surefoot.sb3.rollout_buffer import EditableRolloutBuffer
-from surefoot.sb3.saving import CLASS_NAMES, LostSettings, load_model, save_model, set_parameters
-from surefoot.sb3.scheduled_settings import ScheduledSettings
-from surefoot.sb3.schedules import ScheduleLike, as_function
-from surefoot.sb3.sde import refuse_sde, refuse_sde_noise
-from surefoot.sb3.seeding import import_torch, seed_globals
+from surefoot.sb3.schedules import ScheduledSettings, ScheduleLike, as_function
+from surefoot.sb3.storage import LostSettings, load_model, save_model, set_parameters
 from surefoot.sb3.trainer import Trainer
-from surefoot.training.loop import TrainingLoop
-from surefoot.training.progress import Progress
 
 _UNSUPPORTED = ("rollout_buffer_class", "rollout_buffer_kwargs")
 _NEVER_CALLED = ("train", "collect_rollouts", "_setup_model", "_setup_learn")
@@ -57,32 +54,42 @@ class OnPolicyAlgorithm:
     _logged: ClassVar[Mapping[str, str]]  # our metrics, by the names of SB3's table
     _maskable: ClassVar[bool] = False
     _cell: ClassVar[str | None] = None
+    # The policy classes that it takes, each with the name that stands for it.
+    _policies: ClassVar[dict[str, str]] = {
+        "ActorCriticPolicy": "MlpPolicy",
+        "ActorCriticCnnPolicy": "CnnPolicy",
+        "MultiInputActorCriticPolicy": "MultiInputPolicy",
+    }
 
     learning_rate: ScheduleLike
     n_steps: int
-    use_sde: bool  # true only for a loaded model that SB3 trained with gSDE
     stats_window_size: int
     tensorboard_log: str | None
     verbose: int
     seed: int | None
+    # Not every constructor has these.
+    use_sde = False  # true only for a loaded model that SB3 trained with gSDE
+    sde_sample_freq = -1
+    rollout_buffer_class = rollout_buffer_kwargs = None
 
     def __init_subclass__(cls) -> None:
         own_classes = cls.__mro__[: cls.__mro__.index(OnPolicyAlgorithm)]
         for owner in own_classes:
             _refuse_overrides(owner.__name__, vars(owner))
 
-    def _set_up(
-        self, policy: Any, env: Any, policy_kwargs: Any, device: Any, *, build_network: bool
-    ) -> None:
-        """The end of a constructor. `load` builds no network, and supplies the saved one."""
+    def _set_up(self, arguments: Mapping[str, Any]) -> None:
+        """The body of each constructor. `load` builds no network, and supplies the saved one."""
+        for name in self._setting_names():
+            setattr(self, name, arguments[name])
+        env, build_network = arguments["env"], arguments["_init_setup_model"]
         if self.use_sde and build_network:
             raise refuse_sde()
         for name in _UNSUPPORTED:
             if getattr(self, name):
                 raise SettingError(f"{name} is not supported. Remove it, or keep to SB3 for this.")
-        self.policy_kwargs = dict(policy_kwargs or {})
-        self._asked_device = DEVICE.read("device", device)
-        self._policy_name = self._name_of_policy(policy)
+        self.policy_kwargs = dict(arguments["policy_kwargs"] or {})
+        self._asked_device = DEVICE.read("device", arguments["device"])
+        self._policy_name = networks.policy_name(self, arguments["policy"])
         self.num_timesteps = self._n_updates = self._num_timesteps_at_start = 0
         self._total_timesteps: float = 0
         self._current_progress_remaining = 1.0
@@ -105,12 +112,8 @@ class OnPolicyAlgorithm:
             raise SettingError("A new model needs an env. To read a saved one, call load.")
         self._seed_and_attach(env)
         kwargs = self._parse_policy_kwargs()
-        state = self._make_first_policy(self._policy_name, kwargs, *spaces_of(self.env))
+        state = networks.first_policy(self, self._policy_name, kwargs, *spaces_of(self.env))
         self._start_trainer(PolicyFile(state))
-
-    @classmethod
-    def _name_of_policy(cls, policy: Any) -> str:
-        return networks.policy_name(policy)
 
     def _parse_policy_kwargs(self) -> PolicyKwargs:
         return parse_policy_kwargs(self.policy_kwargs, recurrent=bool(self._cell))
@@ -129,61 +132,15 @@ class OnPolicyAlgorithm:
         progress_bar: bool = False,
     ) -> Self:
         """Train for whole rollouts until `total_timesteps` more steps are taken. It may be inf."""
-        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
-        return self._learn(*usual, progress_bar)
+        return self._learn(locals())
 
-    def _learn(
-        self,
-        total_timesteps: float,
-        callback: Any,
-        log_interval: int | None,
-        tb_log_name: str | None,
-        reset_num_timesteps: bool,
-        progress_bar: bool,
-        **other_arguments: Any,
-    ) -> Self:
+    def _learn(self, arguments: Mapping[str, Any]) -> Self:
+        """The body of each `learn`."""
         if self.use_sde:
             raise refuse_sde()
         _refuse_overrides("model", vars(self))
         self._lost_settings.refuse_training()
-        collector, wanted = self._present_collector(), math.inf
-        if total_timesteps != math.inf:
-            wanted = math.ceil(real(0).read("total_timesteps", total_timesteps))
-        callback = None if callback is None else as_callback(callback)
-        if reset_num_timesteps:
-            self.num_timesteps = 0
-            self._clear_episodes()
-            collector.abandon_episodes()
-        self._num_timesteps_at_start, self.start_time = self.num_timesteps, time.time_ns()
-        self._total_timesteps = wanted + self.num_timesteps
-        name = tb_log_name or CLASS_NAMES[self._algo]
-        if self._own_logger:
-            folder, new = self.tensorboard_log, reset_num_timesteps
-            self.logger = open_logger(self.verbose, folder, name, new=new, cwd=self._cwd)
-        if wanted:
-            learner = self._trainer.learner
-            network = learner.policy_state.architecture.network
-            config = self._config(network, UNLIMITED_STEPS)
-            arguments = {
-                "total_timesteps": self._total_timesteps,
-                "log_interval": log_interval,
-                "tb_log_name": name,
-                "reset_num_timesteps": reset_num_timesteps,
-                "progress_bar": progress_bar,
-                **other_arguments,
-            }
-            call = LearnCall(
-                self,
-                self._trainer,
-                self._rollout_buffer,
-                self._present_collector,
-                callback,
-                arguments,
-                before_update=partial(self._before_update, log_interval),
-                after_update=self._log_update,
-            )
-            with closing(call):
-                TrainingLoop(config, learner, call, None, [call], Progress()).run()
+        LearnCall(self, arguments).run()
         return self
 
     def predict(
@@ -194,8 +151,8 @@ class OnPolicyAlgorithm:
         deterministic: bool = False,
     ) -> tuple[Any, Any]:
         """The action or actions, and `state` as it came."""
-        if self.use_sde and not deterministic:
-            raise refuse_sde_noise("predict(deterministic=False)")
+        if not deterministic:
+            self._refuse_sde_noise("predict(deterministic=False)")
         policy = self._trainer.policy()
         action = policy.predict(self._convert(observation), bool(deterministic), rng=self._rng)
         return np.asarray(action) if isinstance(action, int) else action, state
@@ -203,8 +160,7 @@ class OnPolicyAlgorithm:
     @property
     def policy(self) -> Any:
         """The network as a PyTorch module. It follows training, and its weights may be edited."""
-        if self.use_sde:
-            raise refuse_sde_noise("model.policy")
+        self._refuse_sde_noise("model.policy")
         trainer = self._trainer
         if trainer.module is None:
             import_torch("model.policy", self._seed)
@@ -268,7 +224,7 @@ class OnPolicyAlgorithm:
 
     def dump_logs(self, iteration: int = 0) -> None:
         """Write the table and the TensorBoard events."""
-        record_progress(self, iteration, self.num_timesteps - self._num_timesteps_at_start)
+        record_progress(self, iteration)
         self.logger.dump(step=self.num_timesteps)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -313,6 +269,15 @@ class OnPolicyAlgorithm:
         own = next(base for base in cls.__mro__ if "_algo" in vars(base))
         return [name for name in inspect.signature(own).parameters if name not in _NOT_SETTINGS]
 
+    def _refuse_sde_noise(self, use: str) -> None:
+        """Refuse a `use` that would need the noise of a model that SB3 trained with gSDE."""
+        if self.use_sde:
+            raise SettingError(
+                "This model was trained with gSDE (use_sde), whose state-dependent noise is not "
+                f"kept, and {use} needs it. Use predict(deterministic=True), or accept ordinary "
+                "Gaussian noise with load(path, use_sde=False)."
+            )
+
     def _check_env(self, vector: Any) -> None:
         state = self._trainer.learner.policy_state
         check_spaces(state, "the environment", spaces_of(vector))
@@ -322,24 +287,6 @@ class OnPolicyAlgorithm:
         raw: dict[str, Any] = dict.fromkeys(("norm_obs", "norm_reward", "rescale_actions"), False)
         run = RunSettings(steps=steps, seed=self._seed, n_envs=self.n_envs, eval_every=0, **raw)
         return Config(run, self._settings(), network)
-
-    def _build_network(self, name: str, kwargs: PolicyKwargs, *spaces: Space[Any]) -> Network:
-        may_share = self._algo != "trpo"
-        return networks.network_for(name, kwargs, *spaces, may_share=may_share, seed=self._seed)
-
-    def _make_first_policy(
-        self, name: str, kwargs: PolicyKwargs, observations: Space[Any], actions: Space[Any]
-    ) -> PolicyState:
-        """An untrained policy, with weights drawn as SB3 draws them."""
-        network = self._build_network(name, kwargs, observations, actions)
-        env_info = EnvInfo(observations, actions, masked=self._maskable, vector_size=None)
-        config = self._config(network, self.n_steps * self.n_envs)
-        state = make_initial_policy(config, env_info, None)
-        if isinstance(network, MLP) and not kwargs.ortho_init:
-            state = networks.with_uniform_weights(state, self._rng)
-        if self._cell:
-            state = networks.with_uniform_cells(state, self._rng)
-        return state
 
     def _start_trainer(self, file: PolicyFile) -> None:
         state = file.policy_state
@@ -402,23 +349,12 @@ class OnPolicyAlgorithm:
         self.ep_info_buffer: deque[Any] = deque(maxlen=window)
         self.ep_success_buffer: deque[Any] = deque(maxlen=window)
 
-    def _before_update(self, log_interval: int | None, iteration: int) -> None:
-        self._current_progress_remaining = max(1 - self.num_timesteps / self._total_timesteps, 0.0)
-        if log_interval and iteration % log_interval == 0:
-            self.dump_logs(iteration)
+    def _before_update(self) -> None:
+        """Advance the schedules, and give the trainer the settings as they are now."""
         method = getattr(self._update_learning_rate, "__func__", None)
         overridden = method is not OnPolicyAlgorithm._update_learning_rate
         self._scheduled.advance(self._current_progress_remaining, overridden=overridden)
         self._trainer.before_update(self._settings())
-
-    def _log_update(self, metrics: Mapping[str, float]) -> None:
-        self._record(metrics)
-        for theirs, ours in self._logged.items():
-            self.logger.record(f"train/{theirs}", metrics[ours])
-        state = self._trainer.learner.policy_state
-        if len(log_std := state.parameters[state.architecture.groups["log_std"]]):
-            self.logger.record("train/std", float(np.exp(log_std).mean()))
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _record(self, metrics: Mapping[str, float]) -> None:
         """Count an update, and log the rows that are not one of our metrics as it is."""

@@ -1,7 +1,7 @@
 """The environment that a model is given, and how our collector steps it."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,22 @@ from gymnasium.spaces import Dict, Space, Tuple
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
+from surefoot.envs.masks import METHOD
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import SegmentEnd
 from surefoot.rollout.vector import EpisodeEnd, VectorStep
 from surefoot.sb3.common.env_util import make_env
 from surefoot.sb3.common.maskable.utils import check_masking
-from surefoot.sb3.common.monitor import Monitor, is_monitored
+from surefoot.sb3.common.monitor import Monitor, wrapped_by
 from surefoot.sb3.common.vec_env import DummyVecEnv, VecTransposeImage
 from surefoot.sb3.common.vec_env.base_vec_env import is_vec_env, layers_of
 from surefoot.sb3.env_use import CallCounter, StateWatch
 from surefoot.sb3.images import channels_first
-from surefoot.sb3.masks import read_env_masks
 from surefoot.sb3.preprocessing import WrapperStack
 from surefoot.sb3.rollout import TakenStep
 from surefoot.sb3.shapes import shaped_observation, shaped_rewards
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import MaskError, flat_mask
 
 # (actions, samples, observations, rewards, dones, infos) -> whether to go on
 StepListener = Callable[[Any, Array, Any, Array, Array, Any], bool]
@@ -33,7 +34,7 @@ def vectorised(env: Any) -> Any:
     """An id or an environment as a vector environment, with the wrappers that SB3 would add."""
     if not is_vec_env(env):
         made = make_env(env, {}) if isinstance(env, str) else DummyVecEnv([lambda: env]).envs[0]
-        env = DummyVecEnv([lambda: made if is_monitored(made) else Monitor(made)])
+        env = DummyVecEnv([lambda: made if wrapped_by(made, Monitor) else Monitor(made)])
     is_transposed = any(type(layer).__name__ == "VecTransposeImage" for layer in layers_of(env))
     if is_transposed or channels_first(env.observation_space) == env.observation_space:
         return env
@@ -71,7 +72,7 @@ class BatchedVecEnv:
         if actions is not None:
             check_masking(self.env)
         self._masked_actions = actions
-        self.masks = None if actions is None else read_env_masks(self.env, actions)
+        self.masks = None if actions is None else _read_masks(self.env, actions)
 
     def includes(self, env: Any) -> bool:
         is_transposed = isinstance(self.env, VecTransposeImage) and env is self.env.venv
@@ -129,7 +130,7 @@ class BatchedVecEnv:
                 episode_ends.setdefault(i, (SegmentEnd.INTERRUPTED, final))
             self._observe(self.env.reset())
         if self._masked_actions is not None:  # after the listener, which may change the masks
-            self.masks = read_env_masks(self.env, self._masked_actions)
+            self.masks = _read_masks(self.env, self._masked_actions)
         self.steps.append(TakenStep(rewards.copy(), episode_ends))
         self.starting = episode_ends
         return VectorStep(rewards, episode_ends, (), not go_on)
@@ -144,6 +145,18 @@ class BatchedVecEnv:
             return SegmentEnd.TRUNCATED, self._layout.copied(final)
         # A terminal state's value is 0, so its observation is not used. With no state to bootstrap
         # from, a truncated episode counts as terminated too.
-        blank = self._layout.empty(1)
-        blank.numbers[:] = self._layout.starts
-        return SegmentEnd.TERMINATED, blank
+        return SegmentEnd.TERMINATED, self._layout.placeholder()
+
+
+def _read_masks(vector: Any, layout: ActionLayout) -> Array:
+    """The present masks of a vector environment, with shape (n_envs, mask_size)."""
+    masks = vector.env_method(METHOD)
+    with suppress(MaskError):  # Reading them one by one is slower, and finds which one is wrong.
+        return flat_mask(layout, masks, (len(masks),))
+    rows = []
+    for i, mask in enumerate(masks):
+        try:
+            rows.append(flat_mask(layout, mask))
+        except MaskError as error:
+            raise EnvError(f"Environment {i}: the {error}. Fix its {METHOD}().") from None
+    return np.stack(rows)

@@ -1,57 +1,77 @@
 """One call of `learn`: the collector and the hook that give our loop SB3's behaviour."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import math
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
+
 from surefoot.core.arrays import Array
-from surefoot.core.errors import SettingError
-from surefoot.core.validators import whole
+from surefoot.core.errors import SettingError, require
+from surefoot.core.validators import real, whole
 from surefoot.policy.state import Behaviour
 from surefoot.report.console import start_bar
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.vector import VectorCollector
-from surefoot.sb3.callback_locals import CallbackLocals
+from surefoot.sb3.common.callbacks import as_callback
 from surefoot.sb3.common.monitor import reported_episode
 from surefoot.sb3.environments import BatchedVecEnv
+from surefoot.sb3.logger import open_logger, record_update
 from surefoot.sb3.rollout import RolloutActor, RolloutSteps
 from surefoot.sb3.rollout_buffer import EditableRolloutBuffer
+from surefoot.sb3.storage import CLASS_NAMES
 from surefoot.sb3.trainer import Trainer
 from surefoot.training.hooks import EndEvent, Hook, RolloutEvent, StartEvent, UpdateEvent
+from surefoot.training.loop import TrainingLoop
+from surefoot.training.progress import Progress
 
 # The loop's own budget. `LearnCall` ends the run, since the rollout's size may change on the way.
-UNLIMITED_STEPS = 10**15
+_UNLIMITED_STEPS = 10**15
+_TENSORS = ("values", "log_probs", "obs_tensor")
 
 
 class LearnCall(Hook):
-    """It knows `model` only by SB3's public attributes, as the user's callback does.
+    """`arguments` are those of `learn`, which callbacks find among their locals."""
 
-    `get_collector` gives the collector of the model's present environment. `arguments` are those of
-    `learn`, which callbacks find among their locals. `before_update` gets the number of rollouts so
-    far, and `after_update` the update's metrics.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        trainer: Trainer,
-        buffer: EditableRolloutBuffer,
-        get_collector: Callable[[], VectorCollector[BatchedVecEnv]],
-        callback: Any,
-        arguments: dict[str, Any],
-        before_update: Callable[[int], None],
-        after_update: Callable[[Mapping[str, float]], None],
-    ) -> None:
-        self._model, self._trainer, self._get_collector = model, trainer, get_collector
-        self._callback, self._arguments = callback, arguments
-        self._buffer = buffer
+    def __init__(self, model: Any, arguments: Mapping[str, Any]) -> None:
+        self._model = model
+        self._trainer: Trainer = model._trainer
+        self._buffer: EditableRolloutBuffer = model._rollout_buffer
+        self._arguments = dict(arguments)
+        callback = arguments["callback"]
+        self._callback = None if callback is None else as_callback(callback)
         self._locals = CallbackLocals(model)
         self._collector: VectorCollector[BatchedVecEnv] | None = None
         self._using_env = ExitStack()
-        self._before_update, self._after_update = before_update, after_update
         self._iteration = 0
         self._stopped = False
         self._bar: Any = None
+
+    def run(self) -> None:
+        """Set the model's counters and its logger, and train."""
+        model, arguments = self._model, self._arguments
+        collector = model._present_collector()
+        wanted = arguments["total_timesteps"]
+        if wanted != math.inf:
+            wanted = math.ceil(real(0).read("total_timesteps", wanted))
+        if reset := arguments["reset_num_timesteps"]:
+            model.num_timesteps = 0
+            model._clear_episodes()
+            collector.abandon_episodes()
+        model._num_timesteps_at_start = model.num_timesteps
+        model.start_time = time.time_ns()
+        model._total_timesteps = arguments["total_timesteps"] = wanted + model.num_timesteps
+        name = arguments["tb_log_name"] = arguments["tb_log_name"] or CLASS_NAMES[model._algo]
+        if model._own_logger:
+            folder = model.tensorboard_log
+            model.logger = open_logger(model.verbose, folder, name, new=reset, cwd=model._cwd)
+        if wanted:
+            learner = self._trainer.learner
+            config = model._config(learner.policy_state.architecture.network, _UNLIMITED_STEPS)
+            with closing(self):
+                TrainingLoop(config, learner, self, None, [self], Progress()).run()
 
     def close(self) -> None:
         """Let go of the environment, however the run has ended."""
@@ -65,11 +85,11 @@ class LearnCall(Hook):
         if self._callback is not None:
             self._callback.init_callback(model)
             names = {"self": model, "env": model.env, "callback": self._callback, "iteration": 0}
-            self._locals.update(names | self._arguments)
+            self._locals.update(self._arguments | names)
             self._callback.on_training_start(self._locals, {})
         if self._arguments["progress_bar"]:
             steps = self._arguments["total_timesteps"] - model.num_timesteps
-            self._bar = start_bar(min(steps, UNLIMITED_STEPS), keep=True)
+            self._bar = start_bar(min(steps, _UNLIMITED_STEPS), keep=True)
 
     def collect(
         self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
@@ -110,11 +130,17 @@ class LearnCall(Hook):
             self._callback.on_rollout_end()
         self._trainer.learner.edited_estimates = self._buffer.edited_estimates()
         self._iteration += 1
-        self._before_update(self._iteration)
+        model, log_interval = self._model, self._arguments["log_interval"]
+        model._current_progress_remaining = max(
+            1 - model.num_timesteps / model._total_timesteps, 0.0
+        )
+        if log_interval and self._iteration % log_interval == 0:
+            model.dump_logs(self._iteration)
+        model._before_update()
 
     def on_update(self, event: UpdateEvent) -> None:
         self._trainer.after_update()
-        self._after_update(event.metrics)
+        record_update(self._model, event.metrics)
         if self._bar:
             speed = f"{event.steps:,} steps | {event.steps / event.elapsed:,.0f} steps/s"
             self._bar.update(self._bar.task_ids[0], completed=event.steps, description=speed)
@@ -131,7 +157,7 @@ class LearnCall(Hook):
             self._callback.on_training_end()
 
     def _start_episodes(self) -> tuple[VectorCollector[BatchedVecEnv], RolloutActor]:
-        collector = self._get_collector()
+        collector = self._model._present_collector()
         env = collector.env
         if collector is not self._collector:  # the first rollout, or a new environment
             self.close()
@@ -182,3 +208,38 @@ class LearnCall(Hook):
             if info.get("is_success") is not None and dones[i]:
                 model.ep_success_buffer.append(info["is_success"])
         return not self._stopped
+
+
+class CallbackLocals(dict[str, Any]):
+    """As in SB3, the tensors are of the latest step. At a rollout's end, `values` is the next."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._model = model
+        self.rollout: RolloutSteps | None = None  # None until the first step
+
+    def __missing__(self, name: str) -> Any:
+        if name == "rollout_buffer":
+            return self._model.rollout_buffer
+        if name not in _TENSORS or self.rollout is None:
+            raise KeyError(name)
+        t = self["n_steps"]
+        if name == "values":
+            return self._tensor(self.rollout.values(t + self.rollout.is_complete)[:, None])
+        if name == "log_probs":
+            return self._tensor(self.rollout.log_probs(t))
+        seen, space = self.rollout.observations(t), self._model.observation_space
+        if isinstance(seen, dict):
+            return {key: self._tensor(seen[key].astype(space[key].dtype)) for key in seen}
+        return self._tensor(seen.astype(space.dtype))
+
+    def __contains__(self, name: object) -> bool:
+        is_computed = name == "rollout_buffer" or (name in _TENSORS and self.rollout is not None)
+        return is_computed or super().__contains__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _tensor(self, array: Any) -> Any:
+        torch = require("torch", extra="torch", purpose="A tensor in a callback's locals")
+        return torch.tensor(np.ascontiguousarray(array), device=self._model.device)

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -161,19 +161,30 @@ def open_logger(verbose: int, tensorboard_log: Any, name: str, *, new: bool, cwd
     return logger
 
 
-def record_progress(model: Any, iteration: int, new_steps: int) -> None:
-    """The rows `rollout/` and `time/` of SB3's table. `new_steps` are those of this `learn`."""
+def record_progress(model: Any, iteration: int) -> None:
+    """The rows `rollout/` and `time/` of SB3's table."""
     record, seconds = model.logger.record, max((time.time_ns() - model.start_time) / 1e9, 1e-9)
     if model.ep_info_buffer:
         for name, key in (("ep_rew_mean", "r"), ("ep_len_mean", "l")):
             record(f"rollout/{name}", statistics.fmean(one[key] for one in model.ep_info_buffer))
     if model.ep_success_buffer:
         record("rollout/success_rate", float(np.mean(model.ep_success_buffer)))
-    record("time/fps", int(new_steps / seconds))
+    record("time/fps", int((model.num_timesteps - model._num_timesteps_at_start) / seconds))
     record("time/time_elapsed", int(seconds), exclude="tensorboard")
     record("time/total_timesteps", model.num_timesteps, exclude="tensorboard")
     if iteration:
         record("time/iterations", iteration, exclude="tensorboard")
+
+
+def record_update(model: Any, metrics: Mapping[str, float]) -> None:
+    """The rows `train/` of SB3's table, from the metrics of our update."""
+    model._record(metrics)
+    for theirs, ours in model._logged.items():
+        model.logger.record(f"train/{theirs}", metrics[ours])
+    state = model._trainer.learner.policy_state
+    if len(log_std := state.parameters[state.architecture.groups["log_std"]]):
+        model.logger.record("train/std", float(np.exp(log_std).mean()))
+    model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
 
 
 def _numbered_folder(parent: Path, name: str, *, new: bool) -> Path:

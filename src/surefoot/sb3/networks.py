@@ -10,50 +10,57 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Space
 
+from surefoot.config.plan import make_initial_policy
 from surefoot.core.errors import SettingError, suggestion
 from surefoot.core.validators import WIDTHS
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.backend import Backend, choose_backend
 from surefoot.engines.networks import MLP, Network
+from surefoot.envs.probe import EnvInfo
 from surefoot.interchange.sb3_model import ACTIVATIONS
 from surefoot.policy.state import PolicyState
+from surefoot.sb3.common.utils import import_torch
 from surefoot.sb3.images import is_image, parts_of
 from surefoot.sb3.policy_kwargs import PolicyKwargs
-from surefoot.sb3.seeding import import_torch
 from surefoot.spaces.actions import ActionLayout
 
-_POLICIES = {
-    "MlpPolicy": "ActorCriticPolicy",
-    "CnnPolicy": "ActorCriticCnnPolicy",
-    "MultiInputPolicy": "MultiInputActorCriticPolicy",
-}
 
-
-def policy_name(policy: Any) -> str:
-    """The name of one of SB3's three policies, given as that or as SB3's class."""
-    for name, class_name in _POLICIES.items():
+def policy_name(model: Any, policy: Any) -> str:
+    """The name of one of the model's three policies, given as that or as its class."""
+    for class_name, name in model._policies.items():
         if policy == name or _is_theirs(policy, class_name):
-            return name
+            return str(name)
+    names = list(model._policies.values())
     if isinstance(policy, str):
-        raise SettingError(f"The policy {policy!r} is unknown. {suggestion(policy, _POLICIES)}")
+        hint = suggestion(policy, names)
+        raise SettingError(f"The policy {policy!r} is not one of {type(model).__name__}'s. {hint}")
     raise SettingError(
-        f"The policy class {getattr(policy, '__name__', policy)} is not supported. Use "
-        "features_extractor_class, or surefoot.train with surefoot.Modules."
+        f"The policy class {getattr(policy, '__name__', policy)} is not supported. Use {names[0]} "
+        "with a features_extractor_class, or surefoot.train with surefoot.Modules."
     )
 
 
+def first_policy(
+    model: Any, name: str, kwargs: PolicyKwargs, observations: Space[Any], actions: Space[Any]
+) -> PolicyState:
+    """An untrained policy, with weights drawn as SB3 draws them."""
+    network = network_for(model, name, kwargs, observations, actions)
+    env_info = EnvInfo(observations, actions, masked=model._maskable, vector_size=None)
+    config = model._config(network, model.n_steps * model.n_envs)
+    state = make_initial_policy(config, env_info, None)
+    if isinstance(network, MLP) and not kwargs.ortho_init:
+        state = _with_uniform_weights(state, model._rng)
+    if network.cell:
+        state = _with_uniform_cells(state, model._rng)
+    return state
+
+
 def network_for(
-    policy: str,
-    kwargs: PolicyKwargs,
-    observation_space: Space[Any],
-    action_space: Space[Any],
-    *,
-    may_share: bool,
-    seed: int,
+    model: Any, policy: str, kwargs: PolicyKwargs, observations: Space[Any], actions: Space[Any]
 ) -> Network:
     """An `MLP` if the compiled engine can run this, and otherwise `Modules`."""
     for_dicts = "MultiInputLstmPolicy" if kwargs.lstm_hidden_size else "MultiInputPolicy"
-    if isinstance(observation_space, Dict) != (policy == for_dicts):
+    if isinstance(observations, Dict) != (policy == for_dicts):
         raise SettingError(f"Use {for_dicts} for Dict observations, and for no others.")
     purpose, policy = f"This {policy}", policy.replace("Lstm", "")  # The extractors are the same.
     extractor, activation = kwargs.features_extractor_class, _compiled(kwargs.activation_fn)
@@ -62,17 +69,18 @@ def network_for(
     nature = _is_theirs(extractor, "NatureCNN") or (policy == "CnnPolicy" and extractor is None)
     actor, critic = _widths(kwargs.net_arch, default=() if nature else (64, 64))
     plain = not (nature or extractor or kwargs.features_extractor_kwargs)
-    if plain and activation and not any(map(is_image, parts_of(observation_space).values())):
+    if plain and activation and not any(map(is_image, parts_of(observations).values())):
         sizes: dict[str, Any] = {"actor_layers": actor, "critic_layers": critic}
         sizes |= kwargs.cell_settings
         return MLP(**sizes, activation=activation, log_std_init=kwargs.log_std_init)
 
-    import_torch(purpose, seed)
+    import_torch(purpose, model._seed)
     from surefoot.sb3.torch_layers import modules_for
 
-    outputs = sum(head.size for head in ActionLayout(action_space, rescale=False).heads)
-    kwargs = kwargs._replace(share_features_extractor=may_share and kwargs.share_features_extractor)
-    return modules_for(policy, kwargs, observation_space, (*actor, outputs), (*critic, 1))
+    outputs = sum(head.size for head in ActionLayout(actions, rescale=False).heads)
+    if model._algo == "trpo":
+        kwargs = kwargs._replace(share_features_extractor=False)
+    return modules_for(policy, kwargs, observations, (*actor, outputs), (*critic, 1))
 
 
 def backend_for(network: Network, device: str) -> Backend:
@@ -86,10 +94,8 @@ def keys_unlike(network: Network, kwargs: PolicyKwargs) -> list[str]:
     """The keys of `policy_kwargs` that do not describe this MLP."""
     if not isinstance(network, MLP) or network.shared_layers:
         return ["net_arch"]
-    extractor, layers = (
-        kwargs.features_extractor_class,
-        (network.actor_layers, network.critic_layers),
-    )
+    extractor = kwargs.features_extractor_class
+    layers = network.actor_layers, network.critic_layers
     agrees = {
         "net_arch": _widths(kwargs.net_arch, default=(64, 64)) == layers,
         "activation_fn": _compiled(kwargs.activation_fn) == network.activation,
@@ -110,7 +116,7 @@ def check_cell(path: Path, network: Network, cell: str | None) -> None:
     raise SettingError(f"{path} has a recurrent policy (cell={network.cell}). Load it with {fix}.")
 
 
-def with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> PolicyState:
+def _with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> PolicyState:
     """An MLP as `ortho_init=False` starts it: uniform within 1 / √inputs, as PyTorch does."""
     architecture, flat = state.architecture, state.parameters.copy()
     assert isinstance(architecture, DenseArchitecture)
@@ -121,7 +127,7 @@ def with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> Policy
     return replace(state, parameters=flat)
 
 
-def with_uniform_cells(state: PolicyState, rng: np.random.Generator) -> PolicyState:
+def _with_uniform_cells(state: PolicyState, rng: np.random.Generator) -> PolicyState:
     """LSTMs as PyTorch starts them: all weights and biases uniform within 1 / √hidden_size."""
     flat, size = state.parameters.copy(), state.architecture.network.hidden_size
     assert size is not None
@@ -151,7 +157,7 @@ def _only_flattens(extractor: Any) -> bool:
 
 def _is_theirs(value: Any, name: str) -> bool:
     module = getattr(value, "__module__", None) or ""
-    own = module.startswith(("stable_baselines3.", "surefoot."))
+    own = module.startswith(("stable_baselines3.", "sb3_contrib.", "surefoot."))
     return own and getattr(value, "__name__", None) == name
 
 

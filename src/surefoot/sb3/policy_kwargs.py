@@ -71,19 +71,21 @@ def _with_lstm_checked(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     return others | {"lstm_hidden_size": whole(1, MAX_WIDTH).read("lstm_hidden_size", size)}
 
 
+def refuse_sde() -> SettingError:
+    """The error for training with `use_sde`, whose noise our policies do not have."""
+    return SettingError(
+        "use_sde is not supported in training. Remove it, or keep to SB3 for this. A model that "
+        "SB3 trained with it trains on with ordinary Gaussian noise after load(path, env, "
+        "use_sde=False)."
+    )
+
+
 def stored_policy_kwargs(parsed: PolicyKwargs) -> dict[str, Any]:
     """Every supported key with its value, for `stored_form`."""
-    lstm = {"lstm_hidden_size": parsed.lstm_hidden_size} if parsed.lstm_hidden_size else {}
-    return lstm | {
-        "net_arch": parsed.net_arch,
-        "activation_fn": parsed.activation_fn,
-        "ortho_init": parsed.ortho_init,
-        "log_std_init": parsed.log_std_init,
-        "features_extractor_class": parsed.features_extractor_class,
-        "features_extractor_kwargs": parsed.features_extractor_kwargs,
-        "share_features_extractor": parsed.share_features_extractor,
-        "normalize_images": parsed.normalize_images,
-    }
+    stored = parsed._asdict()
+    if not parsed.lstm_hidden_size:
+        del stored["lstm_hidden_size"]
+    return stored
 
 
 def extractor_kwargs_as_data(parsed: PolicyKwargs) -> tuple[Any, dict[str, Array]]:

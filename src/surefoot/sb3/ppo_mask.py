@@ -1,7 +1,7 @@
 """PPO with action masks, with the signature and defaults of sb3-contrib's `MaskablePPO`."""
 
 import warnings
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -12,7 +12,7 @@ from surefoot.policy.policy import state_of
 from surefoot.sb3.algorithms import PPO
 from surefoot.sb3.common.maskable import policies
 from surefoot.sb3.common.maskable.utils import check_masking
-from surefoot.sb3.masks import read_given_masks
+from surefoot.sb3.predict_arguments import read_given_masks
 from surefoot.sb3.schedules import ScheduleLike
 
 __all__ = ["CnnPolicy", "MaskablePPO", "MlpPolicy", "MultiInputPolicy"]
@@ -21,14 +21,17 @@ MlpPolicy = policies.MaskableActorCriticPolicy
 CnnPolicy = policies.MaskableActorCriticCnnPolicy
 MultiInputPolicy = policies.MaskableMultiInputActorCriticPolicy
 
-_POLICIES = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
-
 
 class MaskablePPO(PPO):
     """PPO in which an action that `env.action_masks()` forbids has probability 0."""
 
     _algo = "maskable_ppo"
     _maskable = True
+    _policies: ClassVar[dict[str, str]] = PPO._policies | {
+        MlpPolicy.__name__: "MlpPolicy",
+        CnnPolicy.__name__: "CnnPolicy",
+        MultiInputPolicy.__name__: "MultiInputPolicy",
+    }
 
     def __init__(
         self,
@@ -57,32 +60,7 @@ class MaskablePPO(PPO):
         device: Any = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,  # type: ignore[arg-type]
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-        )
+        self._set_up(locals())
 
     def learn(  # type: ignore[override]
         self,
@@ -99,8 +77,7 @@ class MaskablePPO(PPO):
         if use_masking:
             check_masking(env)
         self._trainer.mark_masked(bool(use_masking))
-        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
-        return self._learn(*usual, progress_bar, use_masking=use_masking)
+        return self._learn(locals())
 
     def predict(
         self,
@@ -129,14 +106,6 @@ class MaskablePPO(PPO):
             observation, bool(deterministic), action_masks=action_masks, rng=self._rng
         )
         return np.asarray(action) if isinstance(action, int) else action, state
-
-    @classmethod
-    def _name_of_policy(cls, policy: Any) -> str:
-        is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.maskable.policies"
-        for name, ours in _POLICIES.items():
-            if policy is ours or (is_theirs and policy.__name__ == ours.__name__):
-                return name
-        return super()._name_of_policy(policy)
 
     def _start_trainer(self, file: PolicyFile) -> None:
         if isinstance(space := file.policy_state.actions.space, Box):

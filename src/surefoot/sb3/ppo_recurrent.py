@@ -1,19 +1,17 @@
 """PPO with an LSTM, with the signature and defaults of sb3-contrib's `RecurrentPPO`."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from surefoot.core.errors import SettingError, suggestion
 from surefoot.interchange.sb3_lstm import sequence_length
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import state_of
 from surefoot.sb3.algorithms import PPO
 from surefoot.sb3.common.recurrent import policies
-from surefoot.sb3.lstm_states import as_pair, read_state
 from surefoot.sb3.networks import with_sequence_length
+from surefoot.sb3.predict_arguments import as_pair, read_state
 from surefoot.sb3.schedules import ScheduleLike
-from surefoot.sb3.sde import refuse_sde_noise
 
 __all__ = ["CnnLstmPolicy", "MlpLstmPolicy", "MultiInputLstmPolicy", "RecurrentPPO"]
 
@@ -21,18 +19,17 @@ MlpLstmPolicy = policies.RecurrentActorCriticPolicy
 CnnLstmPolicy = policies.RecurrentActorCriticCnnPolicy
 MultiInputLstmPolicy = policies.RecurrentMultiInputActorCriticPolicy
 
-_POLICIES = {
-    "MlpLstmPolicy": MlpLstmPolicy,
-    "CnnLstmPolicy": CnnLstmPolicy,
-    "MultiInputLstmPolicy": MultiInputLstmPolicy,
-}
-
 
 class RecurrentPPO(PPO):
     """PPO whose actor and critic each have an LSTM between the features and their layers."""
 
     _algo = "recurrent_ppo"
     _cell = "lstm"
+    _policies: ClassVar[dict[str, str]] = {
+        MlpLstmPolicy.__name__: "MlpLstmPolicy",
+        CnnLstmPolicy.__name__: "CnnLstmPolicy",
+        MultiInputLstmPolicy.__name__: "MultiInputLstmPolicy",
+    }
 
     def __init__(
         self,
@@ -61,32 +58,7 @@ class RecurrentPPO(PPO):
         device: Any = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,  # type: ignore[arg-type]
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=_init_setup_model,
-        )
+        self._set_up(locals())
 
     def learn(
         self,
@@ -98,8 +70,7 @@ class RecurrentPPO(PPO):
         progress_bar: bool = False,
     ) -> Self:
         """As PPO's. An episode keeps its LSTM states from one rollout, or call, to the next."""
-        usual = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps
-        return self._learn(*usual, progress_bar)
+        return self._learn(locals())
 
     def predict(
         self,
@@ -113,8 +84,8 @@ class RecurrentPPO(PPO):
         h and c have the shape (1, n_envs, lstm_hidden_size). They count as 0 if `state` is None,
         and in each environment whose `episode_start` is true.
         """
-        if self.use_sde and not deterministic:
-            raise refuse_sde_noise("predict(deterministic=False)")
+        if not deterministic:
+            self._refuse_sde_noise("predict(deterministic=False)")
         policy, observation = self._trainer.policy(), self._convert(observation)
         layouts = state_of(policy)
         arrays, single = layouts.observations.split(observation)
@@ -126,25 +97,11 @@ class RecurrentPPO(PPO):
         )
         return np.asarray(action) if isinstance(action, int) else action, as_pair(after, size)
 
-    @classmethod
-    def _name_of_policy(cls, policy: Any) -> str:
-        is_theirs = getattr(policy, "__module__", None) == "sb3_contrib.common.recurrent.policies"
-        for name, ours in _POLICIES.items():
-            if policy in (name, ours) or (is_theirs and policy.__name__ == ours.__name__):
-                return name
-        if isinstance(policy, str):
-            hint = suggestion(policy, _POLICIES)
-            raise SettingError(f"The policy {policy!r} is not one of RecurrentPPO's. {hint}")
-        raise SettingError(
-            f"The policy class {getattr(policy, '__name__', policy)} is not supported. Use "
-            "MlpLstmPolicy, with a features_extractor_class if need be."
-        )
-
     def _start_trainer(self, file: PolicyFile) -> None:
         length = sequence_length(self.n_steps, self.batch_size)
         state = with_sequence_length(file.policy_state, length)
         super()._start_trainer(file._replace(policy_state=state))
 
-    def _before_update(self, log_interval: int | None, iteration: int) -> None:
-        super()._before_update(log_interval, iteration)
+    def _before_update(self) -> None:
+        super()._before_update()
         self._trainer.set_sequence_length(sequence_length(self.n_steps, self.batch_size))

@@ -11,9 +11,8 @@ from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
 from surefoot.envs.probe import check_spaces
 from surefoot.policy.state import PolicyState
-from surefoot.sb3.networks import backend_for
-from surefoot.sb3.policy_kwargs import parse_policy_kwargs
-from surefoot.sb3.sde import refuse_sde
+from surefoot.sb3.networks import backend_for, first_policy, policy_name
+from surefoot.sb3.policy_kwargs import parse_policy_kwargs, refuse_sde
 from surefoot.sb3.torch_lstm_policy import RecurrentTorchPolicy
 from surefoot.sb3.torch_optimizer import make_adam
 from surefoot.sb3.torch_policy import MaskableTorchPolicy, TorchPolicy
@@ -69,10 +68,10 @@ def _module_class(model: Any) -> type[TorchPolicy]:
 
 def _convert(model: Any, theirs: Any) -> TorchPolicy:
     """One of SB3's policies as our module."""
-    name = model._name_of_policy(type(theirs))  # which refuses any other class
+    name = policy_name(model, type(theirs))  # which refuses any other class
     kwargs = _policy_kwargs_of(theirs)
     parsed = parse_policy_kwargs(kwargs, recurrent=bool(model._cell))
-    state = model._make_first_policy(name, parsed, theirs.observation_space, theirs.action_space)
+    state = first_policy(model, name, parsed, theirs.observation_space, theirs.action_space)
     backend = backend_for(state.architecture.network, model._asked_device)
     module = make_module(model, state, backend, name, kwargs)
     _take_over(module, theirs)

@@ -9,7 +9,7 @@ from surefoot.core.errors import SettingError
 from surefoot.engines.torch.modules import flattened
 from surefoot.maths.distributions import MASKED, HeadKind, spans
 from surefoot.policy.state import PolicyState
-from surefoot.sb3.masks import read_given_masks
+from surefoot.sb3.predict_arguments import read_given_masks
 from surefoot.spaces.masks import describe_invalid_mask
 
 

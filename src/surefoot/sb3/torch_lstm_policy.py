@@ -10,7 +10,7 @@ from surefoot.engines.backend import Backend
 from surefoot.interchange.sb3_lstm import LSTM_PARAMETERS
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.common.recurrent.type_aliases import RNNStates
-from surefoot.sb3.lstm_states import as_pair, read_state
+from surefoot.sb3.predict_arguments import as_pair, read_state
 from surefoot.sb3.torch_distributions import ActionDistribution
 from surefoot.sb3.torch_policy import TorchPolicy
 

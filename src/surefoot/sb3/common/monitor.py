@@ -140,11 +140,6 @@ def reported_episode(info: Mapping[str, Any]) -> Any:
     return None
 
 
-def is_monitored(env: Any) -> bool:
-    """Whether this or SB3's `Monitor` is among an environment's wrappers."""
-    return wrapped_by(env, Monitor)
-
-
 def wrapped_by(env: Any, wrapper: type) -> bool:
     """Whether an environment has such a wrapper. Either library's `Monitor` counts as the other."""
     while isinstance(env, gym.Wrapper):

@@ -1,12 +1,32 @@
-"""An LSTM's state as sb3-contrib's `predict` has it, (h, c), and as our rows: h, then c."""
+"""The action masks and LSTM states that sb3-contrib's `predict` takes, as our rows.
+
+Its state is a pair (h, c). Our row has h, and then c.
+"""
 
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
+from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import MaskError, flat_mask
+
+
+def read_given_masks(action_masks: Any, layout: ActionLayout, rows: int) -> Array:
+    """An array or tensor of any shape that has the flags of `rows` states, as (rows, mask_size)."""
+    if hasattr(action_masks, "detach"):
+        action_masks = action_masks.detach().cpu().numpy()
+    with suppress(ValueError):
+        action_masks = np.reshape(action_masks, (rows, layout.mask_size))
+    try:
+        if rows == 1:
+            return flat_mask(layout, action_masks)[None]
+        return flat_mask(layout, action_masks, (rows,))
+    except MaskError as error:
+        raise SettingError(f"The {error}.") from None
 
 
 def read_state(state: Any, episode_start: Any, rows: int, hidden_size: int) -> Array:
