@@ -36,7 +36,7 @@ def test_the_settings_page_is_current():
     assert text("docs/settings.md") == settings_page.page(), "Run docs/settings_page.py."
 
 
-@pytest.mark.parametrize(("module", "page"), [(sf, "python"), (sf.theory, "bound")])
+@pytest.mark.parametrize(("module", "page"), [(sf, "python"), (sf.theory, "trpo")])
 def test_every_public_name_is_listed(module, page):
     listed = re.findall(r"`(?:surefoot\.)?(\w+)", text(f"docs/{page}.md"))
     assert set(module.__all__) <= set(listed)
@@ -44,8 +44,8 @@ def test_every_public_name_is_listed(module, page):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_metric_is_explained(algo):
-    page = text(f"docs/{'policy-gradient' if algo == 'pg' else algo}.md")
-    explained = page.partition("## Metrics")[2]
+    page, title = ("ppo", "The policy gradient") if algo == "pg" else (algo, "Metrics")
+    explained = text(f"docs/{page}.md").partition(f"\n## {title}\n")[2].partition("\n## ")[0]
     assert set(ALGORITHMS[algo]._report._fields) <= set(re.findall(r"`(\w+)`", explained))
 
 
@@ -80,7 +80,7 @@ def test_the_architecture_page_names_real_files_and_has_the_layers_of_the_import
 
 def test_the_examples_run():
     names = {}
-    pages = "../README environments compiled-environments networks memory sb3 python bound"
+    pages = "../README environments compiled-environments networks memory sb3 python trpo"
     for page in pages.split():
         for example in re.findall(r"```python\n(.*?)```", text(f"docs/{page}.md"), re.DOTALL):
             exec(example.replace("Taxi-v4", TAXI), names)
