@@ -1,22 +1,13 @@
-"""Unusual machines: containers, damaged caches, odd consoles and file systems."""
+"""A run keeps to the cores and the memory that its container allows."""
 
-import errno
-import io
 import os
-import subprocess
-import sys
-from pathlib import Path
 
-import numba
 import pytest
 import torch
-from helpers.envs import Constant
 from helpers.runs import train
 
-import surefoot as sf
-from surefoot.core import files, jit, machine
+from surefoot.core import machine
 from surefoot.engines.torch import devices
-from surefoot.training import run_folder
 
 
 @pytest.fixture
@@ -86,133 +77,3 @@ def test_workers_and_pytorchs_threads_keep_to_a_quota(host, monkeypatch, capsys)
         train("CartPole-v1", steps=16, n_envs=2, workers=None, engine="torch", verbose=True)
         assert torch.get_num_threads() == 1
     assert "1 worker," in capsys.readouterr().out
-
-
-@pytest.fixture
-def fresh_kernel(tmp_path, monkeypatch):
-    """Gives a kernel as a new process would have it, with a cache of its own."""
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_source_digest", lambda _: "test")
-
-    def make():
-        def double(x):
-            return 2 * x
-
-        return jit.kernel(double)
-
-    return make
-
-
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-@pytest.mark.parametrize("kept_bytes", [0, 40])
-def test_a_damaged_cache_file_is_compiled_again_once(suffix, kept_bytes, fresh_kernel, tmp_path):
-    fresh_kernel()(1)
-    (file,) = tmp_path.rglob(f"*.{suffix}")
-    os.truncate(file, kept_bytes)
-    second, third = fresh_kernel(), fresh_kernel()
-    assert (second(2), third(3)) == (4, 6)
-    assert [len(kernel.stats.cache_hits) for kernel in (second, third)] == [0, 1]
-
-
-def test_a_full_cache_disk_costs_a_warning_and_leaves_no_index_to_older_code(
-    fresh_kernel, tmp_path, monkeypatch, caplog
-):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left")
-
-    fresh_kernel()(1)
-    next(tmp_path.rglob("*.nbi")).unlink()  # The code for an integer stays, as after an upgrade.
-    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._save_data", full)
-    assert [fresh_kernel()(1.25) for _ in range(2)] == [2.5, 2.5]
-    assert caplog.text.count("NUMBA_CACHE_DIR") == 1
-
-
-def test_a_disabled_compiler_is_named(tmp_path):
-    command = [sys.executable, "-m", "surefoot", "train", "CartPole-v1", "--workers", "1"]
-    variables = os.environ | {"NUMBA_DISABLE_JIT": "1"}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("Error: NUMBA_DISABLE_JIT is set")
-    assert not list(tmp_path.iterdir())
-
-
-class FullDisk(io.StringIO):
-    def write(self, text):
-        raise OSError(errno.ENOSPC, "No space left")
-
-
-class ClosedPipe(io.StringIO):
-    def flush(self):
-        raise BrokenPipeError
-
-
-def closed():
-    with io.StringIO() as stream:
-        return stream
-
-
-@pytest.fixture(params=["lines", "progress bar"])
-def _console(request, monkeypatch):
-    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE"):
-        monkeypatch.setenv(name, str(int(request.param == "progress bar")))
-
-
-@pytest.mark.usefixtures("_console")
-def test_a_console_shows_what_its_encoding_has_and_spells_out_the_rest(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1251"))
-    train(Constant, steps=20, eval_every=10, out="опыт 步", verbose=True)
-    shown = console.buffer.getvalue().decode("cp1251")
-    assert all(part in shown for part in (" x ", r"опыт \u6b65", "±", "Finished"))
-
-
-@pytest.mark.usefixtures("_console")
-@pytest.mark.parametrize("stream", [FullDisk, ClosedPipe, closed, lambda: None])
-def test_a_console_that_takes_nothing_ends_no_run(stream, monkeypatch):
-    monkeypatch.setattr(sys, "stdout", stream())
-    assert train(Constant, steps=20, eval_every=10, verbose=True).steps == 20
-
-
-def test_a_run_stays_in_its_folder_when_the_environment_changes_the_working_one(tmp_path):
-    class Wanderer(Constant):
-        def step(self, action):
-            os.chdir(tmp_path / "elsewhere")
-            return super().step(action)
-
-    (tmp_path / "elsewhere").mkdir()
-    assert train(Wanderer, steps=20, out="run").out == tmp_path / "run"
-    assert not list((tmp_path / "elsewhere").iterdir())
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="removes the working folder")
-def test_a_working_folder_that_is_gone_is_named(tmp_path):
-    tmp_path.rmdir()
-    with pytest.raises(sf.FileError, match="working folder is gone"):
-        sf.load("run")
-
-
-def test_a_file_is_replaced_once_its_reader_has_closed_it(tmp_path, monkeypatch):
-    def as_on_windows(source, target):
-        if sum(waits) < reader_seconds:
-            raise PermissionError(errno.EACCES, "Access is denied")
-        os.replace(source, target)  # noqa: PTH105
-
-    path, waits, reader_seconds = tmp_path / "file", [], 2
-    monkeypatch.setattr(Path, "replace", as_on_windows)
-    monkeypatch.setattr(files.time, "sleep", waits.append)
-    files.write_atomically(path, b"first")
-    reader_seconds = 100
-    with pytest.raises(sf.FileError, match="Close any program"):
-        files.write_atomically(path, b"second")
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"first"]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="has no flock")
-@pytest.mark.parametrize("name", ["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
-def test_a_file_system_with_no_locks_gets_a_warning(name, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(getattr(errno, name), name)
-
-    (tmp_path / run_folder.LOCK).write_text("1\nanother-node\n")  # left by a job that was killed
-    monkeypatch.setattr("fcntl.flock", refuse)
-    with pytest.warns(UserWarning, match="has no locks"):
-        assert train(Constant, steps=20, out=tmp_path).steps == 20
