@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from surefoot.algorithms import ALGORITHMS, Algorithm
-from surefoot.cli.flags import as_text
+from surefoot.cli.flags import as_text, default_text
 from surefoot.config.presets import PRESETS, Preset, Rule
 from surefoot.config.run import RunSettings, resolve
 from surefoot.core.settings import Declaration, declarations
@@ -20,9 +20,10 @@ Each setting has one name in Python and in a config file. Its flag is that name 
 `gae_lambda` is `--gae-lambda`, and a switch such as `norm_obs` is turned off by `--no-norm-obs`.
 [Training](training.md#settings) explains how values are spelt and which one wins.
 
-A default here applies where the preset has no value. The default preset, `adaptive`, has many: see
-the table after each algorithm, where n is the count of numbers in a Box action, and
-[the reasons](defaults.md).
+A default here is what a run gets with the default preset, `adaptive`. Where the algorithms differ,
+PPO's value comes first, and n is the count of numbers in a Box action. [Defaults](defaults.md)
+gives the reasons and the few exceptions. The table after each algorithm compares the presets. In
+Python, `sf.PPO()` shows only what you gave it, and `run.settings` has every value that a run used.
 """
 
 
@@ -31,9 +32,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def section(title: str, declared: dict[str, Declaration]) -> str:
+def section(title: str, declared: dict[str, Declaration], algo: str | None = None) -> str:
+    algos = [algo] if algo else list(ALGORITHMS)
     rows = [
-        [f"`{n}`", as_text(d.default), d.help, d.validator.expected] for n, d in declared.items()
+        [f"`{name}`", default_text(name, one, algos), one.help, one.validator.expected]
+        for name, one in declared.items()
     ]
     return f"## {title}\n\n" + table(["Setting", "Default", "Meaning", "Takes"], rows)
 
@@ -51,8 +54,8 @@ def presets(algorithm: type[Algorithm]) -> str:
     rows = [
         [f"`{name}`", *(as_text(one[name]) for one in resolved)]
         for cls in (RunSettings, MLP, algorithm)
-        for name, declared in declarations(cls).items()
-        if name != "preset" and any(one[name] != declared.default for one in resolved)
+        for name in declarations(cls)
+        if name != "preset" and any(one[name] != resolved[0][name] for one in resolved)
     ]
     return f"### What the presets set for {algorithm.__name__}\n\n" + table(
         ["Setting", *PRESETS], rows
@@ -74,8 +77,8 @@ def page() -> str:
         section("Every algorithm", declarations(Algorithm)),
     ]
     for name, algorithm in ALGORITHMS.items():
-        own = beyond(Algorithm, algorithm)
-        parts += [section(f"`{algorithm.__name__}` (`--algo {name}`)", own), presets(algorithm)]
+        title = f"`{algorithm.__name__}` (`--algo {name}`)"
+        parts += [section(title, beyond(Algorithm, algorithm), name), presets(algorithm)]
     return "\n".join(parts)
 
 

@@ -13,7 +13,7 @@ from suite.records import Run, rounded
 import surefoot as sf
 
 # What each of Surefoot's variants gives to `train`.
-SUREFOOT = {"ppo": {}, "general": {"preset": "general"}, "trpo": {"algorithm": sf.TRPO()}}
+SUREFOOT = {"ppo": {}, "trpo": {"algorithm": sf.TRPO()}}
 # SB3's defaults, in SB3 itself and through the adapter, which has the same updates and is faster.
 SB3_DEFAULTS = {"sb3": ("stable_baselines3", "sb3_contrib"), "adapter": ("surefoot.sb3",) * 2}
 VARIANTS = [*SB3_DEFAULTS, *SUREFOOT]

@@ -7,7 +7,7 @@ import pytest
 import safetensors
 import torch
 from helpers import oracle
-from helpers.runs import Recorder, train, weights
+from helpers.runs import Recorder, completed, train, weights
 from hypothesis import given, settings
 
 import surefoot as sf
@@ -57,7 +57,9 @@ def test_the_gradient_of_each_objective(Engine, name, problem):
     loss = -objective + 0.7 * (errors**2).mean() - 0.02 * sum(d.entropy() for d in now).mean()
 
     engine = Engine(architecture, start)
-    report = algorithm._update(engine, batch, AlgorithmState(np.random.default_rng(0)), 0.0)
+    report = completed(algorithm)._update(
+        engine, batch, AlgorithmState(np.random.default_rng(0)), 0.0
+    )
     # After one step, Adam's first moment is a tenth of the gradient.
     oracle.assert_close(10 * engine.optimizer.state().first, oracle.gradient(loss, flat))
     assert report.policy_loss == pytest.approx(-objective.item(), rel=1e-3, abs=1e-4)

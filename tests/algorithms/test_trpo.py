@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import oracle
 from helpers.envs import Constant
-from helpers.runs import Recorder, train, weights
+from helpers.runs import Recorder, completed, train, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -46,7 +46,7 @@ def explicit_fisher(architecture, old, observations):
 
 def update(trpo, problem, kind=CompiledEngine):
     engine = kind(problem.architecture, problem.old)
-    return engine, trpo._update(
+    return engine, completed(trpo)._update(
         engine, problem.batch, AlgorithmState(np.random.default_rng(0)), 0.0
     )
 
@@ -203,9 +203,9 @@ def test_the_critics_fit_is_adam_on_the_squared_error(problem):
 
 def test_fitting_the_critic_on_another_thread_changes_nothing():
     architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
-    problem, trpo = oracle.random_problem(architecture, 2000, seed=0), sf.TRPO()
+    problem, trpo = oracle.random_problem(architecture, 2000, seed=0), completed(sf.TRPO())
     in_turn = CompiledEngine(architecture, problem.old)
-    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl.start, (-np.inf, np.inf))
+    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl, (-np.inf, np.inf))
     trpo._fit_critic(
         in_turn, problem.batch, AlgorithmState(np.random.default_rng(0)), trpo.learning_rate
     )
@@ -225,7 +225,7 @@ def kl_from(collected):
 @pytest.mark.parametrize("env", ["Walker2d-v5", "CartPole-v1"])
 def test_every_step_of_a_real_run_is_within_its_trust_region(env):
     seen, trpo = Recorder(), sf.TRPO(target_kl="linear:0.05:0.005", cg_damping=0.003, n_steps=64)
-    train(env, trpo, preset="general", steps=15_000, hooks=seen)
+    train(env, trpo, preset="paper", steps=15_000, hooks=seen)
     pairs = [(a, b) for a, b in pairwise(seen.events) if isinstance(b, sf.UpdateEvent)]
     for collected, updated in pairs:
         measured = kl_from(collected)(weights(updated.policy))

@@ -74,6 +74,8 @@ def test_a_stored_run_resumes(run, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     steps = tomllib.loads((run / "config.toml").read_text())["steps"]
     assert sf.resume(folder, steps=steps + 100, verbose=False).steps == steps + 100
+    before, after = (config_file.read_config(one / "config.toml") for one in (run, folder))
+    assert (before | {"steps": steps + 100}).items() <= after.items()
     old, new = ((one / "metrics.csv").read_text().splitlines() for one in (run, folder))
     assert [row.split(",")[0] for row in new] == [r.split(",")[0] for r in old] + [str(steps + 100)]
 
@@ -93,6 +95,22 @@ def test_a_stored_comparison_gains_a_seed_of_the_same_recipe(tmp_path, capsys):
     assert "of which 1 are still to do" in capsys.readouterr().out
     old, new = map(config_file.read_config, sorted(folder.rglob("config.toml")))
     assert old | {"seed": 1, "compile_env": True} == new
+
+
+def test_a_comparison_that_names_a_removed_preset_goes_on_and_a_new_one_is_refused(
+    tmp_path, capsys
+):
+    folder = shutil.copytree(FIXTURES / "v1/comparison", tmp_path / "out")
+    identity = next(folder.rglob("job.json"))
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"preset": "general"}))
+    flags = "Pendulum-v1 --steps 600 --actor-layers 4 --critic-layers 4 --episodes 1 --seeds 2"
+    words = ["compare", *flags.split(), "--preset", "general", "--out"]
+    assert main([*words, str(folder)]) == 0
+    old, new = map(config_file.read_config, sorted(folder.rglob("config.toml")))
+    assert old | {"seed": 1, "compile_env": True} == new
+    assert main([*words, str(tmp_path / "new")]) == 1
+    assert "'general' has been removed" in capsys.readouterr().err
+    assert not list((tmp_path / "new").glob("Pendulum*"))
 
 
 POLICIES = FIXTURES / "v1/policies"

@@ -174,7 +174,7 @@ def test_ctrl_c_saves_the_run_and_ends_the_workers(form, processes, tmp_path):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "trpo", "pg"])
-@pytest.mark.parametrize("preset", ["default", "paper", "sb3", "textbook"])
+@pytest.mark.parametrize("preset", ["adaptive", "paper", "sb3", "textbook"])
 def test_every_algorithm_and_preset_repeats_from_its_config(algo, preset, tmp_path):
     flags = ["--algo", algo, "--preset", preset, "--out", "first"]
     assert main(["train", "CartPole-v1", *QUICK, *flags]) == 0

@@ -61,6 +61,7 @@ def test_new_runs_match_those_that_an_earlier_release_made(tmp_path):
     (folder := old.folder(tmp_path)).mkdir(parents=True)
     shutil.copy(FIXTURES / "v4/ppo-soap/config.toml", folder)
     (folder / "job.json").write_text(json.dumps(old.identity()))
+    (folder / "last.safetensors").touch()
     new += make_jobs({"env": "Pendulum-v1", "seeds": 1, "variants": {"own": {"gamma": 0.5}}})
     started = []
     run_all(new, tmp_path, lambda job, *_: started.append(job.table), 1, print)
@@ -100,7 +101,7 @@ def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_a_broken_comparison_resumes(tmp_path):
     words = ["compare", "CartPole-v1", "--steps", "60k", "--seeds", "1", "--episodes", "1"]
-    words += ["--preset", "classic"]
+    words += ["--preset", "paper"]
     folder = tmp_path / "runs/compare/CartPole-v1/ppo/seed-0"
     with subprocess.Popen([sys.executable, "-m", "surefoot", *words]) as process:
         while not list(folder.glob("events*")) and process.poll() is None:
@@ -108,7 +109,7 @@ def test_a_broken_comparison_resumes(tmp_path):
         process.send_signal(signal.SIGTERM)
     assert (process.returncode, (folder / "score.json").exists()) == (143, False)
     assert main(words) == 0
-    expected = train("CartPole-v1", steps=60_000, preset="classic").policy
+    expected = train("CartPole-v1", steps=60_000, preset="paper").policy
     np.testing.assert_array_equal(weights(sf.load(folder)), weights(expected))
     assert len(list(folder.glob("events*"))) == 2
 

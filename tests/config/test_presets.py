@@ -1,6 +1,7 @@
 """The default recipe: what it adapts to, and what it yields to."""
 
 import math
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -9,8 +10,12 @@ from helpers.envs import Constant
 from helpers.runs import Recorder, train, weights
 
 import surefoot as sf
+from surefoot.algorithms import ALGORITHMS
 from surefoot.algorithms.ppo import MAX_RATE_FACTOR, MIN_RATE_FACTOR, steered_rate_factor
+from surefoot.cli.flags import default_text
+from surefoot.config.presets import PRESETS, REMOVED_PRESETS
 from surefoot.config.run import resolve
+from surefoot.core.settings import FROM_PRESET, declarations, values
 
 
 class Hidden(gym.Env):
@@ -115,12 +120,36 @@ def test_the_recipe_follows_the_number_of_actions(actions, std, exponent, gae_la
     assert found["desired_kl"].start == kl
 
 
-def test_the_fixed_presets_keep_their_values():
-    for name, rate in (("general", 5e-4), ("mujoco", 7e-4), ("classic", 1e-3)):
-        found = settings_of("Hopper-v5", preset=name, n_envs=1)
-        assert found["learning_rate"] == sf.Schedule(rate)
-        assert (found["preset"], found["optimizer"], found["desired_kl"]) == (name, "adam", None)
-    assert settings_of("Ant-v5", preset="mujoco", n_envs=1)["log_std_init"] == -1
+@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_has_a_value_for_each_setting(preset, algo):
+    assert (
+        FROM_PRESET
+        not in resolve({"preset": preset}, ALGORITHMS[algo](), sf.MLP()).values().values()
+    )
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_an_algorithm_declares_no_default_that_the_default_recipe_replaces(algo):
+    recipe, declared = PRESETS["adaptive"].settings_for(algo), values(ALGORITHMS[algo]())
+    assert {declared[name] for name in recipe.keys() & declared.keys()} == {FROM_PRESET}
+
+
+def test_settings_show_only_what_was_given():
+    assert (repr(sf.PPO()), repr(sf.MLP())) == ("PPO()", "MLP()")
+    assert repr(replace(sf.TRPO(gamma="0.9"), batch_size=8)).count("optimizer") == 0
+    assert repr(sf.TRPO(gamma="0.9", cg_damping=0.1)) == "TRPO(gamma=0.9, cg_damping=0.1)"
+
+
+def test_the_help_shows_each_algorithms_own_default():
+    shown = default_text("optimizer", declarations(sf.PPO)["optimizer"], list(ALGORITHMS))
+    assert shown == "soap; pg: adam"
+
+
+@pytest.mark.parametrize("preset", REMOVED_PRESETS)
+def test_a_removed_preset_is_refused_before_the_environment_is_made(preset):
+    with pytest.raises(sf.SettingError, match=f"'{preset}' has been removed.*adaptive"):
+        train(lambda: 1 / 0, preset=preset)
 
 
 @pytest.mark.parametrize(

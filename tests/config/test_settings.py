@@ -71,9 +71,9 @@ def test_settings_are_frozen():
 
 
 def test_the_user_wins_over_the_preset_even_with_a_default_value():
-    default = sf.PPO().batch_size
-    assert resolved(preset="paper")["batch_size"] == 64 != default
-    assert resolved(sf.PPO(batch_size=default), preset="paper")["batch_size"] == default
+    default = sf.PPO().vf_coef
+    assert resolved(preset="textbook")["vf_coef"] == 1 != default
+    assert resolved(sf.PPO(vf_coef=default), preset="textbook")["vf_coef"] == default
     assert resolved(preset="sb3", norm_obs=True)["norm_obs"] is True
 
 

@@ -10,7 +10,7 @@ from ale_py import AtariVectorEnv
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from helpers import oracle
 from helpers.envs import Bandit, Catch, Constant, Sampled
-from helpers.runs import Recorder, train, weights
+from helpers.runs import Recorder, completed, train, weights
 from hypothesis import given, settings
 from torch import nn
 
@@ -44,10 +44,11 @@ def test_both_engines_give_the_same_update(name, device, data):
         CompiledEngine(architecture, old),
         torch_engine.TorchEngine(architecture, old, device=device),
     )
+    algorithm = completed(ALGORITHMS[name])
     with pytest.MonkeyPatch.context() as patch:  # so that some batches come in several blocks
         patch.setattr(torch_engine, "BLOCK_NUMBERS", 500)
         reports = [
-            ALGORITHMS[name]._update(one, batch, AlgorithmState(np.random.default_rng(0)), 0.0)
+            algorithm._update(one, batch, AlgorithmState(np.random.default_rng(0)), 0.0)
             for one in engines
         ]
     oracle.assert_close(engines[1].parameters() - old, engines[0].parameters() - old, 5e-3)

@@ -5,12 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 import surefoot as sf
+from surefoot.config.run import resolve
 
 
 def train(env, algorithm=None, **settings):
     """`sf.train`, quiet, in this process and without evaluation unless a test says otherwise."""
     defaults = {"workers": 1, "eval_every": 0, "deterministic": True, "verbose": False}
     return sf.train(env, algorithm, **defaults | settings)
+
+
+def completed(algorithm, preset="paper"):
+    """The algorithm with a preset's values for what it was not given, as `_update` needs it."""
+    return resolve({"preset": preset}, algorithm, sf.MLP()).algorithm
 
 
 def weights(policy):

@@ -73,7 +73,7 @@ def test_gaussian_samples_follow_log_prob_in_the_environments_units():
 
 def test_categorical_samples_follow_log_prob():
     space, wild = Discrete(4, start=-1), sf.PPO(learning_rate=0.005, normalize_advantage=False)
-    policy = train(lambda: Constant(action_space=space), wild, steps=12, preset="general").policy
+    policy = train(lambda: Constant(action_space=space), wild, steps=12, preset="paper").policy
     probabilities = np.exp(policy.log_prob(np.zeros((4, 1)), [-1, 0, 1, 2]))
     samples = policy.predict(np.zeros((40_000, 1)), False, rng=np.random.default_rng(0))
     assert 0.05 < np.ptp(probabilities) < 0.6

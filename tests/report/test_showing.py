@@ -103,7 +103,7 @@ def test_tensorboards_reader_reads_numbers_and_text(tmp_path):
 
 
 def test_a_film_shows_the_walker_moving(tmp_path):
-    train("Walker2d-v5", steps=300, out="run", preset="mujoco")
+    train("Walker2d-v5", steps=300, out="run", preset="paper")
     small = ["--env-kwargs", '{"width": 90, "height": 121}', "--max-steps", "30"]
     command = [sys.executable, "-m", "surefoot", "video", "run", "--out", "walk.mp4", *small]
     command += ["--wrappers", "test_showing.FarAway"]  # so the camera has to follow it

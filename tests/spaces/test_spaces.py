@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from helpers.envs import Bandit, Constant, Sampled
-from helpers.runs import Recorder, train
+from helpers.runs import Recorder, shaken, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -121,10 +121,7 @@ def test_every_part_of_a_dict_action_is_learnt(algorithm):
 
 
 def test_bits_are_sampled_as_log_prob_says():
-    wild = sf.PPO(learning_rate=0.02, normalize_advantage=False)
-    policy = train(
-        lambda: Constant(action_space=MultiBinary(2)), wild, steps=12, preset="general"
-    ).policy
+    policy = shaken(train(lambda: Constant(action_space=MultiBinary(2)), steps=12).policy, 0.1)
     probabilities = np.exp(policy.log_prob(np.zeros((4, 1)), [[0, 0], [0, 1], [1, 0], [1, 1]]))
     samples = policy.predict(np.zeros((40_000, 1)), False, rng=np.random.default_rng(0))
     assert np.ptp(probabilities) > 0.05

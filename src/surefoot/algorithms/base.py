@@ -9,12 +9,11 @@ import numpy as np
 from surefoot.algorithms import sequences
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.core.settings import Settings, setting
+from surefoot.core.settings import FROM_PRESET, Settings, setting
 from surefoot.core.validators import SWITCH, choice, optional, or_auto, real, whole
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.networks import Network
 from surefoot.engines.protocol import (
-    ADAM_EPSILON,
     OPTIMIZERS,
     Batch,
     Engine,
@@ -50,7 +49,7 @@ class Algorithm(Settings):
         "among the environments.",
     )
     max_rollout_steps: int | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(whole(1, 10**9)),
         help="Where large rewards are rare, lengthen each rollout until it holds about 8 of them, "
         "up to this many steps over all environments.",
@@ -62,25 +61,25 @@ class Algorithm(Settings):
         "then only an upper limit.",
     )
     gamma: float | Literal["auto"] = setting(
-        default=0.99,
+        default=FROM_PRESET,
         validator=or_auto(real(0, 1)),
         help="Discount factor. With auto, it follows the episodes' length and how late their "
         "rewards come.",
     )
     gae_lambda: float | Literal["auto"] = setting(
-        default=0.95,
+        default=FROM_PRESET,
         validator=or_auto(real(0, 1)),
         help="GAE's lambda: 0 is one-step TD, 1 is Monte Carlo. With auto, it follows the number "
         "of actions and how late the rewards come.",
     )
     finite_horizon: bool | Literal["auto"] = setting(
-        default=False,
+        default=FROM_PRESET,
         validator=or_auto(SWITCH),
         help="Treat a time limit as the end of the task, with no value after it. With auto, only "
         "if a large reward is paid at the limit.",
     )
     count_forced_steps: bool = setting(
-        default=True,
+        default=FROM_PRESET,
         validator=SWITCH,
         help="Whether an update's mean KL includes the steps whose mask allows just one action. "
         "They add 0, so they loosen any limit on it.",
@@ -94,24 +93,24 @@ class Algorithm(Settings):
         default=True, validator=SWITCH, help="Standardise the advantages of each minibatch."
     )
     max_std_ratio: float | Schedule | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(scheduled(real(0, above=True))),
         help="Hold the standard deviation of Box actions to at most this multiple of its initial "
         "value.",
     )
     min_std_ratio: float | Schedule | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(scheduled(real(0, above=True))),
         help="The same, for the least that it may be. Where the two cross, max_std_ratio wins.",
     )
     noise_exponent: float = setting(
-        default=0.0,
+        default=FROM_PRESET,
         validator=real(0, 2),
         help="Correlate the noise of Box actions in time, so that its power falls as 1 / f to this "
         "power. 0 is white noise, and 1 is pink.",
     )
     optimizer: str = setting(
-        default="adam",
+        default=FROM_PRESET,
         validator=choice(*OPTIMIZERS),
         fixed=True,
         help="adam, or soap: Adam in the eigenbasis of each layer's gradients. TRPO uses it for "
@@ -220,20 +219,20 @@ class FirstOrder(Algorithm):
     """
 
     learning_rate: float | Schedule = setting(
-        default=Schedule(1e-3), validator=RATE, help="The optimiser's step size."
+        default=FROM_PRESET, validator=RATE, help="The optimiser's step size."
     )
     critic_learning_rate: float | Schedule | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(RATE),
         help="A step size of its own for a separate critic. With none, learning_rate.",
     )
     weight_decay: float = setting(
-        default=0.0,
+        default=FROM_PRESET,
         validator=real(0, 100),
         help="As in AdamW: each step also takes its rate times this share off the weights.",
     )
     actor_epsilon: float = setting(
-        default=ADAM_EPSILON,
+        default=FROM_PRESET,
         validator=real(1e-12, 1e3),
         help="The optimiser's epsilon for the actor and any trunk. A direction whose gradient is "
         "smaller than this gets a shorter step.",

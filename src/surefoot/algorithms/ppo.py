@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347)."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from surefoot.algorithms.base import (
     AlgorithmState,
@@ -14,7 +14,7 @@ from surefoot.algorithms.base import (
 )
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.core.settings import declarations, inherited, setting
+from surefoot.core.settings import FROM_PRESET, declarations, setting
 from surefoot.core.validators import SWITCH, choice, optional, real, whole
 from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, Objective, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
@@ -76,21 +76,21 @@ class PPO(FirstOrder):
     _name = "ppo"
     _report = PPOReport
 
-    gamma: float | Literal["auto"] = inherited(FirstOrder, "gamma", default=0.995)
-    learning_rate: float | Schedule = inherited(FirstOrder, "learning_rate", default=Schedule(5e-4))
     objective: str = setting(
         default="clipped",
         validator=choice("clipped", "unclipped", *_PENALTIES),
         help="The surrogate: clipped, unclipped, fixed_kl or adaptive_kl.",
     )
     batch_size: int | None = setting(
-        default=256,
+        default=FROM_PRESET,
         validator=optional(whole(1, 10**9)),
         help="Samples in a minibatch. With none, the whole rollout.",
     )
-    n_epochs: int = setting(default=10, validator=whole(1, 10**6), help="Passes over each rollout.")
+    n_epochs: int = setting(
+        default=FROM_PRESET, validator=whole(1, 10**6), help="Passes over each rollout."
+    )
     clip_range: float | Schedule = setting(
-        default=0.2,
+        default=FROM_PRESET,
         validator=scheduled(real(0, above=True)),
         help="The clipped objective's epsilon: how far the probability ratio may leave 1.",
     )
@@ -117,19 +117,21 @@ class PPO(FirstOrder):
         help="End an update early at the first minibatch whose KL is above 1.5 times this.",
     )
     desired_kl: float | Schedule | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(scheduled(real(0, above=True))),
         help="After each update, raise or lower the actor's learning rate so that the KL of an "
         "update comes near this. learning_rate is then where it starts.",
     )
     max_kl_ratio: float | None = setting(
-        default=None,
+        default=FROM_PRESET,
         validator=optional(real(1)),
         help="With desired_kl: halve the actor's whole change in an update until its KL is at most "
         "this multiple of desired_kl.",
     )
     recompute_advantage: bool = setting(
-        default=True, validator=SWITCH, help="Estimate the advantages again before each epoch."
+        default=FROM_PRESET,
+        validator=SWITCH,
+        help="Estimate the advantages again before each epoch.",
     )
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from surefoot.algorithms.base import (
 )
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.core.settings import inherited, setting
+from surefoot.core.settings import FROM_PRESET, inherited, setting
 from surefoot.core.validators import SWITCH, optional, real, whole
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.networks import Network
@@ -78,9 +78,8 @@ class TRPO(Algorithm):
     _name = "trpo"
     _report = TRPOReport
 
-    gamma: float | Literal["auto"] = inherited(Algorithm, "gamma", default=0.995)
     target_kl: float | Schedule = setting(
-        default=Schedule(0.02, 0.005),
+        default=FROM_PRESET,
         validator=scheduled(real(0, above=True)),
         help="Delta: the most mean KL that one update may reach.",
     )
@@ -109,19 +108,21 @@ class TRPO(Algorithm):
         help="Steps to try before leaving the actor as it was.",
     )
     learning_rate: float | Schedule = setting(
-        default=1e-3, validator=RATE, help="The optimiser's step size for the critic."
+        default=FROM_PRESET, validator=RATE, help="The optimiser's step size for the critic."
     )
-    weight_decay: float = inherited(FirstOrder, "weight_decay", default=0.0)
+    weight_decay: float = inherited(FirstOrder, "weight_decay", default=FROM_PRESET)
     batch_size: int | None = setting(
-        default=128,
+        default=FROM_PRESET,
         validator=optional(whole(1, 10**9)),
         help="Samples in one of the critic's minibatches. With none, the whole rollout.",
     )
     n_critic_updates: int = setting(
-        default=10, validator=whole(1, 10**6), help="The critic's passes over each rollout."
+        default=FROM_PRESET,
+        validator=whole(1, 10**6),
+        help="The critic's passes over each rollout.",
     )
     recompute_advantage: bool = setting(
-        default=False,
+        default=FROM_PRESET,
         validator=SWITCH,
         help="Fit the critic before the actor's step, and estimate the advantages again after each "
         "of its passes.",

@@ -74,23 +74,29 @@ def with_flags(parameters: list[inspect.Parameter]) -> Callable[[Any], Any]:
     return decorate
 
 
-def _described(name: str, declared: Declaration, algos: list[str]) -> str:
-    """The help, with the default preset's value, and the algorithms that have another."""
+def default_text(name: str, declared: Declaration, algos: list[str]) -> str:
+    """What a run gets without the setting: the first algorithm's value, then any that differ."""
     recipes = {algo: PRESETS[DEFAULT_PRESET].settings_for(algo) for algo in algos}
     values = {algo: as_text(own.get(name, declared.default)) for algo, own in recipes.items()}
     first = values[algos[0]]
-    others = "".join(f" [{algo}: {value}]" for algo, value in values.items() if value != first)
-    return f"{declared.help} [default: {first}]{others}"
+    others = [f"{algo}: {value}" for algo, value in values.items() if value != first]
+    return "; ".join([first, *others])
+
+
+def _described(name: str, declared: Declaration, algos: list[str]) -> str:
+    return f"{declared.help} [default: {default_text(name, declared, algos)}]"
 
 
 def _help(name: str, by_algo: dict[str, Declaration]) -> str:
-    """One description if all algorithms agree, and otherwise one for each that differs."""
-    algos: dict[str, list[str]] = {}
+    """Each meaning that the name has, with the algorithms that it is for unless that is all."""
+    users: dict[str, list[str]] = {}
     for algo, declared in by_algo.items():
-        algos.setdefault(_described(name, declared, [algo]), []).append(algo)
-    if len(algos) == 1 and len(by_algo) == len(ALGORITHMS):
-        return next(iter(algos))
-    return "\n\n".join(f"{', '.join(names)}: {text}" for text, names in algos.items())
+        users.setdefault(declared.help, []).append(algo)
+    texts = []
+    for algos in users.values():
+        label = "" if len(algos) == len(ALGORITHMS) else f"{', '.join(algos)}: "
+        texts.append(label + _described(name, by_algo[algos[0]], algos))
+    return "\n\n".join(texts)
 
 
 def _parameter(name: str, declared: Declaration, text: str, group: Group) -> inspect.Parameter:

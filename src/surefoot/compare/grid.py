@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.config.file import parse_table
+from surefoot.config.presets import REMOVED_PRESETS
 from surefoot.config.run import EPISODES, SEED, RunSettings, incidental_settings, resolve
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
@@ -62,7 +63,8 @@ def make_jobs(table: Mapping[str, Any]) -> list[Job]:
             if key in own:
                 raise SettingError(f"In a comparison, give {key}s, at the top, and no {key}.")
         algorithm, network, run = parse_table(own)
-        resolve(run, algorithm, network)
+        if RunSettings(**run).preset not in REMOVED_PRESETS:  # whose values a stored run may have
+            resolve(run, algorithm, network)
         words = [str(v).lower() if k == "algo" else f"{k}={v}" for k, v in point.items()]
         arms[" ".join([name, *words]).strip() or algorithm._name] = {"workers": 1} | own
     # Seeds come last, so that a comparison that is cut short has some of everything.

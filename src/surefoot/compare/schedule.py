@@ -9,23 +9,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from surefoot.algorithms import ALGORITHMS
 from surefoot.compare.grid import Job
 from surefoot.compare.job import SCORE, JobFailed
-from surefoot.config.file import read_config
+from surefoot.config.file import parse_table, read_config
+from surefoot.config.presets import REMOVED_PRESETS
+from surefoot.config.run import resolve
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
+from surefoot.core.settings import declarations
+from surefoot.engines.networks import CNN, MLP
 from surefoot.report.text import number
 from surefoot.training.run_folder import CONFIG, LAST
 
 IDENTITY, ERROR = "job.json", "error.txt"
 
-_CHANGED_DEFAULTS = {"preset": "default", "deterministic": "auto"}
+# The settings whose defaults may change from one release to the next.
+_RECIPE = {"preset", "deterministic"}.union(*map(declarations, (MLP, CNN, *ALGORITHMS.values())))
 
 # The settings whose values in a preset changed with version 5 of config.toml, and what they go by.
-_CHANGED_IN_PRESETS = (
+_CHANGED_IN_PRESETS = {
     *("gamma", "gae_lambda", "finite_horizon"),
     *("count_forced_steps", "max_rollout_steps", "max_kl_ratio"),
-)
+}
 _DECIDING = ("algo", "preset", "env_kwargs", "wrappers")
 
 Runner = Callable[[Job, Path, threading.Event], None]
@@ -57,10 +63,10 @@ def task_figures_of(job: Job, out: Path) -> dict[str, float]:
 
 
 def check_same(jobs: Sequence[Job], out: Path) -> None:
-    """Refuse to mix in runs that had other settings."""
+    """Refuse to mix in runs that had other settings, or a removed preset that no run here has."""
     for job in jobs:
         folder, wanted = job.folder(out), job.identity()
-        if (folder / LAST).exists() or (folder / SCORE).exists():
+        if _is_saved(folder):
             stored = _read_json(folder / IDENTITY) or {}
             for name in wanted | stored:
                 if wanted.get(name) != stored.get(name):
@@ -68,6 +74,9 @@ def check_same(jobs: Sequence[Job], out: Path) -> None:
                         f"{folder} holds a run whose {name} is {stored.get(name, 'not given')}, "
                         f"and now it is {wanted.get(name, 'not given')}. Choose another --out."
                     )
+        elif wanted.get("preset") in REMOVED_PRESETS:
+            algorithm, network, run = parse_table(_with_earlier_defaults(job, folder))
+            resolve(run, algorithm, network)
 
 
 def run_all(
@@ -81,10 +90,7 @@ def run_all(
         write_atomically(folder / IDENTITY, json.dumps(job.identity()).encode())
         with writing(folder):
             (folder / ERROR).unlink(missing_ok=True)
-        job = job._replace(table=_earlier_presets_values(job, folder) | job.table)
-        for name, default in _CHANGED_DEFAULTS.items():
-            if job.table.get(name, default) == default:
-                job = job._replace(table=job.table | {name: _default_so_far(folder, name)})
+        job = job._replace(table=_with_earlier_defaults(job, folder))
         try:
             runner(job, folder, stop)
         except JobFailed as failure:
@@ -106,39 +112,37 @@ def run_all(
         threads.shutdown(cancel_futures=True)
 
 
-def _default_so_far(folder: Path, name: str) -> Any:
-    """The value that the default gave the other runs on this environment, its variant's first.
+def _with_earlier_defaults(job: Job, folder: Path) -> dict[str, Any]:
+    """The job's settings, with the defaults that the runs already on its environment got.
 
-    An earlier release may have begun the comparison, and new runs must match those.
+    An earlier release may have begun the comparison, and new runs must match those. Another seed
+    of the same settings shows every default. Other runs show those that are known to have changed.
     """
-    default = _CHANGED_DEFAULTS[name]
-    for path in _other_configs(folder):
-        with suppress(FileError):
-            asked = _read_json(path.with_name(IDENTITY)) or {}
-            if asked.get(name, default) == default:
-                return read_config(path).get(name, default)
-    return default
-
-
-def _earlier_presets_values(job: Job, folder: Path) -> dict[str, Any]:
-    """What the preset gave the runs that an earlier release made on this environment, if any."""
     own = job.identity()
-    values: dict[str, Any] = {}
-    for path in reversed(_other_configs(folder)):
+    defaults: dict[str, Any] = {}
+    for path in _other_configs(folder):
         with suppress(FileError, OSError):
-            if not path.read_bytes().startswith(b"format_version = 4"):
-                continue
             asked, stored = _read_json(path.with_name(IDENTITY)) or {}, read_config(path)
-            if all(asked.get(name) == own.get(name) for name in _DECIDING):
-                names = (stored.keys() & _CHANGED_IN_PRESETS) - asked.keys()
-                values |= {name: stored[name] for name in names}
-    return values
+            if asked | {"seed": own["seed"]} == own:
+                return job.table | {name: stored[name] for name in stored.keys() & _RECIPE}
+            changed = {"preset", "deterministic"}
+            is_alike = all(asked.get(name) == own.get(name) for name in _DECIDING)
+            if is_alike and path.read_bytes().startswith(b"format_version = 4"):
+                changed |= _CHANGED_IN_PRESETS
+            names = (stored.keys() & changed) - asked.keys()
+            defaults = {name: stored[name] for name in names} | defaults
+    return {"deterministic": "auto"} | defaults | job.table
 
 
 def _other_configs(folder: Path) -> list[Path]:
-    """Those of the runs on this one's environment, its variant's first."""
+    """Those of the saved runs on this one's environment, its variant's first."""
     variant, env = folder.parent, folder.parent.parent
-    return [*variant.glob(f"seed-*/{CONFIG}"), *sorted(env.glob(f"*/seed-*/{CONFIG}"))]
+    runs = [*variant.glob("seed-*"), *sorted(env.glob("*/seed-*"))]
+    return [run / CONFIG for run in runs if _is_saved(run)]
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / LAST).exists() or (folder / SCORE).exists()
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:

@@ -113,8 +113,8 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
             f"{path} has format version {version!r}, and this Surefoot reads up to "
             f"{FORMAT_VERSION}. Upgrade Surefoot."
         )
-    if version < 4 and named.get("preset", "default") == "default":
-        named["preset"] = "general"
+    if version < 4 and named.get("preset") == "default":
+        named["preset"] = "general"  # which that name stood for then
     algo = str(named.get("algo", "ppo"))
     for newer, settings in _NEW_IN.items():
         if newer > version:

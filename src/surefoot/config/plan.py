@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
 from surefoot.config.memory import check_memory
-from surefoot.config.presets import PRESETS
+from surefoot.config.presets import preset_named
 from surefoot.config.run import Config, RandomStreams, RunSettings, resolve, resolve_run
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
@@ -109,7 +109,7 @@ def make_plan(
         eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
         check_spaces(policy, eval_factory.label, eval_info)
         eval_factory, _ = _choose_form(eval_factory, eval_info, config.run, policy)
-    exceptions = PRESETS[config.run.preset].exceptions_for(algorithm._name, env_info.module)
+    exceptions = preset_named(config.run.preset).exceptions_for(algorithm._name, env_info.module)
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
     return Plan(
         config=config,

@@ -1,4 +1,7 @@
-"""Named recipes. Each lies between the user's settings and the declared defaults."""
+"""Named recipes, which give the settings that the user does not.
+
+A setting that is declared with the default `FROM_PRESET` needs a value in each of them.
+"""
 
 import math
 import re
@@ -80,6 +83,33 @@ _MAX_ROLLOUT_STEPS = Rule(
     "16384, or what holds 2^26 observed numbers",
     lambda size: max(2**26 // max(size.observations, 2**12), 1),
 )
+
+# Adam and white noise, with every rule of the default recipe turned off.
+_PLAIN = {
+    "optimizer": "adam",
+    "actor_epsilon": 1e-5,
+    "weight_decay": 0.0,
+    "critic_learning_rate": None,
+    "desired_kl": None,
+    "max_kl_ratio": None,
+    "count_forced_steps": True,
+    "gae_lambda": 0.95,
+    "recompute_advantage": False,
+    "finite_horizon": False,
+    "max_rollout_steps": None,
+    "max_std_ratio": None,
+    "min_std_ratio": None,
+    "noise_exponent": 0.0,
+}
+
+# What any preset says of separate networks does not apply to one with a trunk.
+WITH_TRUNK = {
+    "actor_layers": (),
+    "critic_layers": (),
+    "critic_learning_rate": None,
+    "actor_epsilon": _PLAIN["actor_epsilon"],
+}
+
 _ADAPTIVE_COMMON = {
     "max_rollout_steps": _MAX_ROLLOUT_STEPS,
     "log_std_init": _LOG_STD,
@@ -96,11 +126,10 @@ _ADAPTIVE_COMMON = {
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
     rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
-    common={"gamma": "auto", "finite_horizon": "auto", "count_forced_steps": False},
+    common=_PLAIN | {"gamma": "auto", "finite_horizon": "auto", "count_forced_steps": False},
     by_algorithm={
         "ppo": {
             **_ADAPTIVE_COMMON,
-            "actor_layers": (128, 128),
             "learning_rate": 1e-3,
             "actor_epsilon": 1e-3,
             "desired_kl": _DESIRED_KL,
@@ -116,6 +145,7 @@ _ADAPTIVE = Preset(
             "learning_rate": Schedule(2e-3, 2e-4),
             "n_critic_updates": 8,
         },
+        "pg": {"learning_rate": Schedule(1e-3)},
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},
@@ -128,6 +158,7 @@ _PAPER_LOSS = {"learning_rate": 3e-4, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad
 _PAPER = Preset(
     rollout_steps=dict.fromkeys(ALGORITHMS, 2048),
     common={
+        **_PLAIN,
         "n_envs": 8,
         "actor_layers": (64, 64),
         "critic_layers": (64, 64),
@@ -137,10 +168,7 @@ _PAPER = Preset(
         "norm_reward": True,
         "rescale_actions": True,
         "gamma": 0.99,
-        "gae_lambda": 0.95,
         "normalize_advantage": True,
-        "max_std_ratio": None,
-        "weight_decay": 0.0,
     },
     by_algorithm={
         "ppo": {
@@ -149,7 +177,6 @@ _PAPER = Preset(
             "n_epochs": 10,
             "clip_range": 0.2,
             "target_kl": None,
-            "recompute_advantage": False,
         },
         "trpo": {
             "target_kl": 0.01,
@@ -177,6 +204,7 @@ _TEXTBOOK_LOSS = {
 _TEXTBOOK = Preset(
     rollout_steps=dict.fromkeys(ALGORITHMS, 10_000),  # only reached if an episode is that long
     common={
+        **_PLAIN,
         **_RAW,
         "n_envs": 1,
         "n_episodes": 1,
@@ -185,11 +213,8 @@ _TEXTBOOK = Preset(
         "activation": "relu",
         "log_std_init": 0.0,
         "gamma": 0.98,
-        "gae_lambda": 0.95,
         "critic_target": "one_step",
         "normalize_advantage": False,
-        "max_std_ratio": None,
-        "weight_decay": 0.0,
     },
     by_algorithm={
         "ppo": _PAPER.by_algorithm["ppo"] | _TEXTBOOK_LOSS | {"batch_size": None},
@@ -204,6 +229,7 @@ _ATARI_LOSS = {"ent_coef": 0.01, "vf_coef": 0.5, "max_grad_norm": 0.5}
 _ATARI = Preset(
     rollout_steps={"ppo": 1024, "trpo": 1024, "pg": 40},
     common={
+        **_PLAIN,
         **_RAW,
         "steps": 10_000_000,
         "n_envs": 8,
@@ -215,7 +241,6 @@ _ATARI = Preset(
         "eval_max_steps": 27_000,  # the emulator's own limit of 108,000 frames
         "cnn_features": 512,
         "gamma": 0.99,
-        "gae_lambda": 0.95,
     },
     by_algorithm={
         "ppo": {
@@ -224,7 +249,6 @@ _ATARI = Preset(
             "clip_range": Schedule(0.1),
             "batch_size": 256,
             "n_epochs": 3,
-            "recompute_advantage": False,
         },
         "trpo": {
             "target_kl": 1e-3,
@@ -238,19 +262,12 @@ _ATARI = Preset(
     },
 )
 
-# The fixed recipes for a family of environments, with Adam.
-_GENERAL = Preset(
-    rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
-    by_algorithm={
-        "trpo": {"actor_layers": (64, 64), "critic_layers": (64, 64), "log_std_init": 0.0}
-    },
-)
-
 _QUIET_AND_NEAR = {"log_std_init": -1.0, "gamma": 0.99, "gae_lambda": 0.9}
 
 # Tuned on Walker2d, Hopper, HalfCheetah and Ant.
-_MUJOCO = replace(
-    _GENERAL,
+_MUJOCO = Preset(
+    rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
+    common=_PLAIN,
     by_algorithm={
         "ppo": {
             "activation": "relu",
@@ -263,6 +280,8 @@ _MUJOCO = replace(
             "learning_rate": Schedule(7e-4),
             "critic_learning_rate": Schedule(1e-3, 1e-4),
             "weight_decay": 0.2,
+            "batch_size": 256,
+            "recompute_advantage": True,
         },
         "trpo": {
             "actor_layers": (64, 64),
@@ -271,7 +290,11 @@ _MUJOCO = replace(
             "max_std_ratio": Schedule(1.4, 0.25),
             "target_kl": Schedule(0.025, 0.005),
             "weight_decay": 0.1,
+            "learning_rate": 1e-3,
+            "batch_size": 128,
+            "n_critic_updates": 10,
         },
+        "pg": {"gamma": 0.99, "learning_rate": Schedule(1e-3)},
     },
     by_task={
         "ant": dict.fromkeys(ALGORITHMS, _QUIET_AND_NEAR),
@@ -280,29 +303,20 @@ _MUJOCO = replace(
     },
 )
 
-_CLASSIC = replace(
-    _GENERAL,
-    by_algorithm={
-        "ppo": {
-            "actor_layers": (64, 64),
-            "critic_layers": (128, 128),
-            "log_std_init": -0.3,
-            "learning_rate": Schedule(1e-3),
-            "ent_coef": 0.005,
-        },
-        "trpo": _GENERAL.by_algorithm["trpo"],
-    },
-)
-
 DEFAULT_PRESET = "adaptive"
 
 PRESETS = {
     "adaptive": _ADAPTIVE,
-    "general": _GENERAL,
     "mujoco": _MUJOCO,
-    "classic": _CLASSIC,
     "paper": _PAPER,
     "sb3": replace(_PAPER, common=_PAPER.common | _RAW),
     "textbook": _TEXTBOOK,
     "atari": _ATARI,
 }
+
+# Stored runs name these. They have no values, and need none, since a run stores every setting.
+REMOVED_PRESETS = ("default", "general", "classic")
+
+
+def preset_named(name: str) -> Preset:
+    return Preset(_ADAPTIVE.rollout_steps) if name in REMOVED_PRESETS else PRESETS[name]

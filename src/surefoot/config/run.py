@@ -9,11 +9,29 @@ import numpy as np
 
 from surefoot.algorithms import TRPO, Algorithm
 from surefoot.config.criterion import BEST_BY, Criterion, parse_criterion
-from surefoot.config.presets import DEFAULT_PRESET, PRESETS, Rule, RunSize
+from surefoot.config.presets import (
+    DEFAULT_PRESET,
+    PRESETS,
+    REMOVED_PRESETS,
+    WITH_TRUNK,
+    Rule,
+    RunSize,
+    preset_named,
+)
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
-from surefoot.core.settings import Settings, setting, storable_values
-from surefoot.core.validators import KEYWORDS, SWITCH, choice, keys, optional, or_auto, real, whole
+from surefoot.core.settings import FROM_PRESET, Settings, setting, storable_values
+from surefoot.core.validators import (
+    KEYWORDS,
+    SWITCH,
+    Validator,
+    choice,
+    keys,
+    optional,
+    or_auto,
+    real,
+    whole,
+)
 from surefoot.engines.backend import DEVICE, ENGINE
 from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
@@ -31,6 +49,12 @@ INFO_KEYS = keys("keys of the environment's info, such as fuel,error")
 _PREPROCESSING = ("env_kwargs", "wrappers", "frame_stack")
 
 
+def _to_preset(value: object) -> str:
+    """A removed name passes here, for a stored run. `resolve_run` refuses it for a new one."""
+    word = str(value).strip().lower()
+    return word if word in REMOVED_PRESETS else choice(*PRESETS).convert(value)
+
+
 class RunSettings(Settings):
     """The settings that belong to neither the algorithm nor the network."""
 
@@ -44,10 +68,9 @@ class RunSettings(Settings):
         default=0, validator=SEED, fixed=True, help="Decides every random draw of the run."
     )
     preset: str = setting(
-        default="default",
-        validator=choice("default", *PRESETS),
-        help=f"The recipe for every setting that you do not give: {', '.join(PRESETS)}. The "
-        f"default is {DEFAULT_PRESET}.",
+        default=DEFAULT_PRESET,
+        validator=Validator(choice(*PRESETS).expected, _to_preset),
+        help=f"The recipe for every setting that you do not give: {', '.join(PRESETS)}.",
     )
     n_envs: int = setting(
         default=8,
@@ -234,13 +257,18 @@ def resolve_run(
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
     asked = RunSettings(**given)
-    name = DEFAULT_PRESET if asked.preset == "default" else asked.preset
-    preset = settings.belonging_to(RunSettings, PRESETS[name].settings_for(algorithm._name))
+    if asked.preset in REMOVED_PRESETS and FROM_PRESET in settings.values(algorithm).values():
+        raise SettingError(
+            f"The preset {asked.preset!r} has been removed. Start a new run or comparison without "
+            f"it, to get {DEFAULT_PRESET}. A run that used it still resumes, and --config with its "
+            "config.toml repeats it."
+        )
+    recipe = preset_named(asked.preset).settings_for(algorithm._name)
+    preset = settings.belonging_to(RunSettings, recipe)
     if is_vector:  # It comes with its own preprocessing.
         preset = {name: value for name, value in preset.items() if name not in _PREPROCESSING}
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
-    settled: dict[str, Any] = {"env_kwargs": kwargs, "preset": name}
-    return RunSettings(**preset | dict(given) | settled)
+    return RunSettings(**preset | dict(given) | {"env_kwargs": kwargs})
 
 
 def resolve(
@@ -249,7 +277,7 @@ def resolve(
     """What the user gave wins over the preset, which wins over the defaults."""
     resolved_run = resolve_run(run, algorithm, is_vector=bool(env and env.vector_size))
     given = settings.given(algorithm)
-    preset = PRESETS[resolved_run.preset]
+    preset = preset_named(resolved_run.preset)
     size = _size_of_run(env, resolved_run.steps) if env else RunSize(0, resolved_run.steps, 0)
     mixed = {
         name: value.value_for(size) if isinstance(value, Rule) else value
@@ -257,9 +285,8 @@ def resolve(
     }
     if network.cell:
         mixed |= preset.with_cell
-    if network._has_trunk:  # What a preset says of separate networks does not apply.
-        mixed |= {"actor_layers": (), "critic_layers": (), "critic_learning_rate": None}
-        mixed.pop("actor_epsilon", None)
+    if network._has_trunk:
+        mixed |= WITH_TRUNK
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
         mixed["share_trunk"] = False
     if _sets_own_step_size(given):

@@ -3,10 +3,20 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Self, dataclass_transform
 
 from surefoot.core.errors import SettingError, suggestion
 from surefoot.core.validators import Validator
+
+
+class Default(Enum):
+    """Stands for a setting that each preset gives its own value. `resolve` replaces it."""
+
+    FROM_PRESET = "from the preset"
+
+
+FROM_PRESET = Default.FROM_PRESET
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class Settings:
     _given: frozenset[str]
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        dataclass(frozen=True, kw_only=True, repr=False)(cls)
 
     def __new__(cls, *positional: object, **given: object) -> Self:
         known = declarations(cls)
@@ -47,12 +57,20 @@ class Settings:
             name = min(unknown)
             raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggestion(name, known)}")
         instance = super().__new__(cls)
-        object.__setattr__(instance, "_given", frozenset(given))
+        names = frozenset(name for name, value in given.items() if value is not FROM_PRESET)
+        object.__setattr__(instance, "_given", names)
         return instance
 
     def __post_init__(self) -> None:
         for name, declared in declarations(type(self)).items():
-            object.__setattr__(self, name, declared.validator.read(name, getattr(self, name)))
+            value = getattr(self, name)
+            if value is not FROM_PRESET or declared.default is not FROM_PRESET:
+                object.__setattr__(self, name, declared.validator.read(name, value))
+
+    def __repr__(self) -> str:
+        """Only what was given, since the rest depends on the preset and the environment."""
+        arguments = ", ".join(f"{name}={value!r}" for name, value in given(self).items())
+        return f"{type(self).__name__}({arguments})"
 
 
 def declarations(cls: type[Any]) -> dict[str, Declaration]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from surefoot import algorithms
+from surefoot.config.presets import PRESETS
+from surefoot.core.settings import belonging_to
 from surefoot.sb3.base import OnPolicyAlgorithm
 from surefoot.sb3.schedules import ScheduleLike, as_function
 
@@ -12,6 +14,10 @@ _BOTH = ("n_steps", "batch_size", "gamma", "gae_lambda", "normalize_advantage", 
 _LOGGED = {name: name for name in ("value_loss", "explained_variance", "learning_rate")}
 _RANGES = ("clip_range", "clip_range_vf")
 _LEAST_RANGE = 1e-12  # A schedule may bring a clip range down to 0.
+
+# The values of the settings that SB3 has no argument for.
+_PPO = belonging_to(algorithms.PPO, PRESETS["sb3"].settings_for("ppo"))
+_TRPO = belonging_to(algorithms.TRPO, PRESETS["sb3"].settings_for("trpo"))
 
 
 class PPO(OnPolicyAlgorithm):
@@ -70,12 +76,9 @@ class PPO(OnPolicyAlgorithm):
         for name in _RANGES:
             if own[name] is not None:
                 values[name] = self._scheduled.latest(name) or _LEAST_RANGE
-        return algorithms.PPO(
-            learning_rate=self._scheduled.latest("learning_rate"),
-            max_grad_norm=None if self.max_grad_norm == math.inf else self.max_grad_norm,
-            recompute_advantage=False,
-            **values,
-        )
+        values["learning_rate"] = self._scheduled.latest("learning_rate")
+        values["max_grad_norm"] = None if self.max_grad_norm == math.inf else self.max_grad_norm
+        return algorithms.PPO(**_PPO | values)
 
     def _record(self, metrics: Mapping[str, float]) -> None:
         used: Any = self._trainer.learner.algorithm
@@ -128,7 +131,8 @@ class TRPO(OnPolicyAlgorithm):
         search = ("line_search_shrinking_factor", "line_search_max_iter")
         others = ("cg_max_steps", "cg_damping", "n_critic_updates", "sub_sampling_factor")
         values = {name: getattr(self, name) for name in (*_BOTH, *search, *others)}
-        return algorithms.TRPO(learning_rate=self._scheduled.latest("learning_rate"), **values)
+        values["learning_rate"] = self._scheduled.latest("learning_rate")
+        return algorithms.TRPO(**_TRPO | values)
 
     def _record(self, metrics: Mapping[str, float]) -> None:
         self._n_updates += 1
