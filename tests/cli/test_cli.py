@@ -21,6 +21,18 @@ from surefoot.training.metrics_log import read_metrics
 QUICK = ["--steps", "3k", "--workers", "1", "--eval-episodes", "2"]
 
 
+@pytest.mark.parametrize("command", ["train", "compare"])
+def test_help_shows_the_common_flags_and_the_way_to_the_rest(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert main([command, "--help"]) == 0
+    short = capsys.readouterr().out
+    assert len(short.splitlines()) <= (24 if command == "train" else 40)
+    assert "--steps" in short
+    assert "--gae-lambda" not in short
+    assert main(short.split()[-2:]) == 0  # the command that its last line suggests
+    assert "--gae-lambda" in capsys.readouterr().out
+
+
 def test_train_then_eval(capsys):
     assert main(["train", "CartPole-v1", *QUICK, "--eval-every", "1000", "--preset", "sb3"]) == 0
     output = capsys.readouterr().out
