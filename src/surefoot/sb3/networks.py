@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Space
 
-from surefoot.config.plan import make_initial_policy
+from surefoot.config.first_policy import make_initial_policy
 from surefoot.core.errors import SettingError, suggestion
 from surefoot.core.validators import WIDTHS
 from surefoot.engines.architecture import DenseArchitecture

@@ -1,0 +1,122 @@
+"""How a run makes its training and evaluation environments, and what those allow it to set."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from surefoot.algorithms import Algorithm
+from surefoot.config.run import RunSettings, resolve_run
+from surefoot.core.errors import SettingError
+from surefoot.engines.architecture import DenseArchitecture
+from surefoot.envs.compiled.selection import try_compiling
+from surefoot.envs.compiled.twins.base import NotCompiled
+from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_factory
+from surefoot.envs.probe import EnvInfo, check_spaces, makes_vector, probe
+from surefoot.policy.state import PolicyState
+
+
+def try_training_env(
+    env: EnvLike,
+    eval_env: EnvLike | None,
+    given: Mapping[str, Any],
+    algorithm: Algorithm,
+    resumed: PolicyState | None,
+) -> tuple[EnvFactory, EnvInfo, Mapping[str, Any]]:
+    """Its factory, what a trial copy shows, and `given` with the settings that follow from that.
+
+    `resumed` is the policy of a stored run, which goes on as it was.
+    """
+    run = resolve_run(given, algorithm)
+    factory = _make_training_factory(env, run, resolve_run(given, algorithm, is_vector=True))
+    needs_copies = run.n_envs > 1 or (run.eval_every > 0 and eval_env is None)
+    env_info = probe(
+        factory, needs_copies=needs_copies, wants_masks=run.action_masks, check_wrappers=not resumed
+    )
+    if resumed and env_info.mask_key and not resumed.actions.masked:
+        env_info = env_info._replace(masked=False, mask_key=None)
+        given = {**given, "action_masks": False}
+    if factory.is_instance or env_info.vector_size:
+        can_evaluate = eval_env is not None or not factory.is_instance
+        given = _settings_for_fixed_envs(given, env_info.vector_size or 1, can_evaluate)
+    return factory, env_info, given
+
+
+def _make_training_factory(env: EnvLike, run: RunSettings, plain: RunSettings) -> EnvFactory:
+    """`plain` is `run` without the preset's preprocessing, which a vector environment does itself.
+
+    Of the preset's keyword arguments, any other environment gets those that it takes.
+    """
+    added = {key: value for key, value in run.env_kwargs.items() if key not in plain.env_kwargs}
+    has_preprocessing = bool(added) or run.wrapping != plain.wrapping
+    if has_preprocessing and makes_vector(make_factory(env, plain.env_kwargs)):
+        return make_factory(env, plain.env_kwargs, plain.wrapping, plain.info_keys)
+    kwargs = kwargs_taken_by(env, added) | plain.env_kwargs
+    return make_factory(env, kwargs, run.wrapping, run.info_keys)
+
+
+def choose_form(
+    factory: EnvFactory, env_info: EnvInfo, run: RunSettings, policy: PolicyState
+) -> tuple[EnvFactory, str]:
+    """The factory, marked as compiled if it can be, and what the start-up line says of that."""
+    if not env_info.may_compile:
+        return factory, "in Python"
+    try:
+        if not run.compile_env:
+            raise NotCompiled("compile_env is off")
+        if not isinstance(policy.architecture, DenseArchitecture):
+            raise NotCompiled("only an MLP acts in a compiled rollout")
+        is_twin = try_compiling(factory, masked=policy.actions.masked)
+    except NotCompiled as reason:
+        return factory, f"in Python, because {reason}"
+    return replace(factory, compiled=True), "as a compiled twin" if is_twin else "compiled"
+
+
+def _settings_for_fixed_envs(
+    given: Mapping[str, Any], size: int, can_evaluate: bool
+) -> dict[str, Any]:
+    """The run settings for a ready `Env` or a vector environment, which has `size` copies."""
+    asked, fixed = RunSettings(**given), {"n_envs": size, "workers": 1}
+    for name, value in fixed.items():
+        if name in given and getattr(asked, name) != value:
+            raise SettingError(
+                f"{name}={given[name]} does not fit: a ready Env or a vector environment cannot be "
+                f"copied or shared out, so {name} is {value}. Give an id or a factory for one Env."
+            )
+    if asked.worker_restarts:
+        raise SettingError(
+            "worker_restarts needs environments that a new process can make again. Give an id or "
+            "a factory for one Env."
+        )
+    if can_evaluate:
+        return {**given, **fixed}
+    if "eval_every" in given and asked.eval_every:
+        raise SettingError(
+            "Evaluation needs a second environment, and a ready Env cannot be copied. Give "
+            "eval_env, or an id or a factory as env."
+        )
+    return {**given, **fixed, "eval_every": 0}
+
+
+def make_eval_factory(
+    factory: EnvFactory,
+    eval_env: EnvLike | None,
+    run: RunSettings,
+    policy: PolicyState,
+    *,
+    is_new: bool,
+) -> EnvFactory | None:
+    """Where evaluation environments come from. They get the run's `env_kwargs` too."""
+    if not run.eval_every:
+        if run.best_by != "return":
+            raise SettingError(
+                "best_by chooses among evaluations, and this run has none. Remove it, or set "
+                "eval_every, and for a ready Env also eval_env."
+            )
+        return None
+    if eval_env is None:
+        return factory
+    kwargs = kwargs_taken_by(eval_env, run.env_kwargs)
+    eval_factory = make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
+    eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
+    check_spaces(policy, eval_factory.label, eval_info)
+    return choose_form(eval_factory, eval_info, run, policy)[0]

@@ -1,0 +1,78 @@
+"""The policy that a run starts with: a new one, or a trained one fitted to its environment."""
+
+from dataclasses import replace
+
+from surefoot.config.memory import check_memory
+from surefoot.config.run import Config, RandomStreams
+from surefoot.core.errors import SettingError
+from surefoot.engines.architecture import Architecture
+from surefoot.engines.backend import initial_weights, make_architecture, observation_layout
+from surefoot.envs.factory import EnvFactory
+from surefoot.envs.probe import EnvInfo, check_spaces
+from surefoot.policy.env_spec import EnvName
+from surefoot.policy.normaliser import Normaliser, RunningMoments
+from surefoot.policy.state import PolicyState
+from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.masks import mask_columns
+from surefoot.spaces.observations import ObservationLayout
+
+
+def first_policy(
+    config: Config,
+    env_info: EnvInfo,
+    factory: EnvFactory,
+    start: PolicyState | None,
+    *,
+    trust_bounds: bool,
+) -> PolicyState:
+    """`start` with this run's masks and environment, or else an untrained policy.
+
+    Without `trust_bounds`, a new policy refuses action bounds that look like "no bound".
+    """
+    if start:
+        check_spaces(start, factory.label, env_info)
+        config.algorithm._check_actor(start.architecture)
+        check_memory(config, start.observations, start.architecture, env_info.state_bytes)
+        actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
+        policy = replace(start, actions=actions, env=factory.name, wrapping=config.run.wrapping)
+    else:
+        policy = make_initial_policy(config, env_info, factory.name)
+        if (bounds := policy.actions.placeholder_bounds) and not trust_bounds:
+            raise SettingError(
+                f"An action has the bounds {bounds[0]:g} and {bounds[1]:g}, and the policy would "
+                'act at that scale. If they only mean "no bound", write np.inf or set '
+                "rescale_actions=False. If they are real, set rescale_actions=True."
+            )
+    mask_columns(policy.observations, policy.actions)  # which refuses a mask that does not fit
+    return policy
+
+
+def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) -> PolicyState:
+    """An untrained policy for these spaces."""
+    run, network = config.run, config.network
+    observations = observation_layout(env_info.observation_space, network)
+    actions = ActionLayout(env_info.action_space, rescale=run.rescale_actions)
+    actions = actions.with_masks(env_info.masked, env_info.mask_key)
+    architecture = make_architecture(network, observations, actions.heads, run.seed)
+    config.algorithm._check_actor(architecture)
+    check_memory(config, observations, architecture, env_info.state_bytes)
+    normaliser = None
+    if run.norm_obs and observations.continuous.any():
+        normaliser = _first_normaliser(observations, architecture, actions.mask_key)
+    parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
+    return PolicyState(
+        observations, actions, architecture, parameters, buffers, normaliser, 1.0, env, run.wrapping
+    )
+
+
+def _first_normaliser(
+    observations: ObservationLayout, architecture: Architecture, mask_key: str | None
+) -> Normaliser:
+    """Indices and an action mask stay as they are. Numbers that share weights share statistics."""
+    use = architecture.trace_inputs()
+    skipped = set(use.indices)
+    for leaf, in_pixels, columns, _ in observations.parts:
+        if leaf.path[:1] == (mask_key,) and not in_pixels:
+            skipped.update(range(columns.start, columns.stop))
+    moments = RunningMoments.empty(observations.size)
+    return Normaliser(moments, skipped=tuple(sorted(skipped)), groups=use.groups)
