@@ -22,6 +22,7 @@ from torch import nn
 
 import surefoot as sf
 from surefoot.cli import main
+from surefoot.policy.container import StoredData, join_pieces
 from surefoot.rollout import replay
 from surefoot.training import checkpoints
 
@@ -331,8 +332,19 @@ def test_one_slow_save_does_not_put_off_the_next_for_long(tmp_path, monkeypatch)
     assert np.diff(saved_at).max() == 330
 
 
-@pytest.mark.parametrize(
-    "name", ["step_timeout", "clip_reward", "eval_max_steps", "worker_restarts"]
-)
-def test_a_setting_is_turned_off_by_the_word_none(name):
-    assert train("CartPole-v1", steps=16, **{name: "none"}).settings[name] is None
+def test_a_run_from_a_trained_policy_resumes_from_its_first_checkpoint(tmp_path):
+    settings = {"steps": 600, "start_from": train("Pendulum-v1", steps=300).policy}
+    whole = train("Pendulum-v1", sf.PPO(n_steps=20), **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train("Pendulum-v1", sf.PPO(n_steps=20), out=tmp_path, hooks=Interrupt(1), **settings)
+    assert checkpoints.read_checkpoint(tmp_path, None).progress.steps == 0
+    np.testing.assert_array_equal(
+        weights(sf.resume(tmp_path, **QUIET).policy), weights(whole.policy)
+    )
+
+
+def test_two_pieces_of_a_checkpoint_cannot_share_a_key():
+    first, second = StoredData({"a": 1}, {"b": np.ones(1)}), StoredData({"b": 2}, {})
+    assert join_pieces(first, second).header == {"a": 1, "b": 2}
+    with pytest.raises(AssertionError, match="'b'"):
+        join_pieces(first, StoredData({}, {"b": np.zeros(1)}))

@@ -14,7 +14,7 @@ from helpers.runs import train
 import surefoot as sf
 from surefoot.config.run import RunSettings
 from surefoot.core import jit
-from surefoot.core.settings import declarations
+from surefoot.core.settings import declarations, passed
 
 SOURCE = Path(sf.__file__).parent
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
@@ -66,12 +66,14 @@ def test_no_two_classes_share_a_name():
     assert {name for name in counts if counts[name] > 1} == {"PPO", "TRPO"}  # ours, and SB3's
 
 
-def test_train_and_resume_hand_on_the_settings_that_are_declared_for_them():
+def test_train_and_resume_take_the_settings_that_are_declared_for_them():
     declared = declarations(RunSettings)
     resumable = {name for name in declared if declared[name].resume_help}
     for function, names in ((sf.train, set(declared)), (sf.resume, resumable)):
-        assert names == declared.keys() & inspect.signature(function).parameters.keys()
-        assert names <= set(re.findall(r"(\w+)=\1,", inspect.getsource(function)))
+        parameters = inspect.signature(function).parameters
+        assert names == declared.keys() & parameters.keys()
+        defaults = {name: parameters[name].default for name in names}
+        assert passed(RunSettings, defaults) in ({}, {"wrappers": None})  # A resume keeps those.
 
 
 def source(path):

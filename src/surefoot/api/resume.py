@@ -16,7 +16,7 @@ from surefoot.config.run import RunSettings
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import PathLike, as_path, writing
 from surefoot.core.plain_data import to_json
-from surefoot.core.settings import declarations, without_none
+from surefoot.core.settings import NOT_GIVEN, declarations, passed
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import CNN, MLP
 from surefoot.envs.factory import EnvLike, kwargs_taken_by
@@ -34,18 +34,18 @@ from surefoot.training.run_folder import BEST, CONFIG, LAST, locked, set_best_as
 def resume(
     path: PathLike,
     *,
-    steps: int | float | str | None = None,
+    steps: int | float | str | None = NOT_GIVEN,
     env: EnvLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = NOT_GIVEN,
     wrappers: str | Sequence[str | type] | None = None,
-    compile_env: bool | None = None,
+    compile_env: bool | None = NOT_GIVEN,
     eval_env: EnvLike | None = None,
     network: Any = None,
-    workers: int | str | None = None,
-    device: str | None = None,
-    step_timeout: float | str | None = None,
-    worker_restarts: int | str | None = None,
-    replay: bool | None = None,
+    workers: int | str | None = NOT_GIVEN,
+    device: str | None = NOT_GIVEN,
+    step_timeout: float | str | None = NOT_GIVEN,
+    worker_restarts: int | str | None = NOT_GIVEN,
+    replay: bool | None = NOT_GIVEN,
     ray: str | None = None,
     hooks: HooksLike = (),
     drop_hooks: bool = False,
@@ -53,27 +53,20 @@ def resume(
 ) -> Run:
     """Go on with the run in a folder, from its latest checkpoint.
 
-    `steps` is a new budget for the whole run. Each change is stored with the run. What a file
-    cannot hold is given again: a factory or a ready environment, your own modules, and hooks.
-    With `drop_hooks`, the run goes on even if a hook that has made calls is missing.
+    `steps` is a new budget for the whole run. A setting that is left out stays as it was, and None
+    turns one off, as in `train`. Each change is stored with the run. What a file cannot hold is
+    given again: a factory or a ready environment, your own wrappers and modules, and hooks. With
+    `drop_hooks`, the run goes on even if a hook that has made calls is missing.
     """
-    changes = without_none(
-        steps=steps,
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        compile_env=compile_env,
-        workers=workers,
-        device=device,
-        step_timeout=step_timeout,
-        worker_restarts=worker_restarts,
-        replay=replay,
-    )
+    changes = passed(RunSettings, locals())
+    if wrappers is None:  # As for `env`, that means the run's own.
+        del changes["wrappers"]
     folder, modules = _folder(path), as_network(network)
     drop_hooks = SWITCH.read("drop_hooks", drop_hooks)
     with locked(folder):
         user_hooks = read_hooks(hooks)  # Their file may be a script that would overwrite the run.
         start = read_checkpoint(folder, modules)
-        _ask_again(start.origin, without_none(env_kwargs=env_kwargs, eval_env=eval_env))
+        _ask_again(start.origin, {"env_kwargs": changes.get("env_kwargs"), "eval_env": eval_env})
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
         wrapping = RunSettings(**given).wrapping
@@ -82,7 +75,7 @@ def resume(
             named = table.get("env", state.env.id if state.env and state.env.is_id else None)
             env = recorded_id(named, "run", () if wrappers else wrapping.wrappers)
         as_saved = parse_toml(start.origin.config, folder / LAST).get("env_kwargs")
-        is_change = env_kwargs is not None or table.get("env_kwargs") != as_saved
+        is_change = "env_kwargs" in changes or table.get("env_kwargs") != as_saved
         kwargs = RunSettings(**given).env_kwargs
         given["env_kwargs"] = _kwargs_for(env, kwargs, state.env, is_change=is_change)
         wrapping_over(wrapping, wrappers, None)
@@ -91,7 +84,7 @@ def resume(
         plan = make_plan(env, eval_env, given, algorithm, network, state, resuming=True)
 
         budget, taken = plan.config.run.steps, start.progress.steps
-        if steps is not None and budget < taken:
+        if "steps" in changes and budget < taken:
             raise SettingError(
                 f"The run has already taken {taken:,} steps, and steps is the budget of the whole "
                 f"run. To take {budget:,} more, give {taken + budget:,}."
@@ -172,12 +165,12 @@ def _continue_hooks(given: list[TrackedHook], start: TrainState, drop_hooks: boo
 
 def _ask_again(origin: RunOrigin, given: Mapping[str, Any]) -> None:
     """Refuse to go on without an argument that no file can hold, or that would import a module."""
-    if "eval_env" not in given and ":" in str(origin.eval_env):
+    if given["eval_env"] is None and ":" in str(origin.eval_env):
         raise SettingError(
             f"The run names the eval_env {origin.eval_env!r}, and making that would import a "
             "module. If you trust it, give it in Python: surefoot.resume(path, eval_env=...)."
         )
-    if missing := [name for name in origin.needs if name not in given]:
+    if missing := [name for name in origin.needs if given.get(name) is None]:
         raise SettingError(
             f"No file can hold this run's {missing[0]}. Give it again, in Python: "
             f"surefoot.resume(path, {missing[0]}=...)."

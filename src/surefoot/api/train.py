@@ -13,7 +13,7 @@ from surefoot.config.run import RunSettings
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
-from surefoot.core.settings import storable_values
+from surefoot.core.settings import NOT_GIVEN, storable_values
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import Network
 from surefoot.envs.factory import EnvLike, is_vector
@@ -30,36 +30,36 @@ def train(
     env: EnvLike,
     algorithm: Algorithm | None = None,
     *,
-    steps: int | float | str | None = None,
-    seed: int | None = None,
+    steps: int | float | str | None = NOT_GIVEN,
+    seed: int | None = NOT_GIVEN,
     out: PathLike | None = None,
     overwrite: bool = False,
-    preset: str | None = None,
-    n_envs: int | None = None,
-    workers: int | str | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    wrappers: str | Sequence[str | type] | None = None,
-    frame_stack: int | None = None,
-    compile_env: bool | None = None,
-    action_masks: bool | None = None,
+    preset: str | None = NOT_GIVEN,
+    n_envs: int | None = NOT_GIVEN,
+    workers: int | str | None = NOT_GIVEN,
+    env_kwargs: Mapping[str, Any] | None = NOT_GIVEN,
+    wrappers: str | Sequence[str | type] | None = NOT_GIVEN,
+    frame_stack: int | None = NOT_GIVEN,
+    compile_env: bool | None = NOT_GIVEN,
+    action_masks: bool | None = NOT_GIVEN,
     network: Any = None,
     start_from: Policy | PathLike | None = None,
-    engine: str | None = None,
-    device: str | None = None,
+    engine: str | None = NOT_GIVEN,
+    device: str | None = NOT_GIVEN,
     eval_env: EnvLike | None = None,
-    eval_every: int | None = None,
-    eval_episodes: int | None = None,
-    eval_max_steps: int | str | None = None,
-    deterministic: bool | str | None = None,
-    info_keys: str | Sequence[str] | None = None,
-    best_by: str | None = None,
-    norm_obs: bool | None = None,
-    norm_reward: bool | None = None,
-    clip_reward: float | str | None = None,
-    rescale_actions: bool | None = None,
-    step_timeout: float | str | None = None,
-    worker_restarts: int | str | None = None,
-    replay: bool | None = None,
+    eval_every: int | None = NOT_GIVEN,
+    eval_episodes: int | None = NOT_GIVEN,
+    eval_max_steps: int | str | None = NOT_GIVEN,
+    deterministic: bool | str | None = NOT_GIVEN,
+    info_keys: str | Sequence[str] | None = NOT_GIVEN,
+    best_by: str | None = NOT_GIVEN,
+    norm_obs: bool | None = NOT_GIVEN,
+    norm_reward: bool | None = NOT_GIVEN,
+    clip_reward: float | str | None = NOT_GIVEN,
+    rescale_actions: bool | None = NOT_GIVEN,
+    step_timeout: float | str | None = NOT_GIVEN,
+    worker_restarts: int | str | None = NOT_GIVEN,
+    replay: bool | None = NOT_GIVEN,
     ray: str | None = None,
     hooks: HooksLike = (),
     verbose: bool = True,
@@ -68,38 +68,13 @@ def train(
 
     `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Modules` or one module as
     the trunk; without it, the observations decide. `start_from` is a policy or its file, to begin
-    with. The run is saved in `out`, if given. A setting left at None takes the preset's value, or
-    else its default: `surefoot train --help` describes each. To turn one off, give "none", as in
-    `step_timeout="none"`.
+    with. The run is saved in `out`, if given. A setting that is left out takes the preset's value:
+    `surefoot train --help` describes each. None turns a setting off, as in `step_timeout=None`.
+    For one that cannot be off, such as `seed`, None is the same as leaving it out.
     """
-    given = settings.without_none(
-        steps=steps,
-        seed=seed,
-        preset=preset,
-        n_envs=n_envs,
-        workers=workers,
-        step_timeout=step_timeout,
-        worker_restarts=worker_restarts,
-        replay=replay,
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        frame_stack=frame_stack,
-        compile_env=compile_env,
-        action_masks=action_masks,
-        engine=engine,
-        device=device,
-        eval_every=eval_every,
-        eval_episodes=eval_episodes,
-        eval_max_steps=eval_max_steps,
-        deterministic=deterministic,
-        info_keys=info_keys,
-        best_by=best_by,
-        norm_obs=norm_obs,
-        norm_reward=norm_reward,
-        clip_reward=clip_reward,
-        rescale_actions=rescale_actions,
-    )
-    user_hooks, overwrite = read_hooks(hooks), SWITCH.read("overwrite", overwrite)
+    given = settings.passed(RunSettings, locals())
+    user_hooks = read_hooks(hooks)
+    overwrite = SWITCH.read("overwrite", overwrite)
     folder = None if out is None else as_path("out", out)
     if folder and not overwrite:
         run_folder.check_free(folder)
@@ -111,7 +86,7 @@ def train(
         start = state_of(start_from)
         given = _settings_to_start_from(start, env, given, as_network(network))
         network = start.architecture.network
-    if eval_every is not None and not RunSettings(**given).eval_every:
+    if "eval_every" in given and not RunSettings(**given).eval_every:
         # To choose how to act, the run would have to evaluate.
         given.setdefault("deterministic", start.deterministic if start else True)
     algorithm = PPO() if algorithm is None else algorithm

@@ -81,7 +81,7 @@ def main(job: Job, folder: Path) -> None:
     algorithm, network, given = parse_table(job.table)
     try:
         if (folder / LAST).exists():
-            again: Any = {name: given.get(name) for name in ("wrappers", "workers", "device")}
+            again = {name: given[name] for name in given.keys() & {"wrappers", "workers", "device"}}
             run = sf.resume(folder, env=job.env, verbose=False, **again)
         else:
             given |= {"network": network, "start_from": job.table.get("start_from")}

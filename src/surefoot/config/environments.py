@@ -77,7 +77,7 @@ def _settings_for_fixed_envs(
     """The run settings for a ready `Env` or a vector environment, which has `size` copies."""
     asked, fixed = RunSettings(**given), {"n_envs": size, "workers": 1}
     for name, value in fixed.items():
-        if name in given and getattr(asked, name) != value:
+        if name in given and getattr(asked, name) not in (value, None):
             raise SettingError(
                 f"{name}={given[name]} does not fit: a ready Env or a vector environment cannot be "
                 f"copied or shared out, so {name} is {value}. Give an id or a factory for one Env."

@@ -150,8 +150,8 @@ class RunSettings(Settings):
     )
     eval_every: int = setting(
         default=10_000,
-        validator=whole(0),
-        help="Steps between evaluations. 0 turns evaluation off.",
+        validator=optional(whole(0), off=0),
+        help="Steps between evaluations. 0 or none turns evaluation off.",
     )
     eval_episodes: int = setting(
         default=10, validator=EPISODES, help="Episodes in each evaluation."

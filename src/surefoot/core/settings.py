@@ -11,12 +11,17 @@ from surefoot.core.validators import Validator
 
 
 class Default(Enum):
-    """Stands for a setting that each preset gives its own value. `resolve` replaces it."""
+    """Stands in for a setting's value. None cannot, since it turns a setting off."""
 
-    FROM_PRESET = "from the preset"
+    FROM_PRESET = "from the preset"  # Each preset has its own value, which `resolve` puts in.
+    NOT_GIVEN = "not given"  # The caller of a function has left it out.
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
 
 
 FROM_PRESET = Default.FROM_PRESET
+NOT_GIVEN: Any = Default.NOT_GIVEN
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,16 @@ def belonging_to(cls: type[Settings], mixed: Mapping[str, Any]) -> dict[str, Any
     return {name: value for name, value in mixed.items() if name in known}
 
 
+def passed(cls: type[Settings], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `cls` that a caller gave. None counts only for one that can be off."""
+    declared = declarations(cls)
+    return {
+        name: value
+        for name, value in belonging_to(cls, arguments).items()
+        if value is not NOT_GIVEN and (value is not None or declared[name].validator.accepts(None))
+    }
+
+
 def without_none(**arguments: Any) -> dict[str, Any]:
-    """The arguments that were given. In the public functions, None stands for one that was not."""
+    """The arguments that are not None, such as the flags that were typed."""
     return {name: value for name, value in arguments.items() if value is not None}

@@ -43,6 +43,14 @@ class Validator(Generic[T]):
             shown = repr(value) if len(repr(value)) <= 80 else repr(value)[:77] + "..."
             raise SettingError(f"{name} must be {self.expected}, not {shown}.{hint}") from None
 
+    def accepts(self, value: object) -> bool:
+        """Whether `read` would take the value."""
+        try:
+            self.read("value", value)
+        except SettingError:
+            return False
+        return True
+
 
 def whole(low: int, high: int = 10**15) -> Validator[int]:
     """An integer, which text may spell as 500000, 500_000, 5e5, 500k or 0.5M."""
@@ -96,12 +104,10 @@ def keys(expected: str) -> Validator[tuple[str, ...]]:
     """Distinct names, which text separates by commas."""
 
     def convert(value: Any) -> tuple[str, ...]:
+        if value is None or str(value).strip() == "none":  # A key may be called None.
+            return ()
         if isinstance(value, str):
-            value = (
-                []
-                if value.strip() in ("", "none")
-                else filter(None, map(str.strip, value.split(",")))
-            )
+            value = filter(None, map(str.strip, value.split(",")))
         if isinstance(value, dict) or not isinstance(value, Iterable):
             raise TypeError
         names = tuple(dict.fromkeys(value))
@@ -112,11 +118,11 @@ def keys(expected: str) -> Validator[tuple[str, ...]]:
     return Validator(f"{expected}, or none", convert)
 
 
-def optional(validator: Validator[T]) -> Validator[T | None]:
-    """`validator`, or None, which text spells as "none"."""
+def optional(validator: Validator[T], off: T | None = None) -> Validator[T | None]:
+    """`validator`, or else `off` for None, which text spells as "none"."""
 
     def convert(value: Any) -> T | None:
-        return None if _is_none(value) else validator.convert(value)
+        return off if _is_none(value) else validator.convert(value)
 
     return Validator(f"{validator.expected}, or none", convert)
 

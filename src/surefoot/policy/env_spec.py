@@ -194,7 +194,7 @@ def _named(wrapper: Any) -> str:
 
 
 def _to_wrappers(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str) and value.strip().lower() in ("", "none"):
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
         return ()
     listed = value if isinstance(value, list | tuple) else [value]
     texts = tuple(_as_text(node) for one in listed for node in _expressions(_named(one)))
