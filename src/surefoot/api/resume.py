@@ -69,16 +69,15 @@ def resume(
         _ask_again(start.origin, {"env_kwargs": changes.get("env_kwargs"), "eval_env": eval_env})
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
-        wrapping = RunSettings(**given).wrapping
+        run = RunSettings(**given)
         state = start.learner.policy_state
         if env is None:
             named = table.get("env", state.env.id if state.env and state.env.is_id else None)
-            env = recorded_id(named, "run", () if wrappers else wrapping.wrappers)
+            env = recorded_id(named, "run", () if wrappers else run.wrappers)
+        wrapping_over(run.wrapping, wrappers, None)  # which refuses those that a file would import
         as_saved = parse_toml(start.origin.config, folder / LAST).get("env_kwargs")
         is_change = "env_kwargs" in changes or table.get("env_kwargs") != as_saved
-        kwargs = RunSettings(**given).env_kwargs
-        given["env_kwargs"] = _kwargs_for(env, kwargs, state.env, is_change=is_change)
-        wrapping_over(wrapping, wrappers, None)
+        given["env_kwargs"] = _kwargs_for(env, run.env_kwargs, state.env, is_change=is_change)
         eval_env = start.origin.eval_env if eval_env is None else eval_env
         network = state.architecture.network
         plan = make_plan(env, eval_env, given, algorithm, network, state, resuming=True)

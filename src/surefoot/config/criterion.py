@@ -29,7 +29,10 @@ class Criterion(NamedTuple):
         """A cap of the user's own is part of the task, so the episodes that it cuts are whole."""
         episodes = zip(evaluation.returns, evaluation.cut, strict=True)
         is_overstated = not has_own_cap and any(cut and total < 0 for total, cut in episodes)
-        return Score(self._value_in(evaluation), evaluation.mean, is_overstated)
+        value = evaluation.info.get(self.name.removeprefix("info/"))
+        if self.name == "success_rate":
+            value = evaluation.success_rate
+        return Score(value, evaluation.mean, is_overstated)
 
     def is_as_good(self, new: Score, old: Score) -> bool:
         """The return decides between equal values. Of equal scores, the new has learnt more.
@@ -40,17 +43,10 @@ class Criterion(NamedTuple):
         return self._order(new) >= self._order(old)
 
     def _order(self, score: Score) -> tuple[float, bool, float]:
-        return self._rank(score), not score.is_overstated, score.mean_return
-
-    def _value_in(self, evaluation: Evaluation) -> float | None:
-        if self.name == "success_rate":
-            return evaluation.success_rate
-        return evaluation.info.get(self.name.removeprefix("info/"))
-
-    def _rank(self, score: Score) -> float:
-        if score.value is None or math.isnan(score.value):
-            return -math.inf
-        return -score.value if self.lowest else score.value
+        rank = -math.inf
+        if score.value is not None and not math.isnan(score.value):
+            rank = -score.value if self.lowest else score.value
+        return rank, not score.is_overstated, score.mean_return
 
 
 def parse_criterion(text: str) -> Criterion:
