@@ -121,7 +121,7 @@ def test_every_part_of_a_dict_action_is_learnt(algorithm):
 
 
 def test_bits_are_sampled_as_log_prob_says():
-    policy = shaken(train(lambda: Constant(action_space=MultiBinary(2)), steps=12).policy, 0.1)
+    policy = shaken(train(lambda: Constant(action_space=MultiBinary(2)), steps=12).policy)
     probabilities = np.exp(policy.log_prob(np.zeros((4, 1)), [[0, 0], [0, 1], [1, 0], [1, 1]]))
     samples = policy.predict(np.zeros((40_000, 1)), False, rng=np.random.default_rng(0))
     assert np.ptp(probabilities) > 0.05
