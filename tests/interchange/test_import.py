@@ -30,7 +30,8 @@ from torch import nn
 import surefoot as sf
 from surefoot.cli import main
 from surefoot.interchange import pickles
-from surefoot.interchange.sb3_model import PLAIN_SETTINGS, SCHEDULES, read_model, read_normalisation
+from surefoot.interchange.sb3_model import PLAIN_SETTINGS, SCHEDULES, read_model
+from surefoot.interchange.sb3_preprocessing import read_normalisation
 from surefoot.sb3 import PPO, TRPO, MaskablePPO
 
 SMALL = {"n_steps": 32, "batch_size": 32, "learning_rate": 1e-2, "seed": 0}

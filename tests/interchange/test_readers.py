@@ -30,7 +30,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 import surefoot as sf
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.interchange.archives import TorchFile
-from surefoot.interchange.sb3_model import read_model, read_normalisation
+from surefoot.interchange.sb3_model import read_model
+from surefoot.interchange.sb3_preprocessing import read_normalisation
 from surefoot.policy.container import StoredData, pack, unpack
 from surefoot.policy.env_spec import WRAPPERS, EnvName, WrapperSpec, parse
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file

@@ -52,11 +52,9 @@ def test_one_ppo_update_passes_through_the_files_that_are_listed():
 
 def test_a_kernels_cache_key_covers_every_file_that_it_imports():
     graph = grimp.build_graph("surefoot", cache_dir=None)
-    with_kernels = [p for p in SOURCE.rglob("*.py") if re.search(r"^@\w*kernel", source(p), re.M)]
-    assert len(with_kernels) >= 5
-    for path in with_kernels:
-        imported = graph.find_upstream_modules(module_name(path))
-        assert imported <= set(map(module_name, jit.imported_files(path))), path
+    for path in SOURCE.rglob("*.py"):  # grimp parses whole files, and the key only their imports.
+        imported = graph.find_upstream_modules(module_name(path)) | {module_name(path)}
+        assert imported == set(map(module_name, jit.imported_files(path))), path
 
 
 def test_no_two_classes_share_a_name():

@@ -10,13 +10,14 @@ from surefoot.core.files import as_path, output_path
 from surefoot.core.validators import KEYWORDS
 from surefoot.envs.factory import make_factory
 from surefoot.envs.probe import check_spaces, probe
-from surefoot.interchange.sb3_data import Normalisation
-from surefoot.interchange.sb3_model import read_model, read_normalisation
+from surefoot.interchange.sb3_model import read_model
 from surefoot.interchange.sb3_preprocessing import (
     MISSING_STATISTICS,
     NO_PREPROCESSING,
+    Normalisation,
     Preprocessing,
     preprocessing_of,
+    read_normalisation,
     split_preprocessing,
 )
 from surefoot.policy.container import as_file_error, unpack

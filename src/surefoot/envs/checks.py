@@ -105,15 +105,16 @@ def checked_reset(
         try:
             found = np.asarray(leaf.pick(result[0]))
         except (LookupError, TypeError, ValueError):
-            raise _mismatch(f"no array{leaf.label}", f"one of shape {leaf.shape}") from None
-        if found.shape != (*batch, *leaf.shape):
-            raise _mismatch(f"shape {found.shape}{leaf.label}", f"shape {(*batch, *leaf.shape)}")
+            raise space_mismatch(f"no array{leaf.label}", f"one of shape {leaf.shape}") from None
+        if found.shape != (shape := (*batch, *leaf.shape)):
+            raise space_mismatch(f"shape {found.shape}{leaf.label}", f"shape {shape}")
         if in_pixels and found.dtype.kind == "f":
-            raise _mismatch(f"{found.dtype} pixels{leaf.label}", "uint8")
+            raise space_mismatch(f"{found.dtype} pixels{leaf.label}", "uint8")
     return result
 
 
-def _mismatch(found: str, declared: str) -> EnvError:
+def space_mismatch(found: str, declared: str) -> EnvError:
+    """The error for an observation that is not as its space declares."""
     return EnvError(
         f"The environment returned an observation with {found}, but its observation_space has "
         f"{declared}. Make them agree."

@@ -62,9 +62,8 @@ class UserCode(NamedTuple):
 
     def run_files(self) -> None:
         """Run each file, unless this process has done so."""
-        with self.own_imports():
-            for name in self.files:
-                self.module(name)
+        for name in self.files:
+            self.module(name)
 
     def with_imports(self) -> dict[str, bytes]:
         """The files by their paths, and the modules that have been imported from the folders."""

@@ -7,8 +7,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import Dense, DenseArchitecture
-from surefoot.interchange.export_check import Answers
-from surefoot.interchange.export_numbers import between_floats, noise_scale, observed_columns
+from surefoot.interchange.export_check import Answers, between_floats, noise_scale, observed_columns
 from surefoot.maths.distributions import HeadKind, spans
 from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
@@ -116,7 +115,7 @@ def _encode(constants: Constants, observation: Array) -> Array:
     return np.hstack(inputs).astype(np.float32)
 
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.where(x < 0, 0, x),
     "leaky_relu": lambda x: np.where(x < 0, 0.01 * x, x),
@@ -135,14 +134,14 @@ def _actor(
     layers = architecture.trunk + architecture.actor
     if architecture.network.cell:
         from_input, from_hidden, *layers = layers
-        step = _gru if architecture.network.cell == "gru" else _lstm
+        step = _gru_step if architecture.network.cell == "gru" else lstm_step
         h = slice(0, from_hidden.inputs)
         state = step(linear(from_input, x), linear(from_hidden, state[:, h]), state)
         x = state[:, h]
     for layer in layers:
         x = linear(layer, x)
         if layer.hidden:
-            x = _ACTIVATIONS[architecture.network.activation](x)
+            x = ACTIVATIONS[architecture.network.activation](x)
     return x, state
 
 
@@ -150,13 +149,14 @@ def _sigmoid(x: Array) -> Any:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
-def _gru(a: Array, b: Array, h: Array) -> Any:
+def _gru_step(a: Array, b: Array, h: Array) -> Any:
     r, z, _ = np.hsplit(_sigmoid(a + b), 3)
     n = np.tanh(np.hsplit(a, 3)[2] + r * np.hsplit(b, 3)[2])
     return n + z * (h - n)
 
 
-def _lstm(a: Array, b: Array, state: Array) -> Any:
+def lstm_step(a: Array, b: Array, state: Array) -> Any:
+    """The next h and c, from what the input adds to the gates (`a`) and what h adds (`b`)."""
     i, f, g, o = np.hsplit(a + b, 4)
     c = _sigmoid(f) * np.hsplit(state, 2)[1] + _sigmoid(i) * np.tanh(g)
     return np.hstack([_sigmoid(o) * np.tanh(c), c])

@@ -13,8 +13,13 @@ from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.core.errors import SettingError, require
 from surefoot.engines.architecture import Dense, DenseArchitecture
 from surefoot.engines.backend import actor_in_onnx
-from surefoot.interchange.export_check import Answers, ExportCheck
-from surefoot.interchange.export_numbers import between_floats, noise_scale, observed_columns
+from surefoot.interchange.export_check import (
+    Answers,
+    ExportCheck,
+    between_floats,
+    noise_scale,
+    observed_columns,
+)
 from surefoot.interchange.onnx_graph import OPSET, Graph
 from surefoot.maths.distributions import HeadKind, HeadSpan, spans
 from surefoot.policy.normaliser import ObservationEncoder

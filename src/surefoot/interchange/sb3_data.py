@@ -1,19 +1,15 @@
-"""The objects that Stable-Baselines3 pickles: spaces, schedules and `VecNormalize`."""
+"""The objects that Stable-Baselines3 pickles: spaces and schedules."""
 
 import base64
 import math
-from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from surefoot.core.arrays import Array
 from surefoot.interchange import pickles
 from surefoot.interchange.pickles import Node, array, mapping, number
-from surefoot.policy.normaliser import Normaliser, RunningMoments
-from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import MAX_SPACE_SIZE
 
 # A schedule is kept as its values at this many even steps of the remaining progress, from 0 to 1.
@@ -116,59 +112,3 @@ def _describe_schedule(value: Any) -> tuple[str, Any]:
     successor, names = _OLDER_SCHEDULES[about["__qualname__"]]
     contents = [cell.arguments[0] for cell in about["__closure__"]]
     return f"{_UTILS}.{successor}", dict(zip(names, contents, strict=True))
-
-
-class Normalisation(NamedTuple):
-    """What a `VecNormalize` did."""
-
-    normaliser: Normaliser | None
-    reward_scale: float
-    # If frames were stacked after it: the raw frame that it made zeros of, which pad a stack.
-    frame_mean: Array | None = None
-
-
-def normalisation_in(content: bytes, layout: ObservationLayout, frames: int = 1) -> Normalisation:
-    """A pickled `VecNormalize`, inside or outside a `VecFrameStack` of so many `frames`."""
-    return normalisation_from(mapping(pickles.read(content).state), _read_moments, layout, frames)
-
-
-def _read_moments(node: Node) -> dict[str, Array]:
-    return {name: array(mapping(node.state)[name]) for name in ("mean", "var", "count")}
-
-
-def normalisation_from(
-    state: Mapping[str, Any],
-    read_moments: Callable[[Any], Mapping[str, Any]],
-    layout: ObservationLayout,
-    frames: int,
-) -> Normalisation:
-    """The same from its attributes. `read_moments` gives the mean, var and count of its moments."""
-    epsilon, scale = number(state["epsilon"]), 1.0
-    if state["norm_reward"]:
-        scale = math.sqrt(float(read_moments(state["ret_rms"])["var"]) + epsilon)
-    if not 0 < scale < math.inf:
-        raise ValueError("its reward statistics are out of range")
-    if not state["norm_obs"]:
-        return Normalisation(None, scale)
-
-    mean, variance, samples = np.zeros(layout.size), np.ones(layout.size), 1
-    skipped, frame_mean = np.ones(layout.size, bool), None
-    by_key = isinstance(layout.space, spaces.Dict)
-    found = mapping(state["obs_rms"]) if by_key else {None: state["obs_rms"]}
-    parts = {part.leaf.path[0] if by_key else None: part for part in layout.parts}
-    for key, moments in found.items():
-        part, own = parts.get(key), read_moments(moments)
-        means, variances = own["mean"], own["var"]
-        if part and frames > 1 and means.shape != part.leaf.shape:
-            frame_mean, means, variances = means, np.tile(means, frames), np.tile(variances, frames)
-        if part is None or part.in_pixels or means.shape != part.leaf.shape:
-            raise ValueError(
-                "its statistics are for other observations than the model's, as when a "
-                "VecFrameStack is not named by --frame-stack"
-            )
-        mean[part.columns], variance[part.columns] = means.ravel(), variances.ravel()
-        samples, skipped[part.columns] = max(1, round(float(own["count"]))), False
-    columns = tuple(np.flatnonzero(skipped & layout.continuous).tolist())
-    moments = RunningMoments(samples, mean, variance)
-    normaliser = Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked()
-    return Normalisation(normaliser, scale, frame_mean)

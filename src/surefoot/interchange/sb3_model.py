@@ -18,27 +18,14 @@ from surefoot.engines.networks import MLP
 from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
 from surefoot.interchange.archives import MAX_BYTES, Archive, TorchFile
 from surefoot.interchange.pickles import Node, mapping, number
-from surefoot.interchange.sb3_data import (
-    Normalisation,
-    decoded,
-    normalisation_in,
-    plain_value,
-    schedule_in,
-    space_in,
-)
-from surefoot.interchange.sb3_lstm import (
-    LSTM_DEFAULTS,
-    LSTM_PARAMETERS,
-    sequence_length,
-    unsupported_option,
-)
+from surefoot.interchange.sb3_data import decoded, plain_value, schedule_in, space_in
 from surefoot.interchange.sb3_sde import gaussian_log_std, last_features
 from surefoot.policy.env_spec import NO_WRAPPERS
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.observations import ObservationLayout, is_image
 
-MAX_DATA_BYTES = 32_000_000
+_MAX_DATA_BYTES = 32_000_000
 ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "LeakyReLU": "leaky_relu", "ELU": "elu"}
 SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 # The other arguments of PPO and TRPO that are one value each, and the counters of training.
@@ -50,7 +37,24 @@ PLAIN_SETTINGS = (
     *("use_sde", "sde_sample_freq", "stats_window_size", "tensorboard_log", "verbose", "seed"),
     *("num_timesteps", "_n_updates", "_current_progress_remaining", "n_envs"),
 )
+# The keys of `policy_kwargs` that only choose the first weights, with their defaults.
+INITIALISATION = {"ortho_init": True, "log_std_init": 0.0}
+# Our names within the actor or the critic, and those of `torch.nn.LSTM`. Their gates agree.
+LSTM_PARAMETERS = {
+    "cell.input.weight": "weight_ih_l0",
+    "cell.hidden.weight": "weight_hh_l0",
+    "cell.input.bias": "bias_ih_l0",
+    "cell.hidden.bias": "bias_hh_l0",
+}
+# The keys of `policy_kwargs` that are supported only at their defaults.
+LSTM_DEFAULTS = {
+    "n_lstm_layers": 1,
+    "shared_lstm": False,
+    "enable_critic_lstm": True,
+    "lstm_kwargs": None,
+}
 
+_MAX_SEQUENCE_LENGTH = 10**6
 _POLICIES = ("ActorCriticPolicy", "MultiInputActorCriticPolicy")
 _MASKABLE = "sb3_contrib.common.maskable."
 _MASKABLE_POLICIES = tuple(f"{_MASKABLE}policies.Maskable{name}" for name in _POLICIES)
@@ -86,7 +90,7 @@ def read_model(path: Path) -> ImportedModel:
     """Read a `.zip` that SB3's `save` wrote."""
     with reading(path, "a Stable-Baselines3 model") as content:
         archive = Archive(content)
-        data = mapping(json.loads(archive.read("data", MAX_DATA_BYTES)))
+        data = mapping(json.loads(archive.read("data", _MAX_DATA_BYTES)))
         activation = _activation(data)
         file = TorchFile(archive.read("policy.pth"))
         weights = mapping(file.value)
@@ -102,12 +106,6 @@ def read_model(path: Path) -> ImportedModel:
             lost["optimizer"] = optimiser.change
         normalised = data.get("_last_original_obs") is not None
         return ImportedModel(state, algo, settings, optimiser.adam, lost, normalised)
-
-
-def read_normalisation(path: Path, state: PolicyState, frames: int) -> Normalisation:
-    """Read the file that `VecNormalize.save` wrote for this policy."""
-    with reading(path, "this model's VecNormalize") as content:
-        return normalisation_in(content, state.observations, frames)
 
 
 @contextmanager
@@ -139,6 +137,20 @@ def reading(path: Path, what: str) -> Iterator[bytes]:
         ) from error
 
 
+def unsupported_lstm_option(options: Mapping[str, Any]) -> str | None:
+    """The first of `LSTM_DEFAULTS` that has another value in these `policy_kwargs`."""
+    for name, default in LSTM_DEFAULTS.items():
+        value = options.get(name, default)
+        if (value or None) != (default or None):  # so an empty `lstm_kwargs` is the default too
+            return name
+    return None
+
+
+def sequence_length(n_steps: int, batch_size: int | None) -> int:
+    """The most steps that a gradient goes back in sb3-contrib: a minibatch, within one rollout."""
+    return int(min(batch_size or n_steps, n_steps, _MAX_SEQUENCE_LENGTH))
+
+
 def _activation(data: dict[str, Any]) -> str:
     """The hidden layers' activation, once it is clear that the policy is supported."""
     policy, options = decoded(data["policy_class"]), mapping(decoded(data["policy_kwargs"]))
@@ -146,7 +158,7 @@ def _activation(data: dict[str, Any]) -> str:
     if not (is_plain or policy.name in _MASKABLE_POLICIES + _RECURRENT_POLICIES):
         raise _Unsupported(f"the policy class {_label(policy)}")
     lstm_options = {name: plain_value(options[name]) for name in LSTM_DEFAULTS if name in options}
-    if name := unsupported_option(lstm_options):
+    if name := unsupported_lstm_option(lstm_options):
         value = lstm_options[name]
         raise _Unsupported(f"{name}={value}" if isinstance(value, int) else name)
     if _uses_sde(data) and plain_value(options.get("squash_output")):
@@ -317,4 +329,8 @@ def _settings(data: dict[str, Any], rate: float) -> tuple[dict[str, Any], dict[s
         lost["rollout_buffer_class"] = "Its own rollout buffer is replaced by the usual one."
     if data.get("rollout_buffer_kwargs"):
         lost["rollout_buffer_kwargs"] = "Its rollout_buffer_kwargs are left out."
+    options = mapping(decoded(data["policy_kwargs"]))  # The network shows the others.
+    settings["policy_kwargs"] = {
+        key: type(usual)(number(options.get(key, usual))) for key, usual in INITIALISATION.items()
+    }
     return settings, lost

@@ -5,18 +5,26 @@ both: its header marks the normaliser and the frame stacking as the wrappers', a
 them off again.
 """
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from gymnasium.spaces import Box
+import numpy as np
+from gymnasium.spaces import Box, Dict
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.envs.frames import ConcatenateFrames
-from surefoot.interchange.sb3_data import Normalisation
+from surefoot.envs.wrappers import ConcatenateFrames
+from surefoot.interchange import pickles
+from surefoot.interchange.pickles import Node, array, mapping, number
+from surefoot.interchange.sb3_model import reading
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec
 from surefoot.policy.file import PolicyFile
-from surefoot.policy.normaliser import Normaliser
+from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
+from surefoot.spaces.observations import ObservationLayout
 
 _KEY = "vec_env"
 
@@ -46,6 +54,64 @@ MISSING_STATISTICS = Preprocessing(
     "--vecnormalize none if it had norm_obs=False.",
     flag="--vecnormalize",
 )
+
+
+class Normalisation(NamedTuple):
+    """What a `VecNormalize` did."""
+
+    normaliser: Normaliser | None
+    reward_scale: float
+    # If frames were stacked after it: the raw frame that it made zeros of, which pad a stack.
+    frame_mean: Array | None = None
+
+
+def read_normalisation(path: Path, policy: PolicyState, frames: int) -> Normalisation:
+    """Read what `VecNormalize.save` wrote, inside or outside a stack of so many `frames`."""
+    with reading(path, "this model's VecNormalize") as content:
+        state = mapping(pickles.read(content).state)
+        return normalisation_from(state, _read_moments, policy.observations, frames)
+
+
+def _read_moments(node: Node) -> dict[str, Array]:
+    return {name: array(mapping(node.state)[name]) for name in ("mean", "var", "count")}
+
+
+def normalisation_from(
+    state: Mapping[str, Any],
+    read_moments: Callable[[Any], Mapping[str, Any]],
+    layout: ObservationLayout,
+    frames: int,
+) -> Normalisation:
+    """The same from its attributes. `read_moments` gives the mean, var and count of its moments."""
+    epsilon, scale = number(state["epsilon"]), 1.0
+    if state["norm_reward"]:
+        scale = math.sqrt(float(read_moments(state["ret_rms"])["var"]) + epsilon)
+    if not 0 < scale < math.inf:
+        raise ValueError("its reward statistics are out of range")
+    if not state["norm_obs"]:
+        return Normalisation(None, scale)
+
+    mean, variance, samples = np.zeros(layout.size), np.ones(layout.size), 1
+    skipped, frame_mean = np.ones(layout.size, bool), None
+    by_key = isinstance(layout.space, Dict)
+    found = mapping(state["obs_rms"]) if by_key else {None: state["obs_rms"]}
+    parts = {part.leaf.path[0] if by_key else None: part for part in layout.parts}
+    for key, moments in found.items():
+        part, own = parts.get(key), read_moments(moments)
+        means, variances = own["mean"], own["var"]
+        if part and frames > 1 and means.shape != part.leaf.shape:
+            frame_mean, means, variances = means, np.tile(means, frames), np.tile(variances, frames)
+        if part is None or part.in_pixels or means.shape != part.leaf.shape:
+            raise ValueError(
+                "its statistics are for other observations than the model's, as when a "
+                "VecFrameStack is not named by --frame-stack"
+            )
+        mean[part.columns], variance[part.columns] = means.ravel(), variances.ravel()
+        samples, skipped[part.columns] = max(1, round(float(own["count"]))), False
+    columns = tuple(np.flatnonzero(skipped & layout.continuous).tolist())
+    moments = RunningMoments(samples, mean, variance)
+    normaliser = Normaliser(moments, number(state["clip_obs"]), epsilon, columns).checked()
+    return Normalisation(normaliser, scale, frame_mean)
 
 
 def missing_wrappers(names: list[str]) -> Preprocessing:

@@ -4,16 +4,16 @@ Under gSDE, action j has the usual mean, and the variance Σ_i h_i(s)² σ_ij² 
 actor's last hidden layer. A policy file has one standard deviation for each action.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import DenseArchitecture
+from surefoot.interchange.c_arithmetic import ACTIVATIONS, lstm_step
 from surefoot.interchange.pickles import array, mapping
 from surefoot.interchange.sb3_data import decoded
-from surefoot.interchange.sb3_lstm import first_output
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.normaliser import ObservationEncoder
@@ -21,12 +21,6 @@ from surefoot.spaces.observations import ObservationLayout
 
 _EPSILON = 1e-6
 _MAX_STATES = 256
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
-    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
-}
 
 
 def gaussian_log_std(log_std: Array, features: Array | None, n_actions: int, expln: bool) -> Array:
@@ -67,10 +61,12 @@ def last_features(
     except (ValueError, AttributeError):
         return None
     features = inputs.numbers.astype(np.float64)
-    if architecture.network.cell:
-        features = first_output(tensors, features)
+    if size := architecture.network.hidden_size:
+        from_input = features @ tensors["actor.cell.input.weight"].T
+        bias = tensors["actor.cell.input.bias"] + tensors["actor.cell.hidden.bias"]
+        features = lstm_step(from_input, bias, np.zeros((len(features), 2 * size)))[:, :size]
     for layer in (layer for layer in architecture.actor if layer.hidden):
         weight, bias = tensors[f"{layer.name}.weight"], tensors[f"{layer.name}.bias"]
-        features = _ACTIVATIONS[architecture.network.activation](features @ weight.T + bias)
+        features = ACTIVATIONS[architecture.network.activation](features @ weight.T + bias)
     usable = invalid_row == ALL_VALID and len(features) and np.isfinite(features).all()
     return features if usable else None

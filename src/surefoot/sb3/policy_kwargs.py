@@ -9,12 +9,10 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError, require, suggestion
 from surefoot.core.validators import MAX_WIDTH, whole
 from surefoot.engines.protocol import ADAM_EPSILON
-from surefoot.interchange.sb3_lstm import LSTM_DEFAULTS, unsupported_option
+from surefoot.interchange.sb3_model import LSTM_DEFAULTS, unsupported_lstm_option
 
 _LSTM_HIDDEN_SIZE = 256
 _ONLY_DEFAULT = {"use_sde": False, "full_std": True, "use_expln": False, "squash_output": False}
-# The keys that only choose the first weights, with their defaults.
-INITIALISATION = {"ortho_init": True, "log_std_init": 0.0}
 
 
 class PolicyKwargs(NamedTuple):
@@ -61,7 +59,7 @@ def parse_policy_kwargs(policy_kwargs: dict[str, Any], *, recurrent: bool) -> Po
 
 def _with_lstm_checked(policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """With `lstm_hidden_size`, and without the LSTM's other keys, which must be the defaults."""
-    if name := unsupported_option(policy_kwargs):
+    if name := unsupported_lstm_option(policy_kwargs):
         raise SettingError(
             f"{name}={policy_kwargs[name]!r} in policy_kwargs is not supported. Remove it: actor "
             "and critic each have one plain LSTM layer."

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from surefoot.interchange.sb3_lstm import sequence_length
+from surefoot.interchange.sb3_model import sequence_length
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import state_of
 from surefoot.sb3.algorithms import PPO

@@ -9,11 +9,12 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.core.errors import EnvError, SettingError
-from surefoot.interchange.sb3_data import Normalisation, normalisation_from
 from surefoot.interchange.sb3_preprocessing import (
     NO_PREPROCESSING,
+    Normalisation,
     Preprocessing,
     missing_wrappers,
+    normalisation_from,
     preprocessing_of,
 )
 from surefoot.policy.env_spec import NO_WRAPPERS

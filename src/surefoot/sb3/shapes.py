@@ -8,6 +8,7 @@ from gymnasium.spaces import Dict, Space
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
+from surefoot.envs.checks import space_mismatch
 
 
 def shaped_observation(
@@ -16,7 +17,7 @@ def shaped_observation(
     """One observation, or a `batch`, in the space's shape. Only axes of length 1 may differ."""
     if isinstance(space, Dict):
         if not (isinstance(observation, Mapping) and all(key in observation for key in space)):
-            raise _wrong_observation(f"no dict of {list(space)}{label}", "those keys")
+            raise space_mismatch(f"no dict of {list(space)}{label}", "those keys")
         parts = space.items()
         return {k: shaped_observation(s, observation[k], batch, f" at {k!r}") for k, s in parts}
     if space.shape is None:
@@ -28,11 +29,11 @@ def shaped_observation(
     try:
         array = np.asarray(observation)
     except ValueError:
-        raise _wrong_observation(f"rows of unequal length{label}", f"shape {shape}") from None
+        raise space_mismatch(f"rows of unequal length{label}", f"shape {shape}") from None
     if array.shape == shape:
         return array
     if array.squeeze().shape != tuple(length for length in shape if length != 1):
-        raise _wrong_observation(f"shape {array.shape}{label}", f"shape {shape}")
+        raise space_mismatch(f"shape {array.shape}{label}", f"shape {shape}")
     return array.reshape(shape)
 
 
@@ -52,10 +53,3 @@ def shaped_rewards(rewards: Any, n_envs: int) -> Array:
             "each environment."
         )
     return array.reshape(n_envs)
-
-
-def _wrong_observation(found: str, declared: str) -> EnvError:
-    return EnvError(
-        f"The environment returned an observation with {found}, but its observation_space has "
-        f"{declared}. Make them agree."
-    )

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 import sys
 import tempfile
 import warnings
@@ -18,10 +17,7 @@ from surefoot.core.errors import FileError, SettingError, require, suggestion
 from surefoot.core.files import as_path, write_atomically
 from surefoot.core.validators import choice, whole
 from surefoot.engines.networks import MLP, Network
-from surefoot.interchange.archives import Archive
-from surefoot.interchange.pickles import mapping, number
-from surefoot.interchange.sb3_data import decoded
-from surefoot.interchange.sb3_model import ACTIVATIONS, MAX_DATA_BYTES, SCHEDULES, read_model
+from surefoot.interchange.sb3_model import ACTIVATIONS, INITIALISATION, SCHEDULES, read_model
 from surefoot.interchange.sb3_preprocessing import (
     MISSING_STATISTICS,
     NO_PREPROCESSING,
@@ -39,7 +35,6 @@ from surefoot.policy.file import (
 )
 from surefoot.sb3 import networks
 from surefoot.sb3.policy_kwargs import (
-    INITIALISATION,
     differing_keys,
     extractor_kwargs_as_data,
     refuse_sde,
@@ -318,20 +313,12 @@ def _mlp_policy_kwargs(network: Network, stored: dict[str, Any]) -> dict[str, An
 
 def _imported(path: Path) -> SavedModel:
     state, algo, settings, adam, lost, was_normalised = read_model(path)
-    settings = settings | {"policy_kwargs": _initialisation_in(path), "lost": lost}
+    settings = settings | {"lost": lost}
     checkpoint = PolicyFile(state, stored_optimizer(adam) if adam else None)
     if was_normalised:
         checkpoint = add_preprocessing(checkpoint, MISSING_STATISTICS)
     spaces = state.observations.space, state.actions.space
     return SavedModel(path, algo, settings, spaces, checkpoint)
-
-
-def _initialisation_in(path: Path) -> dict[str, Any]:
-    """Those of an SB3 model's `policy_kwargs` that its network does not show."""
-    with as_file_error(path):
-        data = json.loads(Archive(path.read_bytes()).read("data", MAX_DATA_BYTES))
-        kwargs = mapping(decoded(data["policy_kwargs"]))
-        return {k: type(v)(number(kwargs.get(k, v))) for k, v in INITIALISATION.items()}
 
 
 @contextmanager

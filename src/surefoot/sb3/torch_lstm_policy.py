@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend
-from surefoot.interchange.sb3_lstm import LSTM_PARAMETERS
+from surefoot.interchange.sb3_model import LSTM_PARAMETERS
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.common.recurrent.type_aliases import RNNStates
 from surefoot.sb3.predict_arguments import as_pair, read_state

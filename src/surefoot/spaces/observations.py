@@ -84,10 +84,8 @@ class ObservationLayout(SpaceLayout):
                 self.parts.append(ObservationPart(leaf, True, columns, columns))
                 self.pixel_size = columns.stop
             else:
-                columns, acted_on = (
-                    slice(self.size, self.size + leaf.size),
-                    self.reaches_actor(leaf),
-                )
+                columns = slice(self.size, self.size + leaf.size)
+                acted_on = self.reaches_actor(leaf)
                 inputs = slice(next_input[acted_on], next_input[acted_on] + leaf.width)
                 self.parts.append(ObservationPart(leaf, False, columns, inputs))
                 self.size, next_input[acted_on] = columns.stop, inputs.stop

@@ -1,5 +1,6 @@
 """A twin gives the data of Gymnasium's own task, and is used only where it is that task."""
 
+import ast
 import inspect
 from functools import partial
 from pathlib import Path
@@ -207,6 +208,15 @@ def test_another_gymnasium_or_mujoco_or_a_callback_gets_the_real_task(monkeypatc
         mujoco.set_mjcb_passive(None)
     monkeypatch.delattr(mujoco.MjData, "_address")
     assert "in Python, because" in form_of("Hopper-v5", capsys)
+
+
+def test_a_digest_ignores_docstrings_and_no_other_text():
+    def digest(text):
+        return lookup._digest_without_docstrings(text, ast.parse(text))
+
+    code = 'def step():\n    """One step.\n\n    Or two."""\n    return """left"""\n'
+    assert digest(code) == digest(code.replace("\n\n    Or two.", ""))
+    assert digest(code) != digest(code.replace("left", "right"))
 
 
 def test_the_trial_catches_a_twin_that_is_wrong(monkeypatch, capsys):

@@ -221,26 +221,20 @@ def _action_reader(space: Any) -> Callable[[int, int], Any]:
     An array is copied to the second address, since the audit needs the numbers as they were.
     """
     shape, size = tuple(map(int, space.shape)), math.prod(space.shape)
-    rounded = np.float32 if space.dtype == np.float32 else np.float64
+    dtype: Any = np.int64
+    rounded: Any = np.rint
+    if isinstance(space, Box) and space.dtype.kind == "f":
+        dtype = np.float64
+        rounded = np.float32 if space.dtype == np.float32 else np.float64
 
-    def read_floats(address: int, copy_at: int) -> Any:
+    def read_array(address: int, copy_at: int) -> Any:
         numbers = carray(_pointer(address), size, np.float64)
-        copy = carray(_pointer(copy_at), size, np.float64)
+        copy = carray(_pointer(copy_at), size, dtype)
         for i in range(size):
             copy[i] = rounded(numbers[i])
-        return carray(_pointer(copy_at), shape, np.float64)
+        return carray(_pointer(copy_at), shape, dtype)
 
-    def read_integers(address: int, copy_at: int) -> Any:
-        numbers = carray(_pointer(address), size, np.float64)
-        copy = carray(_pointer(copy_at), size, np.int64)
-        for i in range(size):
-            copy[i] = np.rint(numbers[i])
-        return carray(_pointer(copy_at), shape, np.int64)
+    def read_number(address: int, _copy_at: int) -> Any:
+        return dtype(rounded(carray(_pointer(address), 1, np.float64)[0]))
 
-    if isinstance(space, Box) and space.dtype.kind == "f":
-        if shape:
-            return read_floats
-        return lambda at, _: np.float64(rounded(carray(_pointer(at), 1, np.float64)[0]))
-    if shape:
-        return read_integers
-    return lambda at, _: np.int64(np.rint(carray(_pointer(at), 1, np.float64)[0]))
+    return read_array if shape else read_number

@@ -180,7 +180,7 @@ class CheckpointCallback(BaseCallback):
     ) -> None:
         super().__init__(verbose)
         self.save_freq = whole(1).read("save_freq", save_freq)
-        self.save_path = str(as_path("save_path", save_path).absolute())
+        self.save_path = str(as_path("save_path", save_path))
         self.name_prefix, self.save_vecnormalize = name_prefix, save_vecnormalize
 
     def _on_step(self) -> bool:
@@ -233,14 +233,15 @@ class EvalCallback(BaseCallback):
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
         sync_envs_normalization(self.training_env, self.eval_env)
-        self.last_mean_reward, go_on = self._evaluate(), True
+        self.last_mean_reward = self._evaluate()
         if self.last_mean_reward > self.best_mean_reward:
             self.best_mean_reward = self.last_mean_reward
             if self.best_model_save_path is not None:
                 folder = as_path("best_model_save_path", self.best_model_save_path)
                 self.model.save(folder / "best_model.zip")
-            go_on = self.callback_on_new_best is None or self.callback_on_new_best.on_step()
-        return go_on and (self.callback is None or self.callback.on_step())
+            if self.callback_on_new_best is not None and not self.callback_on_new_best.on_step():
+                return False
+        return self.callback is None or bool(self.callback.on_step())
 
     def _evaluate(self) -> float:
         successes = []
@@ -330,10 +331,8 @@ class StopTrainingOnNoModelImprovement(_Stopping):
         self.last_best_mean_reward, self.no_improvement_evals = -math.inf, 0
 
     def _on_step(self) -> bool:
-        has_improved, self.last_best_mean_reward = (
-            self._best > self.last_best_mean_reward,
-            self._best,
-        )
+        has_improved = self._best > self.last_best_mean_reward
+        self.last_best_mean_reward = self._best
         if self.n_calls > self.min_evals:
             self.no_improvement_evals = 0 if has_improved else self.no_improvement_evals + 1
         if self.no_improvement_evals <= self.max_no_improvement_evals:
@@ -378,4 +377,4 @@ def as_callback(given: Any) -> Any:
 
 def _absolute(name: str, path: PathLike | None) -> str | None:
     """An optional path, fixed now, since the environment may change the working folder."""
-    return None if path is None else str(as_path(name, path).absolute())
+    return None if path is None else str(as_path(name, path))

@@ -30,7 +30,7 @@ def make_vec_env(
     wrapper_kwargs: Keywords = None,
 ) -> Any:
     """`n_envs` copies, each inside a `Monitor` and then `wrapper_class`."""
-    folder = None if monitor_dir is None else as_path("monitor_dir", monitor_dir).absolute()
+    folder = None if monitor_dir is None else as_path("monitor_dir", monitor_dir)
 
     def make(index: int) -> gym.Env[Any, Any]:
         env = make_env(env_id, env_kwargs or {})

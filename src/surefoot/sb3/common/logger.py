@@ -19,7 +19,7 @@ def configure(
         format_strings = os.environ.get("SB3_LOG_FORMAT", "stdout,log,csv").split(",")
     formats = [choice(*FORMATS).read("A log format", name) for name in format_strings if name]
     folder = folder or os.environ.get("SB3_LOGDIR") or tempfile.mkdtemp(prefix="SB3-")
-    path = as_path("folder", folder).absolute()
+    path = as_path("folder", folder)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
     logger = Logger(path, formats)

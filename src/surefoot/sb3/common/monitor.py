@@ -151,7 +151,6 @@ def wrapped_by(env: Any, wrapper: type) -> bool:
 
 
 def _file_for(path: Path) -> Path:
-    path = path.absolute()
     if path.is_dir():
         return path / _ENDING
     return path if path.name.endswith(_ENDING) else Path(f"{path}.{_ENDING}")

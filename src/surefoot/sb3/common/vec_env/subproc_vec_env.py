@@ -123,7 +123,8 @@ class SubprocVecEnv(VecEnv):
                 reply, failure = None, _GONE
             self._asked.pop(0)
             replies.append(reply)
-            failures += [f"Environment {index} {failure}"] if failure else []
+            if failure:
+                failures.append(f"Environment {index} {failure}")
         if failures:
             raise EnvError(failures[0])
         return replies

@@ -36,7 +36,7 @@ class VecVideoRecorder(VecEnvWrapper):
                 f'VecVideoRecorder needs render_mode="rgb_array", not {self.render_mode!r}. Make '
                 "the environment with that."
             )
-        folder = as_path("video_folder", video_folder).absolute()
+        folder = as_path("video_folder", video_folder)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         self.env = venv
