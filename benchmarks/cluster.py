@@ -16,9 +16,11 @@ import surefoot as sf
 from surefoot.config.plan import make_plan
 from surefoot.config.run import RandomStreams
 from surefoot.policy.policy import state_of
+from surefoot.policy.state import Behaviour
+from surefoot.rollout.collector import Steps
 from surefoot.training.metrics_log import read_metrics
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.server import Collect, encode_message
+from surefoot.workers.server import encode_message
 
 JOB = "train Walker2d-v5 --steps 204800 --workers 2 --eval-every 0 --quiet"
 
@@ -29,7 +31,8 @@ def messages(folder: Path, form: str) -> str:
     plan = make_plan("Walker2d-v5", None, {"compile_env": form == "Compiled"}, sf.PPO(), None)
     worker = LocalWorker(plan.factory, RandomStreams(0).envs(8), None)
     for _ in range(10):
-        reply = Collect(policy, dict.fromkeys(range(8), 256), None).run(worker)
+        buffer = worker.collect(Behaviour(policy), Steps(dict.fromkeys(range(8), 256)))
+    reply = buffer, worker.snapshots()
     rows = read_metrics(folder / "metrics.csv")
     rollout, update = (
         statistics.median(one[f"{phase}_seconds"] for one in rows)

@@ -10,6 +10,8 @@ import surefoot as sf
 from surefoot.config.run import RandomStreams
 from surefoot.envs.factory import make_factory
 from surefoot.policy.policy import state_of
+from surefoot.policy.state import Behaviour
+from surefoot.rollout.collector import Steps
 from surefoot.workers.local import LocalWorker
 
 
@@ -46,5 +48,5 @@ class Recorder(sf.Hook):
         """They depend on the length of the first rollout, so this collects one of that length."""
         steps = {index: len(rewards[0]) for index, rewards in self._rewards.items()}
         with closing(LocalWorker(make_factory(self._env, {}), self._streams, None)) as worker:
-            worker.collect(state_of(policy), steps, None)
+            worker.collect(Behaviour(state_of(policy)), Steps(steps))
             return {index: snapshot.episode.seed for index, snapshot in worker.snapshots().items()}

@@ -43,6 +43,21 @@ def test_every_kind_of_action_is_copied(recorded):
     assert sf.evaluate(policy, driving, episodes=200).mean > 1.93  # of 2
 
 
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_an_expert_is_copied_in_a_vector_environment_and_asked_only_about_real_steps(mode):
+    class Ends(Bandit):
+        def step(self, action):
+            return np.zeros(2, np.float32), *super().step(action)[1:]
+
+    def expert(observation):
+        assert observation in SEEN  # The last observation of an episode is not.
+        return driver(observation)
+
+    env = gym.vector.SyncVectorEnv([lambda: Ends(SEEN, MIXED, draw, pay)] * 3, autoreset_mode=mode)
+    policy = sf.imitate(env, expert, **QUICK)
+    assert sf.evaluate(policy, driving, episodes=200).mean > 1.93
+
+
 def test_the_critic_has_the_known_value_and_the_seed_decides_the_policy():
     def made(seed):
         job = QUICK | {"steps": 10_000, "gamma": 0.8, "env_kwargs": {"reward": 30.0}}
@@ -118,7 +133,7 @@ def test_an_expert_that_knows_more_than_the_observation_is_pointed_out():
         (lambda _: (np.zeros(1), None), {}, "The expert returned"),
         (lambda _: np.zeros((2, 1)), {}, "one action"),
         (lambda _: [0], {"network": sf.Recurrent()}, "no recurrent cell"),
-        (lambda _: [0], {"env": gym.make_vec("Pendulum-v1", 2)}, "not a vector"),
+        (lambda _: 1 / 0, {}, "(?s)The expert failed.*ZeroDivisionError"),
     ],
 )
 def test_bad_input_is_named(expert, settings, message):

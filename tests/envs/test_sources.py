@@ -12,6 +12,8 @@ from surefoot.cli import main
 from surefoot.config.run import RandomStreams
 from surefoot.engines.backend import AUTO_ON_CPU
 from surefoot.envs.factory import make_factory
+from surefoot.policy.state import Behaviour
+from surefoot.rollout.collector import Steps
 from surefoot.workers.local import LocalWorker
 
 each_mode = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
@@ -95,7 +97,7 @@ def test_one_vector_environment_for_training_and_evaluation():
 def test_an_actor_on_a_device_steps_single_environments_in_lock_step():
     policy = train(Counter, steps=1).policy._state
     worker = LocalWorker(make_factory(Counter, {}), RandomStreams(0).envs(3), None, AUTO_ON_CPU)
-    rollout = worker.collect(policy, dict.fromkeys(range(3), 12), None)
+    rollout = worker.collect(Behaviour(policy), Steps(dict.fromkeys(range(3), 12)))
     assert_unbroken(rollout)
     assert rollout.final_observations[:, 0].tolist() == [5, 5, 2] * 3
 

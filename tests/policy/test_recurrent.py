@@ -153,7 +153,7 @@ def test_each_evaluation_episode_starts_without_memory():
 
 
 def test_a_compiled_evaluation_keeps_its_memory_between_calls(monkeypatch):
-    monkeypatch.setattr("surefoot.rollout.compiled_evaluation._STEPS_AT_ONCE", 2)
+    monkeypatch.setattr("surefoot.rollout.collector.STEPS_AT_ONCE", 2)
     start, returns = shaken(train(Cart, network=small(), steps=100).policy), []
     for compile_env in (True, False):
         seen, frozen = Recorder(), sf.PPO(learning_rate=0)

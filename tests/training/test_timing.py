@@ -46,9 +46,9 @@ def rollouts_of(episodes, steps):
         rows = slice(start, start + steps)
         ends = np.union1d(np.flatnonzero(is_last[rows]) + 1, len(rewards[rows]))
         cut = is_last[rows][ends - 1]
-        buffer = RolloutBuffer(*[None] * 15)
+        buffer = RolloutBuffer(*[None] * 16)
         buffer.rewards, buffer.segment_ends = rewards[rows], ends
-        buffer.segment_envs = np.zeros(len(ends), int)
+        buffer.segment_envs = buffer.segment_agents = np.zeros(len(ends), int)
         buffer.segment_causes = np.where(cut, SegmentEnd.TRUNCATED, SegmentEnd.ROLLOUT_ENDED)
         buffer.segment_is_first = lengths[rows][np.append(0, ends[:-1])] == 1
         buffer.lengths_so_far = lengths[rows][ends - 1]

@@ -1,9 +1,8 @@
 """`imitate`."""
 
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -17,15 +16,18 @@ from surefoot.config.run import RandomStreams
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import MLP, Network
-from surefoot.envs.factory import EnvLike, is_vector, time_limit
-from surefoot.envs.wrappers import Env
+from surefoot.envs.factory import EnvLike, time_limit
 from surefoot.policy.actor import Actor
+from surefoot.policy.function import FunctionActor
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import PolicyState
 from surefoot.report.output import say
-from surefoot.rollout.evaluation import EpisodeSettings, run_episodes, trial_length
+from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.choice import make_collector
+from surefoot.rollout.collector import EnvGroup, Episodes, Steps
+from surefoot.rollout.evaluation import Evaluator, trial_length
 from surefoot.training import cloning
-from surefoot.training.demonstrations import Demonstrations, Expert, play, read_recording
+from surefoot.training.demonstrations import read_recording
 from surefoot.training.evaluator import is_clearly_higher
 from surefoot.workers.local import LocalWorker
 
@@ -70,33 +72,39 @@ def imitate(
     algorithm = PPO(**settings.without_none(gamma=gamma))
     plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, _as_mlp(network))
     streams = RandomStreams(plan.config.run.seed)
-    function = Expert(expert, plan.policy.actions) if callable(expert) else None
-    recording = None if function else read_recording(plan.policy, expert)
-    with plan.factory.code.own_imports(), ExitStack() as stack:
-        made = plan.factory.open(stack, quiet=True)
-        if is_vector(made):
-            raise SettingError("imitate asks the expert step by step. Give one Env, not a vector.")
-        *scored, first_seed = streams.evaluation(SCORED_EPISODES + 1)
-        clone = _clone(made, plan, function, recording, itertools.count(first_seed))
+    factory = replace(plan.factory, compiled=False)  # The expert is asked in Python.
+    recording = None if callable(expert) else read_recording(plan.policy, expert)
+    with factory.code.own_imports(), ExitStack() as stack:
+        made = factory.open(stack, quiet=True)
+        clone = _clone(plan, EnvGroup(factory, {0: made}, streams.envs(1)), expert, recording)
+        evaluator, scored = Evaluator(factory, [made]), streams.evaluation(SCORED_EPISODES)
+
+        def score(actor: Actor, *, deterministic: bool) -> list[float]:
+            episodes = evaluator.play(actor, Episodes(scored, deterministic))
+            return [episode.total_reward for episode in episodes]
+
         if time_limit(made) is None:
-            play_clone = partial(run_episodes, made, Actor(clone))
-            length = trial_length(play_clone, scored[0], EpisodeSettings(None, True, ()))
+            length = trial_length(partial(evaluator.play, Actor(clone)), scored[0], True)
             clone = replace(clone, longest_episode=length)
         # An untrained actor in the clone's units, or its poor return would excuse any clone.
         first = replace(plan.policy, actions=clone.actions, longest_episode=clone.longest_episode)
-        untrained = float(np.mean(_returns(made, first, scored, deterministic=False)))
-        likeliest = _returns(made, clone, scored, deterministic=True)
+        untrained = float(np.mean(score(Actor(first), deterministic=False)))
+        likeliest = score(Actor(clone), deterministic=True)
         cloned = float(np.mean(likeliest))
         tolerated = cloned - NOISE_COST * abs(cloned - untrained)
-        policy, sampled = _with_most_noise(made, clone, scored, tolerated)
+        for halvings in range(MOST_HALVINGS + 1):  # to find the most noise that is tolerated
+            policy = cloning.with_noise(clone, halvings)
+            sampled = score(Actor(policy), deterministic=False)
+            if np.mean(sampled) >= tolerated:
+                break
         noisy = float(np.mean(sampled))
         if is_clearly_higher(sampled, likeliest):  # as it is where the expert must be random
             policy = replace(policy, deterministic=False)
         report = f"The clone returns {cloned:,.5g}, and {noisy:,.5g} with its noise."
         if not policy.deterministic:
             report += " So it samples its actions."
-        if function:
-            own = _experts_return(made, clone, function, scored)
+        if callable(expert):
+            own = float(np.mean(score(FunctionActor(clone, expert), deterministic=True)))
             report = f"The expert returns {own:,.5g}. {report}"
             played = cloned if policy.deterministic else noisy
             if played < own - SHORTFALL * abs(own - untrained):
@@ -123,56 +131,26 @@ def _as_mlp(network: object) -> MLP:
 
 
 def _clone(
-    env: Env,
-    plan: Plan,
-    expert: Expert | None,
-    recording: Demonstrations | None,
-    seeds: Iterator[int],
+    plan: Plan, group: EnvGroup, expert: Any, recording: RolloutBuffer | None
 ) -> PolicyState:
     """DAgger (Ross et al. 2011, arXiv 1011.0686): the expert plays first, and then the clone.
 
     A recording cannot label the clone's states, so those serve only the normaliser.
     """
-    policy, run = plan.policy, plan.config.run
+    policy, run, collector = plan.policy, plan.config.run, make_collector(group)
     rng, labelled = RandomStreams(run.seed).updates(), []
+    until = Steps({0: math.ceil(run.steps / ROUNDS)})
     for index in range(ROUNDS):
-        if recording and index == 0:
-            seen = recording
+        collector.abandon_episodes_of(group.envs[0])  # So every segment starts its episode.
+        if recording is None:
+            seen = collector.collect(FunctionActor(policy, expert, only_labels=index > 0), until)
         else:
-            episodes = (play(env, policy, expert, seed, expert_acts=index == 0) for seed in seeds)
-            steps = itertools.islice(
-                itertools.chain.from_iterable(episodes), math.ceil(run.steps / ROUNDS)
-            )
-            seen = Demonstrations.joined([step.seen for step in steps])
-        if expert or index == 0:
+            seen = collector.collect(Actor(policy), until) if index else recording
+        if recording is None or index == 0:
             labelled.append(seen)
         if policy.normaliser:
-            policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations.numbers))
-        data = Demonstrations.joined(labelled)
+            policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations))
+        data = RolloutBuffer.concatenate(labelled)
         policy = replace(policy, actions=plan.policy.actions.fitted_to(data.actions))
         policy = cloning.fit_actor(policy, data, rng)
     return policy
-
-
-def _with_most_noise(
-    env: Env, clone: PolicyState, seeds: list[int], tolerated: float
-) -> tuple[PolicyState, list[float]]:
-    """The noisiest form of the clone that still returns `tolerated`, and its episodes' returns."""
-    for halvings in range(MOST_HALVINGS + 1):
-        policy = cloning.with_noise(clone, halvings)
-        returns = _returns(env, policy, seeds, deterministic=False)
-        if np.mean(returns) >= tolerated:
-            break
-    return policy, returns
-
-
-def _returns(
-    env: Env, policy: PolicyState, seeds: list[int], *, deterministic: bool
-) -> list[float]:
-    played = EpisodeSettings(None, deterministic, (), policy.longest_episode)
-    return [episode.total_reward for episode in run_episodes(env, Actor(policy), seeds, played)]
-
-
-def _experts_return(env: Env, policy: PolicyState, expert: Expert, seeds: list[int]) -> float:
-    episodes = (play(env, policy, expert, seed, expert_acts=True) for seed in seeds)
-    return float(np.mean([sum(step.reward for step in episode) for episode in episodes]))

@@ -29,13 +29,8 @@ from surefoot.policy.policy import Policy, actor_of, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.notices import warn_of_absent_keys
 from surefoot.report.screens import choose_back_end, drawing, follow_body
-from surefoot.rollout.evaluation import (
-    EpisodeSettings,
-    Evaluation,
-    replay_if_long,
-    run_episodes,
-    summarise,
-)
+from surefoot.rollout.collector import Episodes
+from surefoot.rollout.evaluation import Evaluation, Evaluator, replay_if_long, summarise
 from surefoot.training import run_folder
 
 Show = Callable[[Any, ExitStack], Any]  # from an environment to one that shows its episodes
@@ -99,16 +94,17 @@ def _score(
     seeds = range(first, first + count)
     state = _played_as(policy, deterministic)
     cap = EPISODE_CAP.read("max_steps", cap)
-    settings = EpisodeSettings(cap, state.deterministic, factory.info_keys, state.longest_episode)
+    until = Episodes(seeds, state.deterministic, cap)
     with factory.code.own_imports(), ExitStack() as stack:
         made = factory.open(stack)
         acting = replace(state, observations=actor_of(policy).observations)
         check_spaces(acting, factory.label, spaces_of(made, factory))
-        play = partial(run_episodes, show(made, stack) if show else made, actor_of(policy))
-        played = play(seeds, settings)
+        evaluator = Evaluator(factory, [show(made, stack) if show else made])
+        play = partial(evaluator.play, actor_of(policy))
+        played = play(until)
         if not show:
-            played = replay_if_long(play, seeds, settings, played)[0]
-    evaluation = summarise(played, settings)
+            played = replay_if_long(play, until, played, state.longest_episode)[0]
+    evaluation = summarise(played, cap, factory.info_keys)
     warn_of_absent_keys(key for key in factory.info_keys if f"{key}_sum" not in evaluation.info)
     return evaluation
 

@@ -85,12 +85,6 @@ def summaries_of(steps: Array, ends: Array) -> Array:
     return np.column_stack([steps[ends - 1, 0], *parts])
 
 
-def summary_of(steps: Sequence[Sequence[float]]) -> Array:
-    """The same for one segment."""
-    summary: Array = summaries_of(np.array(steps), np.array([len(steps)]))[0]
-    return summary
-
-
 def joined_summaries(earlier: Array, later: Array) -> Array:
     """Row by row, the summary of a segment and the one that follows it."""
     joined, sums = np.where(np.isnan(later), earlier, later), slice(1, 1 + later.shape[1] // 2)

@@ -31,6 +31,8 @@ class BoundActor(NamedTuple):
 class Actor:
     """The part of a policy that acts."""
 
+    action_dtype: type = np.float32  # of the actions that a rollout records
+
     def __init__(self, policy: PolicyState | Behaviour, backend: Backend = AUTO_ON_CPU) -> None:
         self.behaviour = policy if isinstance(policy, Behaviour) else Behaviour(policy)
         state = self.behaviour.policy
@@ -54,51 +56,42 @@ class Actor:
         return self.observations.empty(rows, self.actions.mask_size if self.actions.masked else 0)
 
     def bind(
+        self, raw: Observations, rng: np.random.Generator | None, states: Array | None = None
+    ) -> BoundActor:
+        """Get ready to act once on each row of `raw`. Without `states`, each starts an episode."""
+        samples = np.empty((len(raw.numbers), self.action_size), np.float32)
+        if states is None:
+            states = np.zeros((len(samples), self.state_size), np.float32)
+        return self._bind(raw, self._noise(len(samples), rng), samples, states)
+
+    def bind_rollout(
         self,
         raw: Observations,
         rng: np.random.Generator | None,
-        samples: Array | None = None,
-        states: Array | None = None,
+        actions: Array,
+        states: Array,
+        noise_by_step: bool,
+        recorded: Array | None = None,
     ) -> BoundActor:
-        """Get ready to act on rows of `raw`, and to put the sampled actions in those of `samples`.
+        """Get ready to act on rows of `raw`, and to put the sampled actions in those of `actions`.
 
-        The noise for all rows is drawn now. Without `rng`, actions are the likeliest ones.
-        `states` has a row for each of n environments, which acting replaces, and row t · n + i of
-        `raw` is environment i at time t. Without it, each row starts an episode of its own.
+        Row t · n + i is environment i at time t, and acting replaces row i of the n `states`.
+        Without `rng`, actions are the likeliest ones. The noise for all rows is drawn now, or with
+        `noise_by_step` at each act, so that it is the same however a rollout is cut into pieces.
+        A row's action does not matter if it is false in `recorded` when its turn comes.
         """
-        if samples is None:
-            samples = np.empty((len(raw.numbers), self.action_size), np.float32)
-        env_actions, noise = np.empty(samples.shape), self._noise(len(samples), rng)
-        if states is None:
-            states = np.zeros((len(samples), self.state_size), np.float32)
-        self.correlate(noise[env :: len(states)] for env in range(len(states)))
-        choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
-        if not self._compiled:
-            return BoundActor(partial(self._act_by_engine, raw, states, choosing), env_actions)
-        reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
-        return BoundActor(_bind_act(*reading, *choosing), env_actions)
+        if rng is None or not noise_by_step:
+            noise = self._noise(len(actions), rng)
+            self.correlate(noise[env :: len(states)] for env in range(len(states)))
+            return self._bind(raw, noise, actions, states)
+        noise = self._noise(len(actions), None)
+        act, env_actions = self._bind(raw, noise, actions, states)
 
-    def bind_for_reuse(self, raw: Observations, rng: np.random.Generator | None) -> BoundActor:
-        """The same, where row i is environment i at every time. Each act then draws new noise."""
-        if rng is None:
-            return self.bind(raw, None)
-        states = np.zeros((len(raw.numbers), self.state_size), np.float32)
-        env_actions = np.empty((len(raw.numbers), self.action_size))
+        def draw_and_act(first: int, last: int) -> int:
+            noise[first:last] = self._noise(last - first, rng)
+            return act(first, last)
 
-        def act(first: int, last: int) -> int:
-            once = self.bind(raw, rng, states=states)
-            invalid, env_actions[:] = once.act(first, last), once.env_actions
-            return invalid
-
-        return BoundActor(act, env_actions)
-
-    def carried_states(self, envs: Array, under_way: Array) -> Array:
-        """The states with which these environments begin a rollout: 0 at an episode's start."""
-        states = np.zeros((len(envs), self.state_size), np.float32)
-        if self.state_size and under_way.any():
-            assert self.behaviour.carried_states is not None
-            states[under_way] = self.behaviour.carried_states[envs[under_way]]
-        return states
+        return BoundActor(draw_and_act, env_actions)
 
     def correlate(self, series: Iterable[Array]) -> None:
         """Correlate the Gaussian columns of each environment's noise (T, outputs), in place."""
@@ -152,6 +145,14 @@ class Actor:
         parameters = padded(layout, self._state.parameters[: architecture.actor_size])
         block = aligned_zeros(layout.block_size)
         return layout.layers[: layout.critic_first], parameters, layout.log_std_at, block
+
+    def _bind(self, raw: Observations, noise: Array, samples: Array, states: Array) -> BoundActor:
+        env_actions = np.empty(samples.shape)
+        choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
+        if not self._compiled:
+            return BoundActor(partial(self._act_by_engine, raw, states, choosing), env_actions)
+        reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
+        return BoundActor(_bind_act(*reading, *choosing), env_actions)
 
     def _act_by_engine(
         self, raw: Observations, states: Array, choosing: Any, first: int, last: int

@@ -6,20 +6,18 @@ that step and must agree. The copy is then put back, so the audit changes nothin
 
 import time
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
 from surefoot.envs.compiled import comparison
 from surefoot.envs.compiled.comparison import Comparison, Difference
-from surefoot.envs.compiled.copies import EnvCopies, SavedStates
+from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.rollout import heartbeat
 from surefoot.rollout.audit_sample import AuditSample
-from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.compiled_kernel import repeat_steps
-from surefoot.spaces.actions import ActionLayout
+from surefoot.rollout.compiled_rollout import CompiledRollout
 
 # The most that it takes of a run's time. A slow Python form gets a smaller sample.
 TRAINING_SHARE = 0.015
@@ -35,25 +33,11 @@ class AuditError(EnvError):
     """The compiled form of an environment has differed from its Python form."""
 
 
-class Rollout(NamedTuple):
-    """A finished rollout, and what it takes to repeat it. The arrays have a row for each copy."""
-
-    buffer: RolloutBuffer
-    before: SavedStates
-    was_in_episode: Array
-    first_rows: Array  # in `env_actions`
-    taken: Array
-    earlier_steps: Array
-    env_actions: Array  # with a row for each step
-    resets_after_ends: bool
-
-
 class Audit:
-    """Of some copies. The first is environment `first` of the run."""
+    """Of some copies. It takes at most `share` of the run's time."""
 
-    def __init__(self, copies: EnvCopies, first: int, share: float) -> None:
+    def __init__(self, copies: EnvCopies, share: float) -> None:
         self._copies = copies
-        self._first = first
         self._share = share * TWIN_FACTOR if copies.is_twin else share
         self._sample = AuditSample(is_twin=copies.is_twin)
         self._began = time.perf_counter()
@@ -66,7 +50,7 @@ class Audit:
         self._sample.start_anew()
         self._follows_call = True
 
-    def check(self, rollout: Rollout, actions: ActionLayout) -> None:
+    def check(self, rollout: CompiledRollout) -> None:
         """Raise `AuditError` if a sampled step differs in Python."""
         head_start = 2 * HEAD_START if self._follows_call else HEAD_START
         allowed = self._share * (head_start + self._run_seconds()) - self._seconds
@@ -75,33 +59,33 @@ class Audit:
         self._follows_call = False
         began = time.thread_time()
         with np.errstate(all="ignore"):
-            self._repeat_sample(rollout, actions, deadline=began + allowed + OVERDRAFT)
+            self._repeat_sample(rollout, deadline=began + allowed + OVERDRAFT)
         self._seconds += time.thread_time() - began
 
     def _run_seconds(self) -> float:
         """The run's time so far, without what a busy machine has given to other programs."""
         return min(time.perf_counter() - self._began, time.process_time() - self._began_on_cpu)
 
-    def _repeat_sample(self, rollout: Rollout, actions: ActionLayout, deadline: float) -> None:
-        copies = self._copies
-        ends = np.cumsum(rollout.taken)  # of each copy's rows in the buffer
+    def _repeat_sample(self, rollout: CompiledRollout, deadline: float) -> None:
+        copies, taken = self._copies, rollout.taken
+        ends = np.cumsum(taken)  # of each copy's rows in the buffer
         candidates = None
         if copies.simulators:
-            steps = np.arange(ends[-1]) - np.repeat(ends - rollout.taken, rollout.taken)
+            steps = np.arange(ends[-1]) - np.repeat(ends - taken, taken)
             candidates = np.flatnonzero(steps < SIMULATOR_REACH)
-        both_forms = Comparison(copies, actions, partial(self._usual_size, rollout))
+        both_forms = Comparison(copies, rollout.actions, partial(self._usual_size, rollout))
         after_rollout: dict[int, bytes] = {}
         position = None  # the copy and the step that follow the latest audited one
         try:
             for row in self._sample.rows(rollout.buffer, candidates):
                 copy = int(ends.searchsorted(row, side="right"))
-                step = row - int(ends[copy] - rollout.taken[copy])
+                step = row - int(ends[copy] - taken[copy])
                 if copy not in after_rollout:
                     after_rollout[copy] = copies.state_of(copy)
                 try:
                     if position != (copy, step):
-                        self._go_to(rollout, both_forms, actions, copy, step)
-                    self._take_step(rollout, both_forms, actions, copy, step)
+                        self._go_to(rollout, both_forms, copy, step)
+                    self._take_step(rollout, both_forms, copy, step)
                 except Difference as difference:
                     raise self._error(rollout, copy, step, difference) from None
                 position = copy, step + 1
@@ -113,10 +97,10 @@ class Audit:
                 copies.load(copy, state)
 
     def _go_to(
-        self, rollout: Rollout, both_forms: Comparison, actions: ActionLayout, copy: int, step: int
+        self, rollout: CompiledRollout, both_forms: Comparison, copy: int, step: int
     ) -> None:
         """Put a copy into the state that it had before this step of the rollout."""
-        copies = self._copies
+        copies, actions = self._copies, rollout.actions
         copies.load(copy, rollout.before.of(copy))
         if not rollout.was_in_episode[copy]:
             if step == 0:
@@ -129,16 +113,16 @@ class Audit:
         repeat_steps(copies.entry.address, copies.address(copy), earlier, mask)
 
     def _take_step(
-        self, rollout: Rollout, both_forms: Comparison, actions: ActionLayout, copy: int, step: int
+        self, rollout: CompiledRollout, both_forms: Comparison, copy: int, step: int
     ) -> None:
-        row = rollout.first_rows[copy] + step
+        row, actions = rollout.first_rows[copy] + step, rollout.actions
         if actions.masked:
             both_forms.mask(copy)
         has_ended = both_forms.step(copy, actions.reader(rollout.env_actions[row : row + 1])(0))
         if has_ended and rollout.resets_after_ends:
             both_forms.reset(copy)
 
-    def _usual_size(self, rollout: Rollout, name: str) -> Any:
+    def _usual_size(self, rollout: CompiledRollout, name: str) -> Any:
         if name == comparison.REWARD:
             values = rollout.buffer.rewards
         elif name == comparison.OBSERVATION:
@@ -149,8 +133,10 @@ class Audit:
             values = np.concatenate([before[field], self._copies.records[field]])
         return np.abs(np.nan_to_num(values, posinf=0.0, neginf=0.0)).mean(axis=0)
 
-    def _error(self, rollout: Rollout, copy: int, step: int, difference: Difference) -> AuditError:
-        where = f"Environment {self._first + copy}, step {rollout.earlier_steps[copy] + step + 1}"
+    def _error(
+        self, rollout: CompiledRollout, copy: int, step: int, difference: Difference
+    ) -> AuditError:
+        where = f"{rollout.name_of(copy)}, step {rollout.earlier_steps[copy] + step + 1}"
         return AuditError(
             f"{where}: {difference}\nSo the compiled form is another task, and earlier steps may "
             "have differed too. One cause is a global or a class's attribute that has changed "

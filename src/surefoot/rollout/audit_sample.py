@@ -94,7 +94,7 @@ class AuditSample:
         last_rows = buffer.segment_ends - 1
         ends = np.zeros(len(buffer), np.intp)
         ends[last_rows] = buffer.segment_causes
-        sizes = np.diff(buffer.segment_ends, prepend=0)
+        sizes = buffer.segment_sizes
         ages = np.arange(len(buffer)) + np.repeat(buffer.lengths_so_far - last_rows, sizes)
         kinds: dict[str | int, Array] = {
             "end": ends[rows],

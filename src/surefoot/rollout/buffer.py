@@ -9,6 +9,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array, invalid_indices
 from surefoot.core.errors import EnvError
+from surefoot.envs import infos
 from surefoot.envs.checks import invalid_data
 from surefoot.policy.actor import Actor
 from surefoot.spaces import ObservationLayout, Observations
@@ -29,7 +30,7 @@ class SegmentEnd(IntEnum):
 
 @dataclass(eq=False)
 class RolloutBuffer:
-    """N steps as K segments, one environment after another.
+    """N steps as K segments, each of one agent in one environment. They are in order of `seats`.
 
     A collector allocates it, writes each step in place, calls `end_segment` after a segment's last
     step, and ends with `keep_rows`. Each rollout has its own buffer, since hooks may keep it.
@@ -44,6 +45,7 @@ class RolloutBuffer:
     infos: Array = field(metadata=_STEPS)  # (N, 1 + info keys), as `envs/infos.py` describes
     segment_ends: Array = field(metadata=_SEGMENTS)  # (K,): one past each segment's last step
     segment_envs: Array = field(metadata=_SEGMENTS)  # (K,): which environment
+    segment_agents: Array = field(metadata=_SEGMENTS)  # (K,): which of its agents
     segment_causes: Array = field(metadata=_SEGMENTS)  # (K,): a `SegmentEnd`
     final_observations: Array = field(metadata=_SEGMENTS)  # (K, size): from its last step
     final_pixels: Array = field(metadata=_SEGMENTS)  # (K, pixel_size)
@@ -51,6 +53,7 @@ class RolloutBuffer:
     returns_so_far: Array = field(metadata=_SEGMENTS)  # (K,): of its episode, at its end
     lengths_so_far: Array = field(metadata=_SEGMENTS)
     n_segments: int = 0
+    n_agents: int = 1  # in each environment
 
     @classmethod
     def allocate(cls, actor: Actor, rows: int, info_keys: Sequence[str] = ()) -> Self:
@@ -60,12 +63,13 @@ class RolloutBuffer:
             observations=raw.numbers,
             pixels=raw.pixels,
             masks=raw.masks,
-            actions=np.empty((rows, actor.action_size), np.float32),
+            actions=np.empty((rows, actor.action_size), actor.action_dtype),
             rewards=np.empty(rows),
             terminated=np.zeros(rows, bool),
             infos=np.full((rows, 1 + len(info_keys)), np.nan),
             segment_ends=np.empty(rows, np.int64),
             segment_envs=np.empty(rows, np.int64),
+            segment_agents=np.zeros(rows, np.int64),
             segment_causes=np.empty(rows, np.int8),
             final_observations=final.numbers,
             final_pixels=final.pixels,
@@ -76,17 +80,29 @@ class RolloutBuffer:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """One buffer with the steps of several workers, in order."""
+        """One buffer with the steps of several, in order."""
         if len(parts) == 1:
             return parts[0]
-        names = _arrays_of(_STEPS) + _arrays_of(_SEGMENTS)
+        names = _STEP_ARRAYS + _SEGMENT_ARRAYS
         arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         starts = np.cumsum([0, *map(len, parts[:-1])])
         arrays["segment_ends"] += np.repeat(starts, [part.n_segments for part in parts])
-        return cls(**arrays, n_segments=len(arrays["segment_ends"]))
+        return cls(**arrays, n_segments=len(arrays["segment_ends"]), n_agents=parts[0].n_agents)
 
     def __len__(self) -> int:
         return len(self.rewards)
+
+    @property
+    def seats(self) -> Array:
+        """Each segment's environment and agent as one index, for what outlasts a rollout."""
+        seats: Array = self.segment_envs * self.n_agents + self.segment_agents
+        return seats
+
+    @property
+    def segment_sizes(self) -> Array:
+        sizes = self.segment_ends.copy()
+        sizes[1:] -= self.segment_ends[:-1]
+        return sizes
 
     @property
     def episode_returns(self) -> Array:
@@ -108,12 +124,15 @@ class RolloutBuffer:
         self.segment_ends[k], self.segment_envs[k], self.segment_causes[k] = row + 1, env, cause
         self.final_observations[k], self.final_pixels[k] = final.numbers[0], final.pixels[0]
 
-    def end_segments(self, envs: Array, rows: Array, causes: Array, finals: Array) -> None:
-        """The same for all of a rollout's segments at once, if it has no pixels."""
-        self.n_segments = count = len(rows)
+    def end_segments(
+        self, envs: Array, rows: Array, causes: Array, numbers: Array, pixels: Array
+    ) -> None:
+        """The same for many segments at once. `numbers` and `pixels` are their final rows."""
+        k = slice(self.n_segments, self.n_segments + len(rows))
+        self.n_segments = k.stop
         self.terminated[rows] = causes == SegmentEnd.TERMINATED
-        self.segment_ends[:count], self.segment_envs[:count] = rows + 1, envs
-        self.segment_causes[:count], self.final_observations[:count] = causes, finals
+        self.segment_ends[k], self.segment_envs[k], self.segment_causes[k] = rows + 1, envs, causes
+        self.final_observations[k], self.final_pixels[k] = numbers, pixels
 
     def keep_rows(self, rows: slice | Array) -> None:
         """Drop the unused room. `rows` are those with steps, one environment after another."""
@@ -121,9 +140,9 @@ class RolloutBuffer:
         place[kept] = np.arange(len(kept))
         self.segment_ends = place[self.segment_ends[: self.n_segments] - 1] + 1
         order = np.argsort(self.segment_ends)
-        for name in _arrays_of(_STEPS):
+        for name in _STEP_ARRAYS:
             setattr(self, name, getattr(self, name)[rows])
-        for name in _arrays_of(_SEGMENTS):
+        for name in _SEGMENT_ARRAYS:
             setattr(self, name, getattr(self, name)[order])
 
     def ends_an_episode(self) -> Array:
@@ -132,21 +151,27 @@ class RolloutBuffer:
         ended: Array = (causes == SegmentEnd.TERMINATED) | (causes == SegmentEnd.TRUNCATED)
         return ended
 
-    def carried_in(self, by_env: Array) -> Array:
-        """For each segment, its environment's row of `by_env`, or zeros if it starts an episode."""
-        rows: Array = by_env[self.segment_envs]
-        rows[self.segment_is_first] = 0
+    def carried_in(self, by_seat: Array, at_start: float = 0) -> Array:
+        """For each segment, its seat's row of `by_seat`, or `at_start` if it starts an episode."""
+        rows: Array = by_seat[self.seats]
+        rows[self.segment_is_first] = at_start
         return rows
 
-    def carried_out(self, by_env: Array, by_segment: Array) -> Array:
-        """A copy of `by_env`, in which each environment that stepped has its last segment's row."""
-        last_of_env, rows = np.diff(self.segment_envs, append=-1) != 0, by_env.copy()
-        rows[self.segment_envs[last_of_env]] = by_segment[last_of_env]
+    def carried_out(self, by_seat: Array, by_segment: Array) -> Array:
+        """A copy of `by_seat`, in which each seat that stepped has its last segment's row."""
+        seats, rows = self.seats, by_seat.copy()
+        is_last = np.append(seats[:-1] != seats[1:], True)
+        rows[seats[is_last]] = by_segment[is_last]
         return rows
 
+    def info_summaries(self, by_seat: Array) -> Array:
+        """For each segment, the summary of its episode's infos. `by_seat` has the earlier ones."""
+        own = infos.summaries_of(self.infos, self.segment_ends)
+        return infos.joined_summaries(self.carried_in(by_seat, np.nan), own)
 
-def _arrays_of(rows: dict[str, str]) -> list[str]:
-    return [array.name for array in fields(RolloutBuffer) if array.metadata == rows]
+
+_STEP_ARRAYS = [array.name for array in fields(RolloutBuffer) if array.metadata == _STEPS]
+_SEGMENT_ARRAYS = [array.name for array in fields(RolloutBuffer) if array.metadata == _SEGMENTS]
 
 
 class EpisodeTracker:
@@ -155,44 +180,64 @@ class EpisodeTracker:
     def __init__(self, n_envs: int) -> None:
         self.steps = np.zeros(n_envs, np.int64)
         self.returns, self.lengths = np.zeros(n_envs), np.zeros(n_envs, np.int64)
+        self._states: Array = np.zeros((n_envs, 0), np.float32)
+        self._seeds: Sequence[int] = ()
 
     def abandon_episodes(self, envs: int | slice) -> None:
         self.returns[envs], self.lengths[envs] = 0.0, 0
 
-    def first_states(self, actor: Actor, envs: Array) -> Array:
-        """A recurrent actor's state in each of these environments, as a rollout begins."""
-        return actor.carried_states(envs, under_way=self.lengths[envs] > 0)
+    def start_seeded(self, seeds: Sequence[int]) -> None:
+        """Count from 0 again. Messages then name an episode by its seed, if that is given."""
+        self.abandon_episodes(slice(None))
+        self.steps[:], self._seeds = 0, seeds
+
+    def name_of(self, env: int) -> str:
+        """For a message."""
+        return f"The episode with seed {self._seeds[env]}" if self._seeds else f"Environment {env}"
+
+    def actor_states(self, actor: Actor) -> Array:
+        """A recurrent actor's states for the next rollout to act on, which are 0 at a start.
+
+        They are its behaviour policy's, or else as the last rollout's acting has left them.
+        """
+        if actor.behaviour.carried_states is not None:
+            self._states = actor.behaviour.carried_states[: len(self.lengths)].copy()
+        elif self._states.shape[1] != actor.state_size:
+            self._states = np.zeros((len(self.lengths), actor.state_size), np.float32)
+        self._states[self.lengths == 0] = 0
+        return self._states
 
     def record(self, buffer: RolloutBuffer, layout: ObservationLayout) -> None:
         """Check a full buffer's numbers, and add its episodes' returns and lengths to it."""
-        invalid = layout.invalid_rows(buffer.final_observations)
-        unused = invalid[buffer.segment_causes[invalid] == SegmentEnd.TERMINATED]
-        buffer.final_observations[unused] = layout.placeholder().numbers
         self._check(buffer, layout)
-        envs, sizes = buffer.segment_envs, np.diff(buffer.segment_ends, prepend=0)
-        first, last = np.diff(envs, prepend=-1) != 0, np.diff(envs, append=-1) != 0  # of each env
-        earlier_steps = np.where(first, self.lengths[envs], 0)
-        buffer.segment_is_first[:] = earlier_steps == 0
-        buffer.lengths_so_far[:] = earlier_steps + sizes
-        buffer.returns_so_far[:] = np.add.reduceat(buffer.rewards, buffer.segment_ends - sizes)
-        buffer.returns_so_far[first] += self.returns[envs[first]]
+        seats, sizes = buffer.seats, buffer.segment_sizes
+        buffer.segment_is_first[:] = self.lengths[seats] == 0
+        buffer.segment_is_first[1:] |= seats[1:] == seats[:-1]
+        sums = np.add.reduceat(buffer.rewards, buffer.segment_ends - sizes)
+        returns = buffer.returns_so_far = sums + buffer.carried_in(self.returns)
+        lengths = buffer.lengths_so_far = sizes + buffer.carried_in(self.lengths)
 
-        goes_on = buffer.segment_causes[last] == SegmentEnd.ROLLOUT_ENDED
-        self.returns[envs[last]] = np.where(goes_on, buffer.returns_so_far[last], 0.0)
-        self.lengths[envs[last]] = np.where(goes_on, buffer.lengths_so_far[last], 0)
-        np.add.at(self.steps, envs, sizes)
+        goes_on = buffer.segment_causes == SegmentEnd.ROLLOUT_ENDED
+        self.returns = buffer.carried_out(self.returns, np.where(goes_on, returns, 0))
+        self.lengths = buffer.carried_out(self.lengths, np.where(goes_on, lengths, 0))
+        np.add.at(self.steps, buffer.segment_envs, sizes)
 
     def invalid_data(self, env: int, steps_taken: int, what: str) -> EnvError:
         """The error for bad data, so many of an environment's steps into this rollout."""
-        return invalid_data(f"Environment {env}", int(self.steps[env] + steps_taken), what)
+        return invalid_data(self.name_of(env), int(self.steps[env] + steps_taken), what)
 
     def _check(self, buffer: RolloutBuffer, layout: ObservationLayout) -> None:
+        bad = layout.invalid_rows(buffer.final_observations)
+        if len(bad):  # Nothing is learnt from the one that terminated an episode.
+            is_unused = buffer.segment_causes[bad] == SegmentEnd.TERMINATED
+            buffer.final_observations[bad[is_unused]] = layout.placeholder().numbers
+            bad = bad[~is_unused]
         if len(rows := invalid_indices(buffer.rewards)):
             row, what = rows[0], f"reward is {buffer.rewards[rows[0]]}"
-        elif len(bad := layout.invalid_rows(buffer.final_observations)):
+        elif len(bad):
             row = buffer.segment_ends[bad[0]] - 1
             what = str(layout.describe_invalid(buffer.final_observations[bad[0]]))
         else:
             return
-        envs = np.repeat(buffer.segment_envs, np.diff(buffer.segment_ends, prepend=0))
+        envs = np.repeat(buffer.segment_envs, buffer.segment_sizes)
         raise self.invalid_data(envs[row], int((envs[: row + 1] == envs[row]).sum()), what)

@@ -30,28 +30,28 @@ _FINISHED = 2**62
 
 
 class RolloutWork(NamedTuple):
-    """All that the threads of one rollout share."""
+    """All that the threads of one rollout share. The defaults stand for no environments."""
 
-    entry: int  # the address of the environments' code
-    records: Array  # (environments, words)
-    record_bytes: Array  # the same as uint8
-    cursors: Array
-    block_size: int  # environments
-    turns: Array  # of each block: twice its turns so far, plus 1 while a thread has it
-    stop: Array  # one flag
     layers: Array
     parameters: Array
     log_std_at: int
-    states: Array  # a recurrent actor's, for each environment
     observation_table: Array
     choosing: Choosing
-    observations: Array  # These have a row for each step.
+    observations: Array  # These four have a row for each step.
     rewards: Array
     causes: Array  # a `SegmentEnd`, or `NO_END`
     final_observations: Array  # written only where a segment ends
-    info_bytes: Array  # uint8: the fields that stand for a step's info
-    info_offsets: Array  # where in a record each of those bytes is
-    resets_after_last_episode: bool  # that a cursor has left
+    stop: Array  # one flag
+    entry: int = 0  # the address of the environments' code
+    records: Array = np.zeros((0, 0))  # (environments, words)
+    record_bytes: Array = np.zeros((0, 0), np.uint8)  # the same as uint8
+    cursors: Array = np.zeros(0, CURSOR)
+    block_size: int = 1  # environments
+    turns: Array = np.zeros(0, np.int64)  # of each block: twice its turns, + 1 while one is taken
+    states: Array = np.zeros((0, 0), np.float32)  # a recurrent actor's, for each environment
+    info_bytes: Array = np.zeros((0, 0), np.uint8)  # the fields that stand for each step's info
+    info_offsets: Array = np.zeros(0, np.intp)  # where in a record each of those bytes is
+    resets_after_last_episode: bool = True  # that a cursor has left
 
 
 @inlined

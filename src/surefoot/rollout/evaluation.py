@@ -1,6 +1,5 @@
 """Scoring a policy on episodes that are fixed in advance."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,22 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import DataError
+from surefoot.core.errors import EnvError
 from surefoot.envs import infos
-from surefoot.envs.checks import (
-    FAILURES,
-    as_reward,
-    checked_reset,
-    invalid_data,
-    step_failure,
-)
-from surefoot.envs.factory import is_vector, time_limit
-from surefoot.envs.masks import mask_reader
-from surefoot.envs.wrappers import Env
-from surefoot.policy.acting import ALL_VALID
+from surefoot.envs.factory import EnvFactory, time_limit
 from surefoot.policy.actor import Actor
-from surefoot.rollout import heartbeat
-from surefoot.rollout.vector import BatchedGymEnv
+from surefoot.rollout.choice import make_collector
+from surefoot.rollout.collector import EnvGroup, Episodes
+from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
 
 # Where an episode is cut if the user gave no cap, and no longer one is declared or known to end.
 DEFAULT_CAP = 10_000
@@ -40,19 +30,6 @@ def default_cap(longest_episode: int) -> int:
     return cap
 
 
-class EpisodeSettings(NamedTuple):
-    """How evaluation episodes are played."""
-
-    max_steps: int | None
-    deterministic: bool
-    info_keys: tuple[str, ...]
-    longest_episode: int = 0  # that is known to have ended
-
-    def cap(self, time_limit: int | None) -> int:
-        """Where an episode is cut, in an environment that declares this time limit."""
-        return self.max_steps or max(time_limit or 0, default_cap(self.longest_episode))
-
-
 class Episode(NamedTuple):
     """One evaluation episode."""
 
@@ -62,7 +39,7 @@ class Episode(NamedTuple):
     info: Array  # its summary, as `envs/infos.py` describes it
 
 
-Play = Callable[[Sequence[int], EpisodeSettings], list[Episode]]  # one episode for each seed
+Play = Callable[[Episodes], list[Episode]]
 
 
 @dataclass(frozen=True)
@@ -86,10 +63,12 @@ class Evaluation:
         return float(np.std(self.returns))
 
 
-def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluation:
+def summarise(
+    episodes: Sequence[Episode], max_steps: int | None, info_keys: Sequence[str]
+) -> Evaluation:
     """Collect the results, with a warning if a cap that the user did not choose cut any short."""
     capped = [episode.length for episode in episodes if episode.capped]
-    if capped and settings.max_steps is None:
+    if capped and max_steps is None:
         warnings.warn(
             f"Evaluation episodes were cut at {capped[0]:,} steps, because they seem endless, so "
             "their returns are not whole. Give the environment a time limit (max_episode_steps), "
@@ -101,113 +80,64 @@ def summarise(episodes: Sequence[Episode], settings: EpisodeSettings) -> Evaluat
         returns=[episode.total_reward for episode in episodes],
         lengths=[episode.length for episode in episodes],
         success_rate=None if np.isnan(summaries[:, 0]).all() else infos.success_rate_of(summaries),
-        info=infos.means_of(summaries, settings.info_keys),
+        info=infos.means_of(summaries, info_keys),
         cut=[episode.capped for episode in episodes],
     )
 
 
-def trial_length(play: Play, seed: int, settings: EpisodeSettings) -> int:
+def trial_length(play: Play, seed: int, deterministic: bool) -> int:
     """The length of one episode, or 0 if it does not end within `TRIAL_CAP` steps."""
-    (episode,) = play([seed], settings._replace(max_steps=TRIAL_CAP))
+    (episode,) = play(Episodes([seed], deterministic, TRIAL_CAP))
     return 0 if episode.capped else episode.length
 
 
 def replay_if_long(
-    play: Play, seeds: Sequence[int], settings: EpisodeSettings, episodes: list[Episode]
+    play: Play, until: Episodes, episodes: list[Episode], longest: int
 ) -> tuple[list[Episode], int]:
     """If the default cap has cut an episode that does end, play them all again with room for it.
 
-    Returns the episodes, and the longest that is now known to end.
+    `longest` is the longest episode that is known to end. Returns the episodes, and that again.
     """
-    cut = [seed for seed, episode in zip(seeds, episodes, strict=True) if episode.capped]
-    if cut and settings.max_steps is None:
-        length = trial_length(play, cut[0], settings)
-        if length > settings.longest_episode:
-            return play(seeds, settings._replace(longest_episode=length)), length
-    return episodes, settings.longest_episode
+    cut = [seed for seed, episode in zip(until.seeds, episodes, strict=True) if episode.capped]
+    if cut and until.max_steps is None:
+        length = trial_length(play, cut[0], until.deterministic)
+        if length > longest:
+            return play(until._replace(max_steps=default_cap(length))), length
+    return episodes, longest
 
 
-def noise_generator(seed: int) -> np.random.Generator:
-    """For the sampled actions of the episode with this seed. It is not the environment's stream."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+class Evaluator:
+    """Collects seeded episodes in some open environments, and keeps only their sums."""
 
+    def __init__(
+        self, factory: EnvFactory, envs: Sequence[Any], threads: ThreadSettings = ONE_THREAD
+    ) -> None:
+        self.envs, self._info_keys = envs, factory.info_keys
+        unused_seeds = dict.fromkeys(range(len(envs)), np.random.SeedSequence(0))
+        group = EnvGroup(factory, dict(enumerate(envs)), unused_seeds, threads, is_evaluation=True)
+        self.collector = make_collector(group)
 
-def run_episodes(
-    env: Any, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
-) -> list[Episode]:
-    """One episode for each seed, until it ends or hits the cap."""
-    cap = settings.cap(time_limit(env))
-    with actor.repeatable():
-        if not is_vector(env):
-            return [_run_episode(env, actor, seed, cap, settings) for seed in seeds]
-        vector, episodes = BatchedGymEnv(env, settings.info_keys), []
-        for start in range(0, len(seeds), vector.size):
-            own = seeds[start : start + vector.size]
-            episodes += _run_vector_episodes(vector, actor, own, cap, settings)
-        return episodes
-
-
-def _run_episode(env: Env, actor: Actor, seed: int, cap: int, settings: EpisodeSettings) -> Episode:
-    raw, read_mask = actor.empty_observations(1), mask_reader(env, actor.actions)
-    act, env_actions = actor.bind_for_reuse(
-        raw, None if settings.deterministic else noise_generator(seed)
-    )
-    write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
-    who, total, length, over = f"The evaluation episode with seed {seed}", 0.0, 0, False
-    keys, steps = settings.info_keys, []
-    try:
-        observation, info = checked_reset(env, actor.observations, seed)
-        while not over and length < cap:
-            write(0, observation)
-            if read_mask:
-                raw.masks[0] = read_mask(info)
-            if act(0, 1) != ALL_VALID:
-                raise DataError(actor.describe_invalid(raw, 0))
-            length += 1
-            observation, reward, terminated, truncated, info = env.step(action_at(0))
-            total, over = total + as_reward(reward), terminated or truncated
-            heartbeat.beat()
-            if not math.isfinite(total):
-                raise DataError(f"reward is {reward}")
-            if keys or over or length == cap:
-                steps.append([infos.success_in(info), *infos.values_in(info, keys)])
-    except FAILURES as error:
-        raise step_failure(who, length, error) from error
-    return Episode(total, length, not over, infos.summary_of(steps))
-
-
-def _run_vector_episodes(
-    env: BatchedGymEnv, actor: Actor, seeds: Sequence[int], cap: int, settings: EpisodeSettings
-) -> list[Episode]:
-    """Only each environment's first episode counts, so short ones are not favoured."""
-    raw, every = actor.empty_observations(env.size), slice(None)
-    act, env_actions = actor.bind_for_reuse(
-        raw, None if settings.deterministic else noise_generator(seeds[0])
-    )
-    write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
-    running = np.arange(env.size) < len(seeds)
-    totals, lengths = np.zeros(env.size), np.zeros(env.size, int)
-    steps = [[[math.nan] * (1 + len(settings.info_keys))] for _ in range(env.size)]
-    env.reset(actor, seeds[0])
-    for t in range(cap):
+    def play(self, actor: Actor, until: Episodes) -> list[Episode]:
+        """Without `max_steps`, the cap has room for any time limit and the longest episode."""
+        if until.max_steps is None:
+            room = default_cap(actor.behaviour.policy.longest_episode)
+            until = until._replace(max_steps=max(time_limit(self.envs[0]) or 0, room))
         try:
-            write(every, env.observations)
-        except DataError as error:
-            raise invalid_data("The vector environment", t, str(error)) from None
-        if env.masks is not None:
-            raw.masks[:] = env.masks
-        if (i := act(0, env.size)) != ALL_VALID:
-            raise invalid_data(f"Evaluation environment {i}", t, actor.describe_invalid(raw, i))
-        heartbeat.beat()
-        step = env.step(actions_in(every), env_actions)
-        totals, lengths = totals + np.where(running, step.rewards, 0), lengths + running
-        if not np.isfinite(totals).all():
-            i = int(np.isfinite(totals).argmin())
-            raise invalid_data(f"Evaluation environment {i}", t + 1, f"reward is {totals[i]}")
-        for i in (i for i in step.infos if running[i]):
-            steps[i].append(step.infos[i])
-        running[list(step.episode_ends)] = False
-        if not running.any():
-            break
-    summaries = map(infos.summary_of, steps[: len(seeds)])
-    return list(map(Episode, totals.tolist(), lengths.tolist(), running.tolist(), summaries))
+            with actor.repeatable():
+                return self._sum_up(actor, until)
+        except EnvError as error:
+            error.args = (f"In evaluation: {error}",)
+            raise
+
+    def _sum_up(self, actor: Actor, until: Episodes) -> list[Episode]:
+        count = len(until.seeds)
+        totals, lengths, capped = np.zeros(count), np.zeros(count, int), np.zeros(count, bool)
+        summaries = infos.no_summaries(count, self._info_keys)
+        for buffer in self.collector.collect_episodes(actor, until):
+            seats = buffer.seats
+            totals[seats] = buffer.carried_in(totals)
+            # One reward after another, so that a return does not depend on the buffers' size.
+            np.add.at(totals, seats.repeat(buffer.segment_sizes), buffer.rewards)
+            lengths[seats], capped[seats] = buffer.lengths_so_far, ~buffer.ends_an_episode()
+            summaries[seats] = buffer.info_summaries(summaries)
+        return list(map(Episode, totals.tolist(), lengths.tolist(), capped.tolist(), summaries))

@@ -1,11 +1,12 @@
 """The default collector: each environment takes all its steps before the next one's turn."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, SurefootError
 from surefoot.envs.calls import EnvCall, call_env, repeat_call
 from surefoot.envs.checks import (
@@ -24,6 +25,7 @@ from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
+from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog, generator_state, replay
 from surefoot.spaces import Observations
 
@@ -31,17 +33,13 @@ from surefoot.spaces import Observations
 class EnvRunner:
     """One environment. Its random stream is its own, so any worker gets the same steps from it."""
 
-    def __init__(
-        self,
-        index: int,
-        env: Env,
-        seed: np.random.SeedSequence,
-        tracker: EpisodeTracker,
-        info_keys: Sequence[str],
-    ) -> None:
-        self._info_keys, self._mask_is_stale = info_keys, False
-        self.env, self._index, self._tracker = env, index, tracker
-        self._rng = np.random.default_rng(seed)
+    def __init__(self, group: EnvGroup, index: int, tracker: EpisodeTracker) -> None:
+        self.env: Env = group.envs[index]
+        self._index, self._tracker = index, tracker
+        self._info_keys, self._mask_is_stale = group.factory.info_keys, False
+        self._rng = np.random.default_rng(group.seeds[index])
+        self._noise_rng: np.random.Generator | None = self._rng
+        self._given_seed: int | None = None
         self._observation: Observations | None = None  # the present one, during an episode
         self._log = EpisodeLog(0, None)
 
@@ -90,17 +88,21 @@ class EnvRunner:
         self._observation = None
         self._tracker.abandon_episodes(self._index)
 
-    def collect(
-        self, actor: Actor, buffer: RolloutBuffer, start: int, steps: int, episodes: int | None
-    ) -> int:
-        """Fill `steps` rows from `start` on, or stop once `episodes` episodes have ended.
+    def seed_episode(self, seed: int, deterministic: bool) -> None:
+        """Start the next rollout from a reset with this seed."""
+        self._observation, self._given_seed = None, seed
+        self._noise_rng = None if deterministic else noise_generator(seed)
 
-        Returns the number of steps taken. The row after them is used for the next observation.
-        """
-        index, rows, step = self._index, slice(start, start + steps), self.env.step
+    def collect(
+        self, actor: Actor, until: Steps, states: Array, buffer: RolloutBuffer, start: int
+    ) -> int:
+        """Fill rows from `start` on, and return how many. The next row is overwritten too."""
+        index, steps, episodes = self._index, until.by_env[self._index], until.episodes
+        rows, step = slice(start, start + steps), self.env.step
         raw, rewards = buffer.observation_rows(slice(start, rows.stop + 1)), buffer.rewards[rows]
-        states = self._tracker.first_states(actor, np.array([index]))
-        act, env_actions = actor.bind(raw, self._rng, buffer.actions[rows], states)
+        act, env_actions = actor.bind_rollout(
+            raw, self._noise_rng, buffer.actions[rows], states, until.seeded
+        )
         write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
         read_mask = mask_reader(self.env, actor.actions)
         keys, infos = self._info_keys, buffer.infos[rows]
@@ -124,6 +126,8 @@ class EnvRunner:
                     cause = SegmentEnd.TERMINATED if terminated else SegmentEnd.TRUNCATED
                     final = actor.observations.copied(observation, terminated=terminated)
                     buffer.end_segment(index, start + t - 1, cause, final)
+                    if until.seeded:
+                        return t
                     episode_start, episodes_ended = t, episodes_ended + 1
                     generator = generator_state(self.env)
                     observation, info = self._reset(t)
@@ -133,10 +137,13 @@ class EnvRunner:
                     raw.masks[t] = read_mask(info)
         except FAILURES as error:
             total = int(self._tracker.steps[index] + t)
-            raise step_failure(f"Environment {index}", total, error) from error
+            raise step_failure(self._tracker.name_of(index), total, error) from error
         self._observation = raw.rows(np.array([t]))
         if episode_start < t:
+            infos[t - 1, 0] = success_in(info)
             buffer.end_segment(index, start + t - 1, SegmentEnd.ROLLOUT_ENDED, self._observation)
+        if until.seeded:  # It is never replayed.
+            return t
         if episodes_ended:
             self._log = EpisodeLog(self._log.seed, generator, env_actions[:0])
         latest = slice(episode_start, t)
@@ -159,7 +166,7 @@ class EnvRunner:
             if was_called and read_mask and mask_method(self.env):
                 raw.masks[0] = read_mask({})
             return
-        seed = int(self._rng.integers(2**31))
+        seed = int(self._rng.integers(2**31)) if self._given_seed is None else self._given_seed
         self._log = EpisodeLog(seed, None, np.empty((0, actor.action_size)))
         observation, info = checked_reset(self.env, actor.observations, seed)
         actor.observations.writer(raw)(0, observation)
@@ -167,30 +174,26 @@ class EnvRunner:
             raw.masks[0] = read_mask(info)
 
 
-class SequentialCollector:
-    """Several environments, by their indices in the run."""
+class SequentialCollector(Collector):
+    """Python environments, one after another."""
 
-    def __init__(
-        self,
-        envs: Mapping[int, Env],
-        seeds: Mapping[int, np.random.SeedSequence],
-        info_keys: Sequence[str],
-    ) -> None:
-        self._tracker, self._info_keys = EpisodeTracker(max(envs, default=0) + 1), info_keys
-        self._runners = {
-            i: EnvRunner(i, env, seeds[i], self._tracker, info_keys) for i, env in envs.items()
-        }
+    def __init__(self, group: EnvGroup) -> None:
+        self._info_keys = group.factory.info_keys
+        self._tracker = EpisodeTracker(max(group.envs, default=0) + 1)
+        self._runners = {index: EnvRunner(group, index, self._tracker) for index in group.envs}
 
-    def collect(
-        self, actor: Actor, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
-        """`steps[i]` steps of environment i, or fewer if it ends `episodes` episodes first."""
-        buffer, filled = RolloutBuffer.allocate(actor, sum(steps.values()) + 1, self._info_keys), 0
-        for index, count in steps.items():
-            filled += self._runners[index].collect(actor, buffer, filled, count, episodes)
+    def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
+        buffer = RolloutBuffer.allocate(actor, sum(until.by_env.values()) + 1, self._info_keys)
+        states, filled = self._tracker.actor_states(actor), 0
+        for i in until.by_env:
+            filled += self._runners[i].collect(actor, until, states[i : i + 1], buffer, filled)
         buffer.keep_rows(slice(filled))
         self._tracker.record(buffer, actor.observations)
         return buffer
+
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
+        self._tracker.start_seeded(seeds)
+        self._runners[0].seed_episode(seeds[0], deterministic)
 
     def snapshots(self) -> EnvSnapshots:
         return {index: runner.snapshot() for index, runner in self._runners.items()}
@@ -199,11 +202,9 @@ class SequentialCollector:
         return [runner.call(call) for runner in self._runners.values()]
 
     def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
-        """Returns the environments whose episodes are lost."""
         return [i for i in snapshots if not self._runners[i].restore(actor, snapshots[i], calls)]
 
     def abandon_episodes_of(self, env: Any) -> None:
-        """Call this before `env` is stepped for another purpose."""
         for runner in self._runners.values():
             if unwrapped(runner.env) is unwrapped(env):
                 runner.abandon_episode()

@@ -4,10 +4,11 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
@@ -20,12 +21,14 @@ from surefoot.envs.checks import (
     invalid_data,
     step_failure,
 )
-from surefoot.envs.factory import unwrapped
+from surefoot.envs.factory import is_vector, unwrapped
 from surefoot.envs.infos import batched_info, step_in_batch
 from surefoot.envs.masks import INFO_KEY, mask_in_info, missing_mask, vector_mask_method
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
+from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
+from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.spaces import Observations
 from surefoot.spaces.masks import flat_mask
@@ -39,7 +42,7 @@ class VectorStep(NamedTuple):
 
     rewards: Any
     episode_ends: Mapping[int, EpisodeEnd]  # by environment
-    resets: Sequence[int] = ()  # those that spent this step on a reset, and took no action
+    resetting: Sequence[int] = ()  # those that will spend the next step on a reset
     stop: bool = False  # whether the rollout ends here
     infos: Mapping[int, list[float]] = {}  # by environment, as `envs/infos.py` describes a step
 
@@ -92,6 +95,7 @@ class BatchedGymEnv:
 
     def reset(self, actor: Actor, seed: int) -> None:
         self._layout, self._actions, self._resetting = actor.observations, actor.actions, []
+        self._steps = 0
         self._final_check = FinalObservationCheck(self._env, self._layout)
         asks_for_masks = actor.actions.masked and actor.actions.mask_key is None
         with self._as_env_error():
@@ -120,9 +124,8 @@ class BatchedGymEnv:
             if ended and self._mode == AutoresetMode.DISABLED:
                 self.observations, info = self._env.reset(options={"reset_mask": over.copy()})
                 self._read_masks(batched_info(info), over)
-        resets = self._resetting
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else []
-        return VectorStep(rewards, episode_ends, resets, infos=infos)
+        return VectorStep(rewards, episode_ends, self._resetting, infos=infos)
 
     def _read_infos(self, info: Any, ended: list[int]) -> dict[int, list[float]]:
         keys = self._info_keys
@@ -187,18 +190,36 @@ def _row(batched: Any, i: Any) -> Any:
     return batched[i]
 
 
+def vector_collector(group: EnvGroup) -> Collector | None:
+    """For a vector environment, or for single ones that are to go in lock step."""
+    first = min(group.envs, default=0)
+    env, keys = group.envs.get(first), group.factory.info_keys
+    if not is_vector(env):
+        if not group.lock_step:
+            return None
+        makers = [partial(group.envs.__getitem__, index) for index in group.envs]
+        # In the other modes, a final observation could be lost or a step spent on a reset.
+        env = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+    return VectorCollector(BatchedGymEnv(env, keys), group.seeds[first], keys)
+
+
 B = TypeVar("B", bound=BatchedEnv)
 
 
-class VectorCollector(Generic[B]):
+class VectorCollector(Collector, Generic[B]):
     """Steps all environments together, so a rollout may be up to `size` - 1 steps too long."""
 
+    can_share_episodes = False  # One seed serves all its environments.
+
     def __init__(self, env: B, seed: np.random.SeedSequence, info_keys: Sequence[str] = ()) -> None:
-        self.env, self._rng, self._info_keys = env, np.random.default_rng(seed), info_keys
+        self.env, self._info_keys = env, info_keys
+        self._rng = np.random.default_rng(seed)
+        self._noise_rng: np.random.Generator | None = self._rng
         self._tracker, self._started = EpisodeTracker(env.size), False
+        self._resetting: Sequence[int] = ()
+        self.episodes_at_once = env.size
 
     def abandon_episodes_of(self, env: Any) -> None:
-        """Call this before `env` is stepped for another purpose."""
         if self.env.includes(env):
             self.abandon_episodes()
 
@@ -212,16 +233,11 @@ class VectorCollector(Generic[B]):
         rng, steps = dict(self._rng.bit_generator.state), int(self._tracker.steps[0])
         return {0: EnvSnapshot(rng, steps, in_episode=self._started)}
 
-    def call(self: "VectorCollector[BatchedGymEnv]", call: EnvCall) -> list[Any]:
-        return self.env.call(call)
+    def call(self: "VectorCollector[Any]", call: EnvCall) -> list[Any]:
+        results: list[Any] = self.env.call(call)
+        return results
 
-    def restore(
-        self: "VectorCollector[BatchedGymEnv]",
-        actor: Actor,
-        snapshots: EnvSnapshots,
-        calls: Sequence[EnvCall],
-    ) -> list[int]:
-        """Returns the environments whose episodes are lost."""
+    def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
         for call in calls:
             repeat_call(self.call, call)
         self._rng.bit_generator.state, self._tracker.steps[:] = snapshots[0].rng, snapshots[0].steps
@@ -230,62 +246,89 @@ class VectorCollector(Generic[B]):
     def start(self, actor: Actor) -> None:
         """Reset the environments, unless their episodes are under way."""
         if not self._started:
-            self.env.reset(actor, int(self._rng.integers(2**31 - self.env.size)))
-            self._started = True
+            self._reset(actor, int(self._rng.integers(2**31 - self.env.size)))
 
-    def collect(
-        self, actor: Actor, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
-        """As many steps as `steps` adds up to, or until each has ended `episodes` episodes.
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
+        self._tracker.start_seeded(())
+        self._noise_rng = None if deterministic else noise_generator(seeds[0])
+        self._reset(actor, seeds[0])
 
-        Row t · n + i is environment i at time t, until the rows are sorted at the end.
+    def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
+        """As many steps as `by_env` adds up to, or until each has ended `episodes` episodes.
+
+        Row t · n + i is environment i at time t, until the rows are sorted at the end. An
+        environment whose seeded episode has ended is stepped on, but no longer recorded.
         """
-        env, n, wanted = self.env, self.env.size, sum(steps.values())
+        env, n, wanted = self.env, self.env.size, sum(until.by_env.values())
         self.start(actor)
-        times = 2 * math.ceil(wanted / n) + 2  # At most every other step is a reset.
-        buffer = RolloutBuffer.allocate(actor, times * n, self._info_keys)
-        raw = buffer.observation_rows(slice(None))
-        states = self._tracker.first_states(actor, np.arange(n))
-        act, env_actions = actor.bind(raw, self._rng, buffer.actions, states)
+        if until.seeded:
+            recorded = np.zeros((max(until.by_env.values()) + 1, n), bool)
+            recorded[:-1, list(until.by_env)] = True
+        else:  # At most every other step is a reset.
+            recorded = np.ones((2 * math.ceil(wanted / n) + 2, n), bool)
+        buffer = RolloutBuffer.allocate(actor, recorded.size, self._info_keys)
+        raw, states = buffer.observation_rows(slice(None)), self._tracker.actor_states(actor)
+        act, env_actions = actor.bind_rollout(
+            raw, self._noise_rng, buffer.actions, states, until.seeded, recorded.ravel()
+        )
         write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
 
         def observe(t: int) -> None:
             try:
                 write(slice(t * n, t * n + n), env.observations)
             except DataError as error:
-                step = int(self._tracker.steps[0] + t)
+                step = int(self._tracker.steps.max() + t)
                 raise invalid_data("The vector environment", step, str(error)) from None
 
-        acted = np.ones((times, n), bool)  # false where a step was only a reset
-        episodes_ended, last_end = [0] * n, [-1] * n
+        episodes_ended = np.zeros(n, int)
         t = count = 0
         while count < wanted:
-            rows = slice(t * n, t * n + n)
+            rows, resets = slice(t * n, t * n + n), self._resetting
+            for i in resets:
+                recorded[t, i] = False
             observe(t)
             if env.masks is not None:
                 raw.masks[rows] = env.masks
             if (row := act(rows.start, rows.stop)) != ALL_VALID:
                 what = actor.describe_invalid(raw, row)
-                raise self._tracker.invalid_data(row % n, int(acted[:t, row % n].sum()), what)
+                raise self._tracker.invalid_data(row % n, int(recorded[:t, row % n].sum()), what)
             step = env.step(actions_in(rows), buffer.actions[rows])
-            buffer.rewards[rows] = step.rewards
+            heartbeat.beat()
+            buffer.rewards[rows], self._resetting = step.rewards, step.resetting
             for i, values in step.infos.items():
                 buffer.infos[t * n + i] = values
-            for i in step.resets:
-                acted[t, i], states[i] = False, 0
+            for i in (*resets, *step.episode_ends):
+                states[i] = 0
             for i, (cause, final) in step.episode_ends.items():
-                buffer.end_segment(i, t * n + i, cause, final)
-                episodes_ended[i], last_end[i], states[i] = episodes_ended[i] + 1, t, 0
-            t, count = t + 1, count + n - len(step.resets)
-            if step.stop or (step.episode_ends and episodes and min(episodes_ended) >= episodes):
+                if recorded[t, i]:
+                    buffer.end_segment(i, t * n + i, cause, final)
+                    episodes_ended[i] += 1
+                    if until.seeded:
+                        recorded[t + 1 :, i] = False
+            t, count = t + 1, count + int(np.count_nonzero(recorded[t]))
+            if step.stop or (until.seeded and not recorded[t].any()):
+                break
+            if step.episode_ends and until.episodes and episodes_ended.min() >= until.episodes:
                 break
 
         observe(t)
-        times_acted = [np.flatnonzero(acted[:t, i]) for i in range(n)]
-        for i, own in enumerate(times_acted):
-            if len(own) and own[-1] != last_end[i]:
-                following = raw.rows(np.array([t * n + i]))
-                buffer.end_segment(i, own[-1] * n + i, SegmentEnd.ROLLOUT_ENDED, following)
-        buffer.keep_rows(np.concatenate([own * n + i for i, own in enumerate(times_acted)]))
+        _end_rollout(buffer, recorded[:t])
         self._tracker.record(buffer, actor.observations)
         return buffer
+
+    def _reset(self, actor: Actor, seed: int) -> None:
+        self.env.reset(actor, seed)
+        self._started, self._resetting = True, ()
+
+
+def _end_rollout(buffer: RolloutBuffer, recorded: Array) -> None:
+    """End the open segments, and keep the rows that are `recorded` (times, environments)."""
+    rows = np.arange(recorded.size).reshape(recorded.shape)
+    last_rows = np.where(recorded, rows, -1).max(axis=0)
+    is_open = last_rows >= 0
+    is_open[is_open] = ~np.isin(last_rows[is_open] + 1, buffer.segment_ends[: buffer.n_segments])
+    envs = np.flatnonzero(is_open)
+    following = buffer.observation_rows(slice(None)).rows(recorded.size + envs)
+    causes = np.full(len(envs), SegmentEnd.ROLLOUT_ENDED)
+    buffer.end_segments(envs, last_rows[envs], causes, following.numbers, following.pixels)
+    buffer.keep_rows(rows.T[recorded.T])

@@ -14,6 +14,7 @@ from surefoot.core.validators import real, whole
 from surefoot.policy.state import Behaviour
 from surefoot.report.console import start_bar
 from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.collector import Steps
 from surefoot.rollout.vector import VectorCollector
 from surefoot.sb3.common.callbacks import as_callback
 from surefoot.sb3.common.monitor import reported_episode
@@ -91,10 +92,8 @@ class LearnCall(Hook):
             steps = self._arguments["total_timesteps"] - model.num_timesteps
             self._bar = start_bar(min(steps, _UNLIMITED_STEPS), keep=True)
 
-    def collect(
-        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
-        """`Collector.collect`, with the model's present policy, environment and `n_steps`."""
+    def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
+        """`RolloutSource.collect`, with the model's present policy, environment and `n_steps`."""
         self._locals.rollout = None
         self._buffer.follow(None)
         if self._callback is not None:
@@ -111,7 +110,7 @@ class LearnCall(Hook):
         try:
             with actor.repeatable():
                 shares = dict.fromkeys(range(collector.env.size), n_steps)
-                buffer = collector.collect(actor, shares, episodes)
+                buffer = collector.collect(actor, until._replace(by_env=shares))
         except BaseException:
             collector.abandon_episodes()  # It is not known how far they got.
             raise

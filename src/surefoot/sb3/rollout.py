@@ -28,19 +28,17 @@ class RolloutActor(Actor):
         self.policy_state = behaviour.policy
         self.critic_states = critic_states  # (n_envs, state_size), as the last rollout left them
 
-    def bind(
+    def bind_rollout(
         self,
         raw: Observations,
         rng: np.random.Generator | None,
-        samples: Array | None = None,
-        states: Array | None = None,
+        actions: Array,
+        states: Array,
+        noise_by_step: bool,
+        recorded: Array | None = None,
     ) -> BoundActor:
-        assert samples is not None
-        assert states is not None
-        self.raw = raw
-        self.samples = samples
-        self.first_states = states.copy()
-        return super().bind(raw, rng, samples, states)
+        self.raw, self.samples, self.first_states = raw, actions, states.copy()
+        return super().bind_rollout(raw, rng, actions, states, noise_by_step)
 
 
 class TakenStep(NamedTuple):

@@ -14,9 +14,10 @@ from surefoot.engines.protocol import Batch, Distribution, Minibatches, Objectiv
 from surefoot.maths.distributions import MASKED, MIN_LOG_STD, HeadKind, spans
 from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
-from surefoot.training.demonstrations import Demonstrations
+from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.collector import Steps
 from surefoot.training.learner import Learner
-from surefoot.workers.local import Collector
+from surefoot.workers.local import RolloutSource
 
 # The actor learns a distribution around the expert's action: a Gaussian of this σ, or the
 # expert's choice with this share of the probability spread over all allowed ones.
@@ -51,12 +52,13 @@ def _smoothed(chosen: Array, allowed: Array) -> Array:
     return np.where(allowed, np.log(probabilities), MASKED)
 
 
-def fit_actor(policy: PolicyState, data: Demonstrations, rng: np.random.Generator) -> PolicyState:
+def fit_actor(policy: PolicyState, data: RolloutBuffer, rng: np.random.Generator) -> PolicyState:
     """Behaviour cloning: minimise KL(expert ‖ π), which is PPO's penalty with no advantages."""
     start = policy.parameters.copy()
     start[policy.architecture.groups["log_std"]] = math.log(EXPERT_STD)
     engine = make_engine(policy.architecture, start, {}, AUTO_ON_CPU, optimizer="soap")
-    inputs, _ = ObservationEncoder(policy.observations, policy.normaliser).encode(data.observations)
+    raw = data.observation_rows(slice(None))
+    inputs, _ = ObservationEncoder(policy.observations, policy.normaliser).encode(raw)
     samples = (data.actions - policy.actions.offset) / policy.actions.scale
     rows = len(samples)
     zeros = np.zeros(rows, np.float32)
@@ -70,7 +72,7 @@ def fit_actor(policy: PolicyState, data: Demonstrations, rng: np.random.Generato
         segment_ends=np.array([rows]),
         final_observations=inputs.rows(slice(1)),
         old_values=zeros,
-        old=expert_distribution(policy, samples, data.observations.masks),
+        old=expert_distribution(policy, samples, data.masks),
         old_parameters=start,
         advantages=zeros,
         targets=zeros,
@@ -104,7 +106,7 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
 
 
 def fit_critic(
-    policy: PolicyState, config: Config, collector: Collector, time_limit: int | None
+    policy: PolicyState, config: Config, collector: RolloutSource, time_limit: int | None
 ) -> PolicyState:
     """Evaluate the noisy actor: PPO's updates with the actor and the normaliser held still."""
     assert isinstance(config.algorithm, PPO)
@@ -113,9 +115,9 @@ def fit_critic(
     )
     learner = Learner(replace(config, algorithm=frozen), policy, AUTO_ON_CPU, time_limit=time_limit)
     assert frozen.n_steps is not None
-    steps = dict.fromkeys(range(config.run.n_envs), frozen.n_steps)
+    steps = Steps(dict.fromkeys(range(config.run.n_envs), frozen.n_steps))
     rollouts = math.ceil(config.run.steps / config.rollout_steps)
     for done in range(rollouts):
-        learner.update(collector.collect(learner.behaviour(), steps, None), done / rollouts)
+        learner.update(collector.collect(learner.behaviour(), steps), done / rollouts)
         learner.policy_state = replace(learner.policy_state, normaliser=policy.normaliser)
     return learner.policy_state

@@ -14,9 +14,9 @@ from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
+from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import (
     Episode,
-    EpisodeSettings,
     Evaluation,
     default_cap,
     replay_if_long,
@@ -83,9 +83,8 @@ class RunEvaluator:
         if not made_trial:  # Training may be far from the end of its first long episode.
             made_trial = any(episode.capped for episode in episodes)
             play = partial(self._workers.run_episodes, policy)
-            episodes, longest = replay_if_long(
-                play, self._seeds, self._settings_for(policy), episodes
-            )
+            until = Episodes(self._seeds, policy.deterministic, self._run.eval_max_steps)
+            episodes, longest = replay_if_long(play, until, episodes, policy.longest_episode)
             policy = replace(policy, longest_episode=longest)
 
         is_open = self._run.deterministic == "auto"
@@ -93,11 +92,9 @@ class RunEvaluator:
             policy, episodes = self._choose_actions(policy, episodes, was_sampling)
         return Outcome(policy, episodes, made_trial)
 
-    def summarise(
-        self, policy: PolicyState, episodes: list[Episode], progress: Progress
-    ) -> Evaluation:
-        """The figures of this policy's episodes."""
-        evaluation = summarise(episodes, self._settings_for(policy))
+    def summarise(self, episodes: list[Episode], progress: Progress) -> Evaluation:
+        """The figures of some episodes."""
+        evaluation = summarise(episodes, self._run.eval_max_steps, self._run.info_keys)
         if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
             return replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
         return evaluation
@@ -114,15 +111,12 @@ class RunEvaluator:
         if self._run.eval_max_steps or not has_grown:
             return best
         state = replace(old, longest_episode=policy.longest_episode)
-        evaluation = self.summarise(state, self._play(state, self._seeds), progress)
+        evaluation = self.summarise(self._play(state, self._seeds), progress)
         return BestPolicy(Policy(state), self.score_of(evaluation), best.steps, evaluation)
 
-    def _settings_for(self, policy: PolicyState) -> EpisodeSettings:
-        cap, keys = self._run.eval_max_steps, self._run.info_keys
-        return EpisodeSettings(cap, policy.deterministic, keys, policy.longest_episode)
-
     def _play(self, policy: PolicyState, seeds: Sequence[int]) -> list[Episode]:
-        return self._workers.run_episodes(policy, seeds, self._settings_for(policy))
+        until = Episodes(seeds, policy.deterministic, self._run.eval_max_steps)
+        return self._workers.run_episodes(policy, until)
 
     def _choose_actions(
         self, policy: PolicyState, episodes: list[Episode], was_sampling: bool

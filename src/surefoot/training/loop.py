@@ -13,13 +13,14 @@ from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.envs.infos import means_of
 from surefoot.policy.policy import Policy
 from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.collector import Steps
 from surefoot.training import hooks
 from surefoot.training.evaluator import BestPolicy, RunEvaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
 from surefoot.training.workers import WorkerGroup
-from surefoot.workers.local import Collector
+from surefoot.workers.local import RolloutSource
 
 
 class TrainingLoop:
@@ -29,7 +30,7 @@ class TrainingLoop:
         self,
         config: Config,
         learner: Learner,
-        collector: Collector,
+        collector: RolloutSource,
         workers: WorkerGroup | None,
         all_hooks: Sequence[hooks.Hook],
         progress: Progress,
@@ -118,7 +119,7 @@ class TrainingLoop:
 
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
-        buffer = self._collector.collect(self._learner.behaviour(), shares, episodes)
+        buffer = self._collector.collect(self._learner.behaviour(), Steps(shares, episodes))
         seconds = perf_counter() - began
         self.progress = self.progress.after(buffer, self._config.run)
         longest = int(buffer.episode_lengths.max(initial=0))
@@ -168,7 +169,7 @@ class TrainingLoop:
         )
         self._learner.policy_state = state
         self.policy = Policy(state)
-        evaluation = evaluator.summarise(state, episodes, self.progress)
+        evaluation = evaluator.summarise(episodes, self.progress)
         score = evaluator.score_of(evaluation)
 
         best = None

@@ -17,8 +17,8 @@ from typing import Any
 from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import sendable_error
 from surefoot.rollout import heartbeat
+from surefoot.rollout.collector import Seeds
 from surefoot.workers import server
-from surefoot.workers.local import Seeds
 from surefoot.workers.pool import Replies
 
 RESTARTS = 10

@@ -1,50 +1,35 @@
 """The interface to whatever steps the environments, and its in-process form."""
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, Protocol
-
-import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.envs.calls import EnvCall
-from surefoot.envs.compiled.copies import EnvCopies
-from surefoot.envs.compiled.selection import source_of
-from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.factory import EnvFactory, is_vector
 from surefoot.policy.actor import Actor
 from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.compiled import CompiledCollector, load_kernels
-from surefoot.rollout.compiled_evaluation import CompiledEvaluator
-from surefoot.rollout.evaluation import Episode, EpisodeSettings
+from surefoot.rollout.choice import make_collector
+from surefoot.rollout.collector import EnvGroup, Episodes, Seeds, Steps
+from surefoot.rollout.compiled_rollout import load_kernels
+from surefoot.rollout.evaluation import Episode
 from surefoot.rollout.replay import EnvSnapshots
-from surefoot.rollout.sequential import SequentialCollector
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
-from surefoot.rollout.vector import BatchedGymEnv, VectorCollector
-from surefoot.workers.evaluator import Carryover, Evaluator, Share, open_counted
-
-Seeds = Mapping[int, np.random.SeedSequence]  # by environment
+from surefoot.workers.evaluation_env import Carryover, EvaluationEnv, Share, open_counted
 
 
-class Collector(Protocol):
-    """Whatever gathers experience."""
+class RolloutSource(Protocol):
+    """Whatever gives a learner its rollouts."""
 
-    def collect(
-        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
-        """`steps[i]` steps of each environment named, in order. `episodes` may end one early."""
+    def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
+        """The steps of all environments, in their order."""
 
 
-class Workers(Collector, Protocol):
+class Workers(RolloutSource, Protocol):
     """Results depend on the environments' seeds alone, never on how the work is shared out."""
 
-    def run_episodes(
-        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> list[Episode]:
+    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
         """One episode for each seed, as a new evaluation environment gives them in turn."""
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
@@ -82,49 +67,38 @@ class LocalWorker:
     ) -> None:
         self._code = factory.code
         self._backend = accelerator or AUTO_ON_CPU
-        self._evaluator: Evaluator | None = None
         with ExitStack() as stack:
-            self._collector = _make_collector(factory, seeds, stack, threads, bool(accelerator))
-            if eval_factory:
-                self._evaluator = Evaluator(
-                    eval_factory,
-                    factory.make() if factory.is_instance else None,
-                    partial(_compiled_evaluator, eval_factory, threads),
-                    self._collector.abandon_episodes_of,
-                )
-                stack.callback(self._evaluator.close)
+            envs = {}
+            for index in seeds:
+                envs[index] = open_counted(factory, stack)
+                if is_vector(envs[index]):  # It holds all of them.
+                    break
+            group = EnvGroup(factory, envs, seeds, threads, lock_step=bool(accelerator))
+            self._collector = make_collector(group)
+            self._evaluation = EvaluationEnv(eval_factory or factory, group, self._collector)
+            stack.callback(self._evaluation.close)
             self._stack = stack.pop_all()
 
-    def collect(
-        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
+    def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
         actor = Actor(behaviour, self._backend)
         with actor.repeatable(), self._code.own_imports():
-            return self._collector.collect(actor, steps, episodes)
+            return self._collector.collect(actor, until)
 
-    def run_episodes(
-        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> list[Episode]:
-        if not seeds:
-            return []
-        carryover = self.find_carryover(policy, seeds, settings)
-        return self.play(policy, Share(seeds, slice(0, len(seeds)), True, carryover), settings)
+    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
+        carryover = self.find_carryover(policy, until)
+        return self.play(policy, Share(until, slice(0, len(until.seeds)), True, carryover))
 
-    def find_carryover(
-        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> Carryover:
+    def find_carryover(self, policy: PolicyState, until: Episodes) -> Carryover:
         """How the evaluation environment's episodes depend on each other."""
-        assert self._evaluator is not None
-        return self._evaluator.find_carryover(Actor(policy, self._backend), seeds, settings)
+        return self._evaluation.find_carryover(Actor(policy, self._backend), until)
 
-    def play(self, policy: PolicyState, share: Share, settings: EpisodeSettings) -> list[Episode]:
+    def play(self, policy: PolicyState, share: Share) -> list[Episode]:
         """Some of an evaluation's episodes."""
-        assert self._evaluator is not None
-        return self._evaluator.play(Actor(policy, self._backend), share, settings)
+        return self._evaluation.play(Actor(policy, self._backend), share)
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
-        if call.evaluation and self._evaluator:
-            self._evaluator.calls.append(call)
+        if call.evaluation:
+            self._evaluation.calls.append(call)
         with self._code.own_imports():
             return self._collector.call(call)
 
@@ -134,8 +108,7 @@ class LocalWorker:
     def restore(
         self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
     ) -> list[int]:
-        if self._evaluator:
-            self._evaluator.calls = [call for call in calls if call.evaluation]
+        self._evaluation.calls = [call for call in calls if call.evaluation]
         with self._code.own_imports():
             return self._collector.restore(Actor(policy, self._backend), snapshots, calls)
 
@@ -151,41 +124,3 @@ def warm_up(policy: PolicyState, *factories: EnvFactory | None) -> None:
         actor.warm_up()
     if True in compiled:
         load_kernels(actor)
-
-
-def _compiled_copies(factory: EnvFactory, envs: Iterable[Any]) -> EnvCopies | None:
-    try:
-        return EnvCopies(list(map(source_of, envs)))
-    except NotCompiled as reason:  # The factory does not always make the same environment.
-        warnings.warn(f"{factory.label} runs in Python after all, because {reason}.", stacklevel=1)
-        return None
-
-
-def _compiled_evaluator(
-    factory: EnvFactory, threads: ThreadSettings, envs: list[Any]
-) -> CompiledEvaluator | None:
-    copies = _compiled_copies(factory, envs)
-    if copies is None:
-        return None
-    unused_seeds = dict.fromkeys(range(len(envs)), np.random.SeedSequence(0))
-    return CompiledEvaluator(copies, unused_seeds, threads, factory.info_keys)
-
-
-def _make_collector(
-    factory: EnvFactory, seeds: Seeds, stack: ExitStack, threads: ThreadSettings, batched: bool
-) -> SequentialCollector | VectorCollector[BatchedGymEnv] | CompiledCollector:
-    envs, keys = {}, factory.info_keys
-    for index, seed in seeds.items():
-        envs[index] = open_counted(factory, stack)
-        if is_vector(envs[index]):
-            return VectorCollector(BatchedGymEnv(envs[index], keys), seed, keys)
-    if factory.compiled and envs:
-        if copies := _compiled_copies(factory, envs.values()):
-            return CompiledCollector(copies, seeds, threads, keys)
-        return SequentialCollector(envs, seeds, keys)
-    if not batched:
-        return SequentialCollector(envs, seeds, keys)
-    makers = [partial(envs.__getitem__, index) for index in envs]
-    # In the other modes, a final observation could be lost or a step spent on a reset.
-    joined = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
-    return VectorCollector(BatchedGymEnv(joined, keys), seeds[0], keys)

@@ -18,20 +18,12 @@ from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout import heartbeat
 from surefoot.rollout.audit import AuditError
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import Episode, EpisodeSettings
+from surefoot.rollout.collector import Episodes, Seeds, Steps
+from surefoot.rollout.evaluation import Episode
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
-from surefoot.workers.evaluator import Carryover, Share
-from surefoot.workers.local import Seeds
-from surefoot.workers.server import (
-    CallEnvs,
-    Collect,
-    Evaluate,
-    FindCarryover,
-    Request,
-    Restore,
-    WorkerCall,
-    WorkerStatus,
-)
+from surefoot.workers.evaluation_env import Carryover, Share
+from surefoot.workers.local import LocalWorker
+from surefoot.workers.server import Request, WorkerCall, WorkerStatus
 
 SECONDS_TO_START = 120.0
 LEAST_SECONDS_TO_CLOSE = 5.0
@@ -84,6 +76,10 @@ class _Worker:
     silence: float = 0.0
     env_calls: tuple[EnvCall, ...] = ()  # that its environments had had at the snapshots
 
+    def restoring(self, policy: PolicyState) -> WorkerCall:
+        """The call that takes new environments to where these are."""
+        return WorkerCall(LocalWorker.restore, policy, (policy, self.snapshots, self.env_calls))
+
 
 class WorkerPool:
     """`Workers` in other processes."""
@@ -104,27 +100,19 @@ class WorkerPool:
             self.close()
             raise
 
-    def collect(
-        self, behaviour: Behaviour, steps: Mapping[int, int], episodes: int | None
-    ) -> RolloutBuffer:
-        asked, parts = [], {}
+    def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
+        calls = {}
         for worker in self._workers:
-            if own := {i: steps[i] for i in worker.seeds if i in steps}:
-                self._send(worker, Collect(behaviour, own, episodes))
-                asked.append(worker)
-        for _ in asked:
-            worker, (parts[worker], worker.snapshots) = self._receive()
-        return RolloutBuffer.concatenate([parts[worker] for worker in asked])
+            if own := {i: until.by_env[i] for i in worker.seeds if i in until.by_env}:
+                arguments = behaviour, until._replace(by_env=own)
+                calls[worker] = WorkerCall(LocalWorker.collect, behaviour.policy, arguments)
+        return RolloutBuffer.concatenate(self._ask(calls))
 
-    def run_episodes(
-        self, policy: PolicyState, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> list[Episode]:
-        if not seeds:
-            return []
+    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
         if self._carryover is None:
-            self._send(self._workers[0], FindCarryover(policy, seeds, settings))
-            self._carryover = self._receive()[1]
-        carryover = self._carryover
+            call = WorkerCall(LocalWorker.find_carryover, policy, (policy, until))
+            (self._carryover,) = self._ask({self._workers[0]: call})
+        carryover, seeds = self._carryover, until.seeds
         assert carryover is not None
         size = len(seeds) if carryover.needs_one_worker else 1
 
@@ -136,9 +124,9 @@ class WorkerPool:
         while waiting or len(free) < len(self._workers):
             while waiting and free:
                 worker = free.pop()
-                share = Share(seeds, waiting.popleft(), worker not in latest, carryover)
+                share = Share(until, waiting.popleft(), worker not in latest, carryover)
                 latest[worker] = share.episodes
-                self._send(worker, Evaluate(policy, share, settings))
+                self._send(worker, WorkerCall(LocalWorker.play, policy, (policy, share)))
             worker, episodes = self._receive()
             played[latest[worker].start] = episodes
             free.append(worker)
@@ -147,9 +135,9 @@ class WorkerPool:
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
         results = {}
         for worker in self._workers:
-            self._send(worker, CallEnvs(policy, call))
+            self._send(worker, WorkerCall(LocalWorker.call, policy, (policy, call)))
         for _ in self._workers:
-            worker, (results[worker], worker.snapshots) = self._receive()
+            worker, results[worker] = self._receive()
             failed = first_failure(results[worker]) is not None
             worker.env_calls += (call._replace(may_fail=failed),)
         return [result for worker in self._workers for result in results[worker]]
@@ -163,17 +151,24 @@ class WorkerPool:
         for worker in self._workers:
             worker.snapshots = {i: snapshots.get(i, old) for i, old in worker.snapshots.items()}
             worker.env_calls = tuple(calls)
-            self._send(worker, Restore(policy, worker.snapshots, calls))
-        return sorted(i for _ in self._workers for i in self._receive()[1])
+        lost = self._ask({worker: worker.restoring(policy) for worker in self._workers})
+        return [i for own in lost for i in own]
 
     def close(self) -> None:
         _close_workers(self._workers, self._restart_policy.timeout)
 
+    def _ask(self, calls: Mapping[_Worker, WorkerCall]) -> list[Any]:
+        """The results in the order of the calls, on which the workers work at once."""
+        for worker, call in calls.items():
+            self._send(worker, call)
+        results = dict(self._receive() for _ in calls)
+        return [results[worker] for worker in calls]
+
     def _send(self, worker: _Worker, call: WorkerCall) -> None:
         worker.call, worker.silence = call, 0.0
         restore = None
-        if worker.is_replacement and not isinstance(call, Restore):
-            restore = Restore(call.policy, worker.snapshots, worker.env_calls)
+        if worker.is_replacement and call.method is not LocalWorker.restore:
+            restore = worker.restoring(call.policy)
         worker.handle.send(Request(call, restore))
         worker.is_replacement = False
 
@@ -193,7 +188,9 @@ class WorkerPool:
                 self._replace(worker, reply, raised=True)
             else:
                 worker.call, worker.call_failed = None, False
-                return worker, reply
+                result, snapshots = reply
+                worker.snapshots = snapshots or worker.snapshots
+                return worker, result
 
     def _listen(self) -> tuple[_Worker | None, Any]:
         """Wait briefly for a reply, and count the wait against each busy worker."""
@@ -226,7 +223,8 @@ class WorkerPool:
         self._restarts += 1
         warnings.warn(f"Worker restart {self._restarts} of {allowed}. {error}", stacklevel=1)
         # What the environment raised, it would raise again. One lost process may be bad luck.
-        collecting = worker.ready and isinstance(worker.call, Collect)
+        method = worker.call.method if worker.call else None
+        collecting = worker.ready and method is LocalWorker.collect
         if not self._restart_policy.replay or (collecting and (raised or worker.call_failed)):
             worker.snapshots = {i: old.with_new_episode() for i, old in worker.snapshots.items()}
         worker.handle = self._launch(worker.seeds, self._replies)

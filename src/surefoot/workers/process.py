@@ -16,7 +16,7 @@ from typing import IO, Any
 from surefoot.core.machine import ONE_THREAD
 from surefoot.envs.checks import sendable_error
 from surefoot.rollout import heartbeat
-from surefoot.workers.local import Seeds
+from surefoot.rollout.collector import Seeds
 from surefoot.workers.pool import Replies
 from surefoot.workers.server import Request, WorkerServer, WorkerStatus, encode_message
 

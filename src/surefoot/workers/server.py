@@ -5,7 +5,7 @@ import logging
 import pickle
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -18,86 +18,42 @@ from surefoot.envs.calls import CallFailure, EnvCall
 from surefoot.envs.checks import sendable_error
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.user_code import folders_on_this_node
-from surefoot.policy.state import Behaviour, PolicyState
-from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.rollout.evaluation import Episode, EpisodeSettings
+from surefoot.policy.state import PolicyState
+from surefoot.rollout.collector import Seeds
 from surefoot.rollout.replay import EnvSnapshots
-from surefoot.workers.evaluator import Carryover, Share
-from surefoot.workers.local import LocalWorker, Seeds, warm_up
+from surefoot.workers.local import LocalWorker, warm_up
 
 
-class Collect(NamedTuple):
-    """A call for a rollout. The answer has the snapshots after it too."""
+class WorkerCall(NamedTuple):
+    """A call of one of `LocalWorker`'s methods. A worker that starts needs `policy` in any case."""
 
-    behaviour: Behaviour
-    steps: Mapping[int, int]
-    episodes: int | None
-
-    @property
-    def policy(self) -> PolicyState:
-        return self.behaviour.policy
-
-    def run(self, worker: LocalWorker) -> tuple[RolloutBuffer, EnvSnapshots]:
-        return worker.collect(self.behaviour, self.steps, self.episodes), worker.snapshots()
-
-
-class FindCarryover(NamedTuple):
-    """A call to find out how evaluation episodes may be shared out."""
-
+    method: Callable[..., Any]
     policy: PolicyState
-    seeds: Sequence[int]
-    settings: EpisodeSettings
+    arguments: tuple[Any, ...]
 
-    def run(self, worker: LocalWorker) -> Carryover:
-        return worker.find_carryover(self.policy, self.seeds, self.settings)
-
-
-class Evaluate(NamedTuple):
-    """A call for some evaluation episodes."""
-
-    policy: PolicyState
-    share: Share
-    settings: EpisodeSettings
-
-    def run(self, worker: LocalWorker) -> list[Episode]:
-        return worker.play(self.policy, self.share, self.settings)
+    def run(self, worker: LocalWorker) -> tuple[Any, EnvSnapshots | None]:
+        """Its result, and the snapshots after it if it has moved the training environments on."""
+        result = self.method(worker, *self.arguments)
+        if self.method is LocalWorker.call:
+            result = _sendable_results(result, self.arguments[1])
+        has_moved = self.method in (LocalWorker.collect, LocalWorker.call)
+        return result, worker.snapshots() if has_moved else None
 
 
-class Restore(NamedTuple):
-    """A call to go back to snapshots."""
-
-    policy: PolicyState
-    snapshots: EnvSnapshots
-    calls: Sequence[EnvCall]
-
-    def run(self, worker: LocalWorker) -> list[int]:
-        return worker.restore(self.policy, self.snapshots, self.calls)
-
-
-class CallEnvs(NamedTuple):
-    """A call of the environments' own method. The answer has the snapshots after it too."""
-
-    policy: PolicyState
-    call: EnvCall
-
-    def run(self, worker: LocalWorker) -> tuple[list[Any], EnvSnapshots]:
-        results = worker.call(self.policy, self.call)
-        try:
-            encode_message(results)
-        except Exception as error:
-            problem = f"The result of {self.call.name} cannot leave its worker ({error})."
-            results = [CallFailure(EnvError(f"{problem} Return plain data."))]
-        return results, worker.snapshots()
-
-
-WorkerCall = Collect | FindCarryover | Evaluate | Restore | CallEnvs
+def _sendable_results(results: list[Any], call: EnvCall) -> list[Any]:
+    try:
+        encode_message(results)
+    except Exception as error:
+        problem = f"The result of {call.name} cannot leave its worker ({error})."
+        return [CallFailure(EnvError(f"{problem} Return plain data."))]
+    return results
 
 
 class Request(NamedTuple):
     """A call as it is sent. A worker that replaces another first restores its environments."""
 
     call: WorkerCall
-    restore: Restore | None
+    restore: WorkerCall | None
 
 
 class WorkerStatus(Enum):

@@ -6,21 +6,20 @@ A short trial finds those that do not, such as one that moves on to the next wee
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
-from surefoot.envs.calls import EnvCall, call_env, call_vector_env, first_failure
+from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.envs.checks import checked_reset
-from surefoot.envs.factory import EnvFactory, is_vector, unwrapped
+from surefoot.envs.factory import EnvFactory, unwrapped
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
+from surefoot.rollout.collector import Collector, EnvGroup, Episodes
 from surefoot.rollout.compiled import EPISODES_AT_ONCE
-from surefoot.rollout.compiled_evaluation import CompiledEvaluator
-from surefoot.rollout.evaluation import Episode, EpisodeSettings, run_episodes
+from surefoot.rollout.evaluation import Episode, Evaluator
 
 TRIAL_STEPS = 1_000  # of each episode
 
@@ -38,129 +37,100 @@ class Carryover(NamedTuple):
 class Share(NamedTuple):
     """The episodes of an evaluation that a worker plays next."""
 
-    seeds: Sequence[int]  # of the whole evaluation
+    whole: Episodes  # the evaluation
     episodes: slice
     is_first: bool  # of this worker's shares in this evaluation
     carryover: Carryover
 
 
-class Evaluator:
-    """It opens its environment at the first evaluation.
+class EvaluationEnv:
+    """It is opened at the first evaluation, and may be one that `collector` trains on."""
 
-    `compile_copies` gives an evaluator for some environments, or None if they do not compile.
-    `before_stepping` is told which Python environment is about to be used.
-    """
-
-    def __init__(
-        self,
-        factory: EnvFactory,
-        trains_on: Any,
-        compile_copies: Callable[[list[Any]], CompiledEvaluator | None],
-        before_stepping: Callable[[Any], None],
-    ) -> None:
+    def __init__(self, factory: EnvFactory, training: EnvGroup, collector: Collector) -> None:
         self._factory = factory
-        self._trains_on = trains_on  # a ready environment, or None
-        self._compile_copies = compile_copies
-        self._before_stepping = before_stepping
+        self._threads = training.threads
+        self._training_collector = collector
+        self._trains_on = training.factory.make() if training.factory.is_instance else None
         self._stack = ExitStack()
-        self._env: Any = None
-        self._compiled: CompiledEvaluator | None = None
+        self._evaluator: Evaluator | None = None
         self._calls_made = 0
         self._next_episode = 0
         self._carryover: Carryover | None = None
         self.calls: list[EnvCall] = []  # all that evaluation environments get
 
-    def find_carryover(
-        self, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings
-    ) -> Carryover:
+    def find_carryover(self, actor: Actor, until: Episodes) -> Carryover:
         """The trial is made once."""
         if self._carryover is None:
             with self._factory.code.own_imports():
-                self._carryover = self._try_env(actor, seeds, settings)
+                self._carryover = self._try_env(actor, until)
         return self._carryover
 
-    def play(self, actor: Actor, share: Share, settings: EpisodeSettings) -> list[Episode]:
+    def play(self, actor: Actor, share: Share) -> list[Episode]:
         """The share's episodes."""
-        seeds = share.seeds[share.episodes]
+        seeds = share.whole.seeds[share.episodes]
         if share.is_first and share.carryover.needs_new_env:
             self.close()
         with self._factory.code.own_imports():
-            self._prepare(len(seeds))
-            if self._compiled:
-                return self._compiled.run_episodes(actor, seeds, settings)
+            evaluator = self._prepared(len(seeds))
             if share.carryover.needs_new_env:
                 # It counts the episodes that other workers have played.
-                for seed in share.seeds[self._next_episode : share.episodes.start]:
-                    checked_reset(self._env, actor.observations, seed)
+                for seed in share.whole.seeds[self._next_episode : share.episodes.start]:
+                    checked_reset(evaluator.envs[0], actor.observations, seed)
                     heartbeat.beat()
                 self._next_episode = share.episodes.stop
-            return run_episodes(self._env, actor, seeds, settings)
+            return evaluator.play(actor, share.whole._replace(seeds=seeds))
 
     def close(self) -> None:
         """Close the environment. The next evaluation would open a new one."""
-        self._env = None
-        self._compiled = None
+        self._evaluator = None
         self._calls_made = 0
         self._next_episode = 0
         self._stack.close()
 
-    def _prepare(self, episodes: int) -> None:
-        """Have an environment open, which has had all calls."""
+    def _prepared(self, episodes: int) -> Evaluator:
+        """An evaluator whose environments are open, and have had all calls."""
         copies = min(episodes, EPISODES_AT_ONCE) if self._factory.compiled else 1
-        if self._compiled and self._compiled.size < copies:
+        if self._evaluator is None or len(self._evaluator.envs) < copies:
             self.close()
-        if self._env is None:
             envs = [open_counted(self._factory, self._stack) for _ in range(copies)]
-            self._env = envs[0]
-            self._compiled = self._compile_copies(envs) if self._factory.compiled else None
-        for call in self.calls[self._calls_made :]:
-            self._calls_made += 1
-            self._make_call(call)
-        self._before_stepping(self._env)
+            self._evaluator = Evaluator(self._factory, envs, self._threads)
+        evaluator = self._evaluator
+        if not self._is_training_env(evaluator):  # which has had them already
+            for call in self.calls[self._calls_made :]:
+                self._calls_made += 1
+                if failure := first_failure(evaluator.collector.call(call)):
+                    raise type(failure)(f"In evaluation: {failure}")
+        self._training_collector.abandon_episodes_of(evaluator.envs[0])
+        return evaluator
 
-    def _make_call(self, call: EnvCall) -> None:
-        env = self._env
-        if self._compiled:
-            results = self._compiled.call(call)
-        elif self._is_training_env():
-            return  # It has had the call already.
-        else:
-            results = call_vector_env(env, call) if is_vector(env) else [call_env(env, call)]
-        if failure := first_failure(results):
-            raise type(failure)(f"In evaluation: {failure}")
+    def _is_training_env(self, evaluator: Evaluator) -> bool:
+        return unwrapped(evaluator.envs[0]) is unwrapped(self._trains_on)
 
-    def _is_training_env(self) -> bool:
-        return self._trains_on is not None and unwrapped(self._env) is unwrapped(self._trains_on)
-
-    def _try_env(self, actor: Actor, seeds: Sequence[int], settings: EpisodeSettings) -> Carryover:
+    def _try_env(self, actor: Actor, until: Episodes) -> Carryover:
         """Play one episode twice. A second environment tells carried state from mere noise."""
-        self._prepare(len(seeds))
-        if self._compiled:  # It sees to this itself, if it has all the episodes.
-            return Carryover(needs_one_worker=not self._compiled.is_twin)
-        if self._factory.is_instance or self._is_training_env():
+        evaluator = self._prepared(len(until.seeds))
+        if self._factory.is_instance or self._is_training_env(evaluator):
             return Carryover(needs_one_worker=True)
-        is_batched = is_vector(self._env)  # Its first seed serves all its environments.
-        short = settings._replace(max_steps=min(settings.max_steps or TRIAL_STEPS, TRIAL_STEPS))
-        changes = self._changes_on_repeating(actor, seeds[0], short)
+        needs_one_worker = not evaluator.collector.can_share_episodes
+        cap = min(until.max_steps or TRIAL_STEPS, TRIAL_STEPS)
+        trial = Episodes(until.seeds[:1], until.deterministic, cap)
+        changes = {} if evaluator.collector.checks_carryover else self._changes(actor, trial)
         if not changes:
-            return Carryover(needs_one_worker=is_batched)
+            return Carryover(needs_one_worker=needs_one_worker)
         self.close()
-        self._prepare(1)
-        again = self._changes_on_repeating(actor, seeds[0], short)
+        again = self._changes(actor, trial)
         carried = [values[1] for name, values in changes.items() if again.get(name) == values]
         # A count that changed no result may be only for a log, which should not slow the run.
         only_counts = all(isinstance(value, int) for value in carried)
-        return Carryover(bool(carried), is_batched or not only_counts)
+        return Carryover(bool(carried), needs_one_worker or not only_counts)
 
-    def _changes_on_repeating(
-        self, actor: Actor, seed: int, settings: EpisodeSettings
-    ) -> dict[str, tuple[object, object]]:
+    def _changes(self, actor: Actor, trial: Episodes) -> dict[str, tuple[object, object]]:
         """The values that differ after an episode and after the same episode again."""
-        outcomes = []
+        evaluator, outcomes = self._prepared(1), []
         for _ in range(2):
-            (episode,) = run_episodes(self._env, actor, [seed], settings)
+            (episode,) = evaluator.play(actor, trial)
             result = {_RESULT: (episode.total_reward, episode.length)}
-            outcomes.append(_plain_attributes(self._env) | result)
+            outcomes.append(_plain_attributes(evaluator.envs[0]) | result)
         first, second = outcomes
         pairs = {name: (first.get(name), value) for name, value in second.items()}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

@@ -1,0 +1,107 @@
+"""What every collector does: act with a policy until a stopping rule, and fill a buffer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.envs.calls import EnvCall
+from surefoot.envs.factory import EnvFactory
+from surefoot.policy.actor import Actor
+from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.replay import EnvSnapshots
+from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
+
+# Seeded episodes come in buffers with at most so many steps of each, and about so many bytes.
+STEPS_AT_ONCE, BYTES_AT_ONCE = 1024, 2**25
+
+Seeds = Mapping[int, np.random.SeedSequence]  # by environment
+
+
+class Steps(NamedTuple):
+    """Stop after `by_env[i]` steps of environment i, or once it has ended `episodes` episodes."""
+
+    by_env: Mapping[int, int]
+    episodes: int | None = None
+    seeded: bool = False  # True after `seed_episodes`: no reset follows an episode's end.
+
+
+class Episodes(NamedTuple):
+    """Stop after one episode for each seed, which is cut at `max_steps`."""
+
+    seeds: Sequence[int]
+    deterministic: bool  # If not, an episode's seed decides its sampled actions too.
+    max_steps: int | None = None
+
+
+class EnvGroup(NamedTuple):
+    """What a collector is made from. The environments are by their indices in the run."""
+
+    factory: EnvFactory
+    envs: Mapping[int, Any]
+    seeds: Seeds  # of their random streams
+    threads: ThreadSettings = ONE_THREAD
+    lock_step: bool = False  # whether the actor, being on a GPU, should serve them all at once
+    is_evaluation: bool = False
+
+
+class Collector(ABC):
+    """Steps some environments. One collector serves either training or seeded episodes."""
+
+    episodes_at_once = 1
+    can_share_episodes = True  # whether an episode is the same whichever others are played with it
+    checks_carryover = False  # whether it notices by itself that an episode depends on the last
+
+    @abstractmethod
+    def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
+        """Go on with the episodes that are under way, and start new ones where none is."""
+
+    @abstractmethod
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
+        """Have environment i start an episode from `seeds[i]`, with `noise_generator`'s noise."""
+
+    @abstractmethod
+    def call(self, call: EnvCall) -> list[Any]:
+        """Call a method of each environment. Returns its results or `CallFailure`s."""
+
+    @abstractmethod
+    def snapshots(self) -> EnvSnapshots:
+        """Where each environment is."""
+
+    @abstractmethod
+    def restore(self, actor: Actor, snapshots: EnvSnapshots, calls: Sequence[EnvCall]) -> list[int]:
+        """Take new environments there, through the run's calls. Returns those that start anew."""
+
+    def abandon_episodes_of(self, env: Any) -> None:  # noqa: B027
+        """Other code is about to step `env`. If it is one of these, its episode must be dropped."""
+
+    def collect_episodes(self, actor: Actor, until: Episodes) -> Iterator[RolloutBuffer]:
+        """The episodes in pieces, which bounds the memory. `segment_envs` index `until.seeds`."""
+        for first in range(0, len(until.seeds), self.episodes_at_once):
+            yield from self._collect_side_by_side(actor, until, first)
+
+    def _collect_side_by_side(
+        self, actor: Actor, until: Episodes, first: int
+    ) -> Iterator[RolloutBuffer]:
+        assert until.max_steps is not None
+        seeds = until.seeds[first : first + self.episodes_at_once]
+        self.seed_episodes(actor, seeds, until.deterministic)
+        running, piece = list(range(len(seeds))), self._steps_at_once(actor)
+        for taken in range(0, until.max_steps, piece):
+            steps = dict.fromkeys(running, min(piece, until.max_steps - taken))
+            buffer = self.collect(actor, Steps(steps, episodes=1, seeded=True))
+            running = buffer.segment_envs[~buffer.ends_an_episode()].tolist()
+            buffer.segment_envs += first
+            yield buffer
+            if not running:
+                return
+
+    def _steps_at_once(self, actor: Actor) -> int:
+        row_bytes = 8 * actor.observations.size + actor.observations.pixel_size
+        return max(1, min(STEPS_AT_ONCE, BYTES_AT_ONCE // (row_bytes * self.episodes_at_once)))
+
+
+def noise_generator(seed: int) -> np.random.Generator:
+    """For the sampled actions of the episode with this seed. It is not the environment's stream."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))

@@ -1,0 +1,182 @@
+"""One rollout in compiled environments: running its kernel on threads, and explaining a failure."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.errors import EnvError
+from surefoot.engines.compiled.layout import BLOCK, aligned_zeros
+from surefoot.envs import infos
+from surefoot.envs.checks import step_failure
+from surefoot.envs.compiled.copies import EnvCopies
+from surefoot.envs.masks import mask_reader
+from surefoot.policy.actor import Actor
+from surefoot.rollout import compiled_kernel as kernel
+from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer
+from surefoot.rollout.collector import EnvGroup
+from surefoot.rollout.threads import Hung, run_on_threads
+
+
+class CompiledRollout:
+    """`cursors` give each copy its rows. It keeps what it takes to repeat any step in Python."""
+
+    def __init__(
+        self,
+        group: EnvGroup,
+        copies: EnvCopies,
+        cursors: Array,
+        tracker: EpisodeTracker,
+        actor: Actor,
+    ) -> None:
+        self._copies, self._cursors, self._tracker, self._actor = copies, cursors, tracker, actor
+        self._first, self._threads = min(group.envs), group.threads
+        self._info_keys = group.factory.info_keys
+        self.buffer = RolloutBuffer.allocate(actor, cursors["end_row"][-1], self._info_keys)
+        self.actions = actor.actions
+        self.env_actions = np.empty(self.buffer.actions.shape)  # as the environments got them
+        # These have a row for each copy.
+        self.before = copies.save()
+        self.was_in_episode = cursors["in_episode"].copy()
+        self.first_rows = cursors["first_row"]  # in `env_actions`
+        self.earlier_steps = tracker.steps[self._first :].copy()
+
+    @property
+    def taken(self) -> Array:
+        """The steps of each copy so far."""
+        taken: Array = self._cursors["row"] - self.first_rows
+        return taken
+
+    def name_of(self, copy: int) -> str:
+        """For a message."""
+        return self._tracker.name_of(self._first + copy)
+
+    def run(self, noise: Array, *, resets_after_last_episode: bool) -> None:
+        """Take the steps, and complete the buffer."""
+        self.resets_after_ends = resets_after_last_episode
+        buffer, cursors, copies = self.buffer, self._cursors, self._copies
+        buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
+        columns = self._info_columns()
+        info_offsets = copies.entry.layout.bytes_of(columns.values())
+        # A simulator's step outweighs the network's, so single ones are shared out most evenly.
+        share = math.ceil(len(copies) / self._threads.size)
+        block_size = 1 if copies.simulators else min(share, BLOCK)
+        work = _actors_work(self._actor, buffer, noise, self.env_actions)._replace(
+            entry=copies.entry.address,
+            records=copies.words,
+            record_bytes=copies.words.view(np.uint8),
+            cursors=cursors,
+            block_size=block_size,
+            turns=np.zeros(math.ceil(len(copies) / block_size), np.int64),
+            states=self._tracker.actor_states(self._actor)[self._first :],
+            info_bytes=np.zeros((len(buffer), len(info_offsets)), np.uint8),
+            info_offsets=info_offsets,
+            resets_after_last_episode=resets_after_last_episode,
+        )
+        self._run_kernel(work)
+        if columns:
+            packed = np.dtype([(str(i), copies.records.dtype[name]) for i, name in columns.items()])
+            for column in columns:
+                buffer.infos[:, column] = work.info_bytes.view(packed)[str(column)].ravel()
+            buffer.infos[:, 0] = np.abs(np.sign(buffer.infos[:, 0]))
+
+        rows = np.flatnonzero(buffer.segment_causes != kernel.NO_END)
+        envs = self._first + np.searchsorted(cursors["end_row"], rows, side="right")
+        finals = buffer.final_observations[rows], buffer.final_pixels[rows]
+        buffer.end_segments(envs, rows, buffer.segment_causes[rows], *finals)
+        if self.taken.sum() == len(buffer):
+            buffer.keep_rows(slice(None))
+        else:
+            buffer.keep_rows(np.concatenate(list(map(np.arange, self.first_rows, cursors["row"]))))
+        self._tracker.record(buffer, self._actor.observations)
+
+    def _info_columns(self) -> dict[int, str]:
+        """The field that fills each column of a step's info, where there is one."""
+        numbers = {field.name for field in self._copies.entry.layout.state if field.shape is None}
+        success = next((key for key in infos.SUCCESS_KEYS if key in numbers), "")
+        return {i: key for i, key in enumerate((success, *self._info_keys)) if key in numbers}
+
+    def _run_kernel(self, work: kernel.RolloutWork) -> None:
+        actor, simulators, cursors = self._actor, self._copies.simulators, self._cursors
+        count, timeout = min(self._threads.size, len(work.turns)), self._threads.timeout
+
+        def task(fail: Callable[[Exception], None]) -> None:
+            run = partial(kernel.run_rollout, work, aligned_zeros(len(actor.dense_network[-1])))
+            if simulators:
+                simulators[0].run_guarded(run, fail)
+            else:
+                run()
+
+        try:
+            run_on_threads(task, count, work.stop, lambda: int(cursors["row"].sum()), timeout)
+        except Hung:
+            raise EnvError(
+                f"{self.name_of(self._failed_copy(kernel.RUNNING_ITS_CODE))} took no step in "
+                f"{timeout:g} s. Look for a loop that never ends. If it is only that slow, raise "
+                "step_timeout."
+            ) from None
+        except Exception as error:
+            copy = self._failed_copy(kernel.RUNNING_ITS_CODE)
+            if not self._copies.is_twin:
+                error = self._repeat_in_python(copy) or error
+            step = int(self.earlier_steps[copy] + self.taken[copy])
+            raise step_failure(self.name_of(copy), step, error) from error
+        if cursors["doing"].any():
+            copy = self._failed_copy(kernel.CHECKING_ITS_DATA)
+            raw = self.buffer.observation_rows(slice(None))
+            what = actor.describe_invalid(raw, cursors["row"][copy])
+            raise self._tracker.invalid_data(self._first + copy, self.taken[copy], what)
+
+    def _failed_copy(self, doing: int) -> int:
+        return int(np.argmax(self._cursors["doing"] == doing))
+
+    def _repeat_in_python(self, copy: int) -> Exception | None:
+        """What the Python form raises for the copy's actions. Compiled code has no traceback."""
+        self._copies.load(copy, self.before.of(copy))
+        env, actions = self._copies.python_form(copy), self.actions
+        action_at, read_mask = actions.reader(self.env_actions), mask_reader(env, actions)
+        compiled_error = sys.exception()
+        try:
+            if not self.was_in_episode[copy]:
+                env.reset()
+            for row in range(self.first_rows[copy], self._cursors["row"][copy]):
+                if any(env.step(action_at(row))[2:4]):
+                    env.reset()
+            if read_mask:
+                read_mask({})
+        except Exception as error:
+            if error.__context__ is compiled_error:  # Its traceback has only our own lines.
+                error.__context__ = None
+            return error
+        return None
+
+
+def load_kernels(actor: Actor) -> None:
+    """Compile or load them now, with a rollout of no environments."""
+    buffer, noise = RolloutBuffer.allocate(actor, 0), np.zeros((0, actor.outputs), np.float32)
+    work = _actors_work(actor, buffer, noise, np.zeros((0, 0)))
+    kernel.draw_noise(np.zeros((0, 0), np.uint64), work.cursors, actor.heads, noise)
+    kernel.run_rollout(work, actor.dense_network[-1])
+    kernel.repeat_steps(0, 0, np.zeros((0, 0)), np.zeros(0, bool))
+
+
+def _actors_work(
+    actor: Actor, buffer: RolloutBuffer, noise: Array, env_actions: Array
+) -> kernel.RolloutWork:
+    """The kernel's work with its actor and its buffer, but no environments."""
+    layers, parameters, log_std_at, _ = actor.dense_network
+    return kernel.RolloutWork(
+        layers=layers,
+        parameters=parameters,
+        log_std_at=log_std_at,
+        observation_table=actor.observation_table,
+        choosing=actor.choosing(buffer.masks, noise, buffer.actions, env_actions),
+        observations=buffer.observations,
+        rewards=buffer.rewards,
+        causes=buffer.segment_causes,
+        final_observations=buffer.final_observations,
+        stop=np.zeros(1, np.int64),
+    )
