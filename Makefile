@@ -14,8 +14,9 @@ walker: .venv/has-surefoot
 	$(BIN)/surefoot train Walker2d-v5 --out "$(OUT)" $(FLAGS)
 	$(BIN)/surefoot eval "$(OUT)"
 
-test: .venv/has-test
-	$(MAKE) --no-print-directory --jobs 2 lint engine
+# One core compiles the engine, while the other installs the tests' packages and lints.
+test: .venv/has-surefoot
+	$(MAKE) --no-print-directory --jobs 2 engine lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 lint: .venv/has-test
@@ -24,9 +25,8 @@ lint: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Compile the engine once, or each of pytest's processes would.
-engine: .venv/has-test
-	$(BIN)/python -c 'import surefoot; surefoot.train("Pendulum-v1", steps=600, verbose=False)'
+engine: .venv/has-surefoot
+	OMP_NUM_THREADS=1 $(BIN)/python -P tests/helpers/compile_kernels.py
 
 # Run the tests in a second environment, with each dependency at its lowest version. Use Python
 # 3.11: the oldest versions have no wheels for later ones.

@@ -7,6 +7,10 @@ import numpy as np
 import surefoot as sf
 from surefoot.config.run import resolve
 
+# An update of it takes a tenth of the default network's time. It is for a long run whose subject
+# is not the default recipe.
+NARROW = sf.MLP(actor_layers=(16, 16), critic_layers=(16, 16))
+
 
 def train(env, algorithm=None, **settings):
     """`sf.train`, quiet, in this process and without evaluation unless a test says otherwise."""

@@ -92,6 +92,7 @@ def test_the_example_with_its_own_network_learns():
     assert score.mean > 300
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_tutorial_does_what_it_says(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -10,7 +10,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import TransformObservation, TransformReward
 from helpers.envs import Bandit, Constant, Counter, Faulty, ShortOrLong
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 
@@ -18,13 +18,13 @@ import surefoot as sf
 @pytest.mark.parametrize("norm_reward", [True, False])
 def test_a_time_limit_is_bootstrapped(norm_reward):
     ppo = sf.PPO(gamma=0.9, n_steps=32, batch_size=64, learning_rate=sf.Schedule(3e-3))
-    run = train(lambda: Constant(5), ppo, steps=40_000, norm_reward=norm_reward)
+    run = train(lambda: Constant(5), ppo, network=NARROW, steps=40_000, norm_reward=norm_reward)
     assert run.policy.value([0]) == pytest.approx(10, abs=0.1)
 
 
 def test_termination_is_not_bootstrapped():
     ppo = sf.PPO(gamma=0.9, gae_lambda=1, n_steps=50)
-    run = train(lambda: Counter(terminates=True), ppo, steps=30_000)
+    run = train(lambda: Counter(terminates=True), ppo, network=NARROW, steps=30_000)
     exact = [sum(0.9**k for k in range(5 - t)) for t in range(5)]
     np.testing.assert_allclose(run.policy.value(np.arange(5)[:, None]), exact, atol=0.05)
 
@@ -52,7 +52,9 @@ def test_the_bootstrap_uses_the_final_observation():
             self.reward = float(self.state)
             return super().step(action)
 
-    run = train(lambda: IntoParadise(1), sf.PPO(gamma=0.5, n_steps=32), steps=15_000)
+    run = train(
+        lambda: IntoParadise(1), sf.PPO(gamma=0.5, n_steps=32), network=NARROW, steps=15_000
+    )
     np.testing.assert_allclose(run.policy.value([0, 1]), [1, 2], atol=0.02)
 
 
@@ -70,7 +72,7 @@ def shifted_cartpole():
 
 
 def test_the_normaliser_travels_with_the_policy_and_evaluation_leaves_it_alone(tmp_path):
-    policy = train(shifted_cartpole, steps=25_000).policy
+    policy = train(shifted_cartpole, network=NARROW, steps=25_000).policy
     policy.save(tmp_path / "before")
     assert sf.evaluate(policy, shifted_cartpole, episodes=3).mean > 300
     policy.save(tmp_path / "after")
@@ -108,7 +110,7 @@ def test_precision_a_tiny_signal_on_a_huge_offset_is_learnt():
             pay=lambda observation, action: action == (observation[0] > 1e9),
         )
 
-    assert sf.evaluate(train(env, steps=10_000).policy, env, episodes=50).mean == 1
+    assert sf.evaluate(train(env, network=NARROW, steps=10_000).policy, env, episodes=50).mean == 1
 
 
 def test_action_scale_a_wide_box_is_learnt():
@@ -117,7 +119,9 @@ def test_action_scale_a_wide_box_is_learnt():
             Discrete(1), Box(0, 2000, (1,)), lambda rng: 0, lambda _, a: -abs(a[0] - 1500)
         )
 
-    assert train(env, steps=40_000).policy.predict(0)[0] == pytest.approx(1500, abs=30)
+    assert train(env, network=NARROW, steps=40_000).policy.predict(0)[0] == pytest.approx(
+        1500, abs=30
+    )
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e-6])
@@ -125,7 +129,9 @@ def test_reward_scale_does_not_matter(factor):
     def scaled():
         return TransformReward(gym.make("CartPole-v1"), lambda reward: reward * factor)
 
-    ours, plain = (train(env, steps=30_000).policy for env in (scaled, "CartPole-v1"))
+    ours, plain = (
+        train(env, network=NARROW, steps=30_000).policy for env in (scaled, "CartPole-v1")
+    )
     assert sf.evaluate(ours, "CartPole-v1").mean >= 475
     assert ours.value(np.zeros(4)) / factor == pytest.approx(plain.value(np.zeros(4)), rel=0.05)
 
@@ -165,7 +171,9 @@ def test_evaluation_does_not_favour_short_episodes():
     results = []
     for workers in (1, 2):
         seen = Recorder()
-        run = train(ShortOrLong, steps=5000, eval_every=2000, workers=workers, hooks=seen)
+        run = train(
+            ShortOrLong, network=NARROW, steps=5000, eval_every=2000, workers=workers, hooks=seen
+        )
         results += [event.evaluation.lengths for event in seen.of(sf.EvaluationEvent)]
     assert len(results) == 4
     assert all(lengths == results[0] for lengths in results)

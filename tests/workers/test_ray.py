@@ -12,6 +12,7 @@ from helpers.runs import train
 import surefoot as sf
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
 def test_a_cluster_gives_the_local_result_and_survives_the_loss_of_a_node(tmp_path):
     from two_nodes import ISOLATED, can_isolate
