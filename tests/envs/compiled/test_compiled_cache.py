@@ -68,7 +68,6 @@ def refusing_import(name, scope=None, local_scope=None, names=(), level=0):
     return plain_import(name, scope, local_scope, names, level)
 
 builtins.__import__ = refusing_import
-from helpers import TESTS
 import surefoot as sf
 from helpers.compiled_envs import Course
 
