@@ -30,8 +30,8 @@ from surefoot.training.loop import TrainingLoop
 from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.progress import Progress
 from surefoot.training.signals import SignalHandler
-from surefoot.training.workers import WorkerGroup, start_workers
-from surefoot.workers.local import LocalWorker, warm_up
+from surefoot.training.workers import start_workers
+from surefoot.workers.local import LocalWorker, Workers, warm_up
 
 
 @dataclass(frozen=True)
@@ -83,18 +83,14 @@ def run_training(
         if folder:
             mirror = MetricsMirror(folder, start.progress.steps)
             log = MetricsLog(folder, learner.metric_names, start.progress, mirror)
-            saver = CheckpointSaver(
-                folder, start, learner, workers.collectors, user_hooks, log.sync
-            )
+            saver = CheckpointSaver(folder, start, learner, workers, user_hooks, log.sync)
             saver.begin()
             hooks += [log, saver]  # Each row is written before the checkpoint that follows it.
             stack.push(lambda kind, *_: _tell_to_resume(plan, folder, saver, ray) if kind else None)
         if verbose:
             hooks.append(ConsoleReport(plan, workers.size, folder))
         hooks += [Notices(config.run), *user_hooks, signals]
-        loop = TrainingLoop(
-            config, learner, workers.collectors, workers, hooks, start.progress, best
-        )
+        loop = TrainingLoop(config, learner, workers, workers, hooks, start.progress, best)
         loop.run()
     final = decide_actions(plan, loop.policy, loop.progress, folder, saver.saved if saver else None)
     if verbose and final is not loop.policy and not final.deterministic:
@@ -128,7 +124,7 @@ def decide_actions(
     return Policy(state)
 
 
-def _restore_envs(workers: WorkerGroup, plan: Plan, start: TrainState) -> None:
+def _restore_envs(workers: Workers, plan: Plan, start: TrainState) -> None:
     snapshots, replay = start.env_snapshots, plan.config.run.replay
     if not replay:
         snapshots = {i: snapshot._replace(episode=None) for i, snapshot in snapshots.items()}

@@ -177,19 +177,14 @@ _SEGMENT_ARRAYS = [array.name for array in fields(RolloutBuffer) if array.metada
 class EpisodeTracker:
     """Counts each environment's steps, and carries its unfinished episode to the next rollout."""
 
-    def __init__(self, n_envs: int) -> None:
+    def __init__(self, n_envs: int, seeds: Sequence[int] = ()) -> None:
         self.steps = np.zeros(n_envs, np.int64)
         self.returns, self.lengths = np.zeros(n_envs), np.zeros(n_envs, np.int64)
         self._states: Array = np.zeros((n_envs, 0), np.float32)
-        self._seeds: Sequence[int] = ()
+        self._seeds = seeds  # of seeded episodes
 
     def abandon_episodes(self, envs: int | slice) -> None:
         self.returns[envs], self.lengths[envs] = 0.0, 0
-
-    def start_seeded(self, seeds: Sequence[int]) -> None:
-        """Count from 0 again. Messages then name an episode by its seed, if that is given."""
-        self.abandon_episodes(slice(None))
-        self.steps[:], self._seeds = 0, seeds
 
     def name_of(self, env: int) -> str:
         """For a message."""

@@ -20,11 +20,16 @@ Seeds = Mapping[int, np.random.SeedSequence]  # by environment
 
 
 class Steps(NamedTuple):
-    """Stop after `by_env[i]` steps of environment i, or once it has ended `episodes` episodes."""
+    """Stop after `by_env[i]` steps of environment i, or once it has ended `episodes` episodes.
+
+    With `seeded`, these are the episodes of `seed_episodes`. No reset follows their ends, and a
+    collector may stop sooner, to keep its buffer small.
+    """
 
     by_env: Mapping[int, int]
     episodes: int | None = None
-    seeded: bool = False  # True after `seed_episodes`: no reset follows an episode's end.
+    seeded: bool = False
+    deterministic: bool = False  # whether the actions are the likeliest ones
 
 
 class Episodes(NamedTuple):
@@ -58,7 +63,7 @@ class Collector(ABC):
         """Go on with the episodes that are under way, and start new ones where none is."""
 
     @abstractmethod
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
         """Have environment i start an episode from `seeds[i]`, with `noise_generator`'s noise."""
 
     @abstractmethod
@@ -86,20 +91,22 @@ class Collector(ABC):
     ) -> Iterator[RolloutBuffer]:
         assert until.max_steps is not None
         seeds = until.seeds[first : first + self.episodes_at_once]
-        self.seed_episodes(actor, seeds, until.deterministic)
-        running, piece = list(range(len(seeds))), self._steps_at_once(actor)
-        for taken in range(0, until.max_steps, piece):
-            steps = dict.fromkeys(running, min(piece, until.max_steps - taken))
-            buffer = self.collect(actor, Steps(steps, episodes=1, seeded=True))
-            running = buffer.segment_envs[~buffer.ends_an_episode()].tolist()
+        self.seed_episodes(actor, seeds)
+        rule = Steps({}, episodes=1, seeded=True, deterministic=until.deterministic)
+        left = np.full(len(seeds), until.max_steps)
+        while left.any():
+            steps = {i: count for i, count in enumerate(left.tolist()) if count}
+            buffer = self.collect(actor, rule._replace(by_env=steps))
+            left[buffer.segment_envs] -= buffer.segment_sizes
+            left[buffer.segment_envs[buffer.ends_an_episode()]] = 0
             buffer.segment_envs += first
             yield buffer
-            if not running:
-                return
 
-    def _steps_at_once(self, actor: Actor) -> int:
-        row_bytes = 8 * actor.observations.size + actor.observations.pixel_size
-        return max(1, min(STEPS_AT_ONCE, BYTES_AT_ONCE // (row_bytes * self.episodes_at_once)))
+
+def steps_at_once(actor: Actor, n_envs: int) -> int:
+    """How many steps of seeded episodes a buffer should have for each environment."""
+    row_bytes = 8 * actor.observations.size + actor.observations.pixel_size
+    return max(1, min(STEPS_AT_ONCE, BYTES_AT_ONCE // (row_bytes * n_envs)))
 
 
 def noise_generator(seed: int) -> np.random.Generator:

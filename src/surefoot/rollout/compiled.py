@@ -51,7 +51,6 @@ class CompiledCollector(Collector):
         streams = [generator_words(np.random.PCG64(seed).state) for seed in group.seeds.values()]
         self._streams = np.array(streams)  # for the actions' noise and the seeds of resets
         self._audit = Audit(copies, EVALUATION_SHARE if group.is_evaluation else TRAINING_SHARE)
-        self._deterministic = False
         self._carries_over = False  # whether an episode's start has depended on the one before
         self.episodes_at_once = len(copies)
         self.can_share_episodes = copies.is_twin
@@ -59,12 +58,14 @@ class CompiledCollector(Collector):
     def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
         cursors, quotas = self._cursors, np.zeros(len(self._copies), np.intp)
         quotas[np.fromiter(until.by_env, np.intp) - self._first] = list(until.by_env.values())
+        if until.seeded:  # The noise is drawn for each buffer, so its length is a fixed one.
+            quotas = quotas.clip(max=collector.STEPS_AT_ONCE)
         ends = np.cumsum(quotas)
         cursors["first_row"] = cursors["row"] = ends - quotas
         cursors["end_row"], cursors["episodes_left"] = ends, until.episodes or -1
 
         noise = np.zeros((ends[-1], actor.outputs), np.float32)
-        if not self._deterministic:
+        if not until.deterministic:
             kernel.draw_noise(self._streams, cursors, actor.heads, noise)
             actor.correlate(noise[own["first_row"] : own["end_row"]] for own in cursors)
         if not until.seeded:
@@ -76,9 +77,9 @@ class CompiledCollector(Collector):
         self._audit.check(rollout)
         return rollout.buffer
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
-        self._tracker.start_seeded(seeds)
-        self._cursors["in_episode"], self._deterministic = 0, deterministic
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
+        self._tracker = EpisodeTracker(len(self._copies), seeds)
+        self._cursors["in_episode"] = 0
         seed_copy = self._copies.seed_generator if self._carries_over else self._copies.seed
         for copy, seed in enumerate(seeds):
             seed_copy(copy, seed)
@@ -136,10 +137,6 @@ class CompiledCollector(Collector):
             elif snapshot.in_episode:
                 lost.append(index)
         return lost
-
-    def _steps_at_once(self, actor: Actor) -> int:
-        """The noise is drawn for each piece, so its size must not depend on the copies' number."""
-        return collector.STEPS_AT_ONCE
 
     def _seed_from_stream(self, copy: int) -> None:
         rng = np.random.default_rng(0)

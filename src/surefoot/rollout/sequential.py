@@ -25,7 +25,7 @@ from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator
+from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog, generator_state, replay
 from surefoot.spaces import Observations
 
@@ -33,13 +33,18 @@ from surefoot.spaces import Observations
 class EnvRunner:
     """One environment. Its random stream is its own, so any worker gets the same steps from it."""
 
-    def __init__(self, group: EnvGroup, index: int, tracker: EpisodeTracker) -> None:
-        self.env: Env = group.envs[index]
-        self._index, self._tracker = index, tracker
-        self._info_keys, self._mask_is_stale = group.factory.info_keys, False
-        self._rng = np.random.default_rng(group.seeds[index])
-        self._noise_rng: np.random.Generator | None = self._rng
-        self._given_seed: int | None = None
+    def __init__(
+        self,
+        index: int,
+        env: Env,
+        rng: np.random.Generator,
+        tracker: EpisodeTracker,
+        info_keys: Sequence[str],
+        seed: int | None = None,  # of its first episode, which otherwise comes from `rng`
+    ) -> None:
+        self.env, self._index, self._tracker = env, index, tracker
+        self._info_keys, self._mask_is_stale = info_keys, False
+        self._rng, self._given_seed = rng, seed
         self._observation: Observations | None = None  # the present one, during an episode
         self._log = EpisodeLog(0, None)
 
@@ -88,21 +93,16 @@ class EnvRunner:
         self._observation = None
         self._tracker.abandon_episodes(self._index)
 
-    def seed_episode(self, seed: int, deterministic: bool) -> None:
-        """Start the next rollout from a reset with this seed."""
-        self._observation, self._given_seed = None, seed
-        self._noise_rng = None if deterministic else noise_generator(seed)
-
     def collect(
         self, actor: Actor, until: Steps, states: Array, buffer: RolloutBuffer, start: int
     ) -> int:
         """Fill rows from `start` on, and return how many. The next row is overwritten too."""
-        index, steps, episodes = self._index, until.by_env[self._index], until.episodes
+        index, episodes = self._index, until.episodes
+        steps = min(until.by_env[index], len(buffer) - 1 - start)
         rows, step = slice(start, start + steps), self.env.step
         raw, rewards = buffer.observation_rows(slice(start, rows.stop + 1)), buffer.rewards[rows]
-        act, env_actions = actor.bind_rollout(
-            raw, self._noise_rng, buffer.actions[rows], states, until.seeded
-        )
+        rng = None if until.deterministic else self._rng
+        act, env_actions = actor.bind_rollout(raw, rng, buffer.actions[rows], states, until.seeded)
         write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
         read_mask = mask_reader(self.env, actor.actions)
         keys, infos = self._info_keys, buffer.infos[rows]
@@ -175,25 +175,37 @@ class EnvRunner:
 
 
 class SequentialCollector(Collector):
-    """Python environments, one after another."""
+    """Python environments, one after another. The first plays all seeded episodes, in turn."""
+
+    episodes_at_once = 256  # Short ones then share a buffer, which saves time.
 
     def __init__(self, group: EnvGroup) -> None:
-        self._info_keys = group.factory.info_keys
+        self._info_keys = keys = group.factory.info_keys
         self._tracker = EpisodeTracker(max(group.envs, default=0) + 1)
-        self._runners = {index: EnvRunner(group, index, self._tracker) for index in group.envs}
+        self._runners = {
+            i: EnvRunner(i, env, np.random.default_rng(group.seeds[i]), self._tracker, keys)
+            for i, env in group.envs.items()
+        }
+        self._seeded_runners: dict[int, EnvRunner] = {}
 
     def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
-        buffer = RolloutBuffer.allocate(actor, sum(until.by_env.values()) + 1, self._info_keys)
+        runners = self._seeded_runners if until.seeded else self._runners
+        rows = steps_at_once(actor, 1) if until.seeded else sum(until.by_env.values())
+        buffer = RolloutBuffer.allocate(actor, rows + 1, self._info_keys)
         states, filled = self._tracker.actor_states(actor), 0
         for i in until.by_env:
-            filled += self._runners[i].collect(actor, until, states[i : i + 1], buffer, filled)
+            if filled < rows:
+                filled += runners[i].collect(actor, until, states[i : i + 1], buffer, filled)
         buffer.keep_rows(slice(filled))
         self._tracker.record(buffer, actor.observations)
         return buffer
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
-        self._tracker.start_seeded(seeds)
-        self._runners[0].seed_episode(seeds[0], deterministic)
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
+        self._tracker, env = EpisodeTracker(len(seeds), seeds), self._runners[0].env
+        self._seeded_runners = {
+            i: EnvRunner(i, env, noise_generator(seed), self._tracker, self._info_keys, seed)
+            for i, seed in enumerate(seeds)
+        }
 
     def snapshots(self) -> EnvSnapshots:
         return {index: runner.snapshot() for index, runner in self._runners.items()}

@@ -28,7 +28,7 @@ from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator
+from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.spaces import Observations
 from surefoot.spaces.masks import flat_mask
@@ -214,7 +214,6 @@ class VectorCollector(Collector, Generic[B]):
     def __init__(self, env: B, seed: np.random.SeedSequence, info_keys: Sequence[str] = ()) -> None:
         self.env, self._info_keys = env, info_keys
         self._rng = np.random.default_rng(seed)
-        self._noise_rng: np.random.Generator | None = self._rng
         self._tracker, self._started = EpisodeTracker(env.size), False
         self._resetting: Sequence[int] = ()
         self.episodes_at_once = env.size
@@ -248,9 +247,8 @@ class VectorCollector(Collector, Generic[B]):
         if not self._started:
             self._reset(actor, int(self._rng.integers(2**31 - self.env.size)))
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int], deterministic: bool) -> None:
-        self._tracker.start_seeded(())
-        self._noise_rng = None if deterministic else noise_generator(seeds[0])
+    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
+        self._tracker, self._rng = EpisodeTracker(self.env.size), noise_generator(seeds[0])
         self._reset(actor, seeds[0])
 
     def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
@@ -262,14 +260,16 @@ class VectorCollector(Collector, Generic[B]):
         env, n, wanted = self.env, self.env.size, sum(until.by_env.values())
         self.start(actor)
         if until.seeded:
-            recorded = np.zeros((max(until.by_env.values()) + 1, n), bool)
+            times = min(max(until.by_env.values()), steps_at_once(actor, n))
+            recorded = np.zeros((times + 1, n), bool)
             recorded[:-1, list(until.by_env)] = True
         else:  # At most every other step is a reset.
             recorded = np.ones((2 * math.ceil(wanted / n) + 2, n), bool)
         buffer = RolloutBuffer.allocate(actor, recorded.size, self._info_keys)
         raw, states = buffer.observation_rows(slice(None)), self._tracker.actor_states(actor)
+        rng = None if until.deterministic else self._rng
         act, env_actions = actor.bind_rollout(
-            raw, self._noise_rng, buffer.actions, states, until.seeded, recorded.ravel()
+            raw, rng, buffer.actions, states, until.seeded, recorded.ravel()
         )
         write, actions_in = actor.observations.writer(raw), actor.actions.batch_reader(env_actions)
 

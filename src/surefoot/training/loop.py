@@ -19,8 +19,7 @@ from surefoot.training.evaluator import BestPolicy, RunEvaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
-from surefoot.training.workers import WorkerGroup
-from surefoot.workers.local import RolloutSource
+from surefoot.workers.local import RolloutSource, Workers
 
 
 class TrainingLoop:
@@ -31,7 +30,7 @@ class TrainingLoop:
         config: Config,
         learner: Learner,
         collector: RolloutSource,
-        workers: WorkerGroup | None,
+        workers: Workers | None,
         all_hooks: Sequence[hooks.Hook],
         progress: Progress,
         best: BestPolicy | None = None,
@@ -163,7 +162,7 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         assert self._workers is not None
         began = perf_counter()
-        evaluator = RunEvaluator(self._config.run, self._workers.evaluators)
+        evaluator = RunEvaluator(self._config.run, self._workers)
         state, episodes, made_trial = evaluator.evaluate(
             self._learner.policy_state, self.progress, is_last=self._finished
         )

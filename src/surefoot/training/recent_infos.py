@@ -56,12 +56,8 @@ def infos_after(
             silent, infos.no_summaries(n_envs, keys), np.zeros(1 + len(keys), bool)
         )
 
-    envs, unfinished = rollout.segment_envs, before.unfinished.copy()
-    carried = np.where(rollout.segment_is_first[:, None], np.nan, unfinished[envs])
-    summaries = infos.joined_summaries(
-        carried, infos.summaries_of(rollout.infos, rollout.segment_ends)
-    )
-    unfinished[envs[~ended]] = summaries[~ended]
+    summaries, unfinished = rollout.info_summaries(before.unfinished), before.unfinished.copy()
+    unfinished[rollout.seats[~ended]] = summaries[~ended]
     finished = np.concatenate([before.finished, summaries[ended]])[-RECENT_EPISODES:]
     has_keys = ~np.isnan(rollout.infos[:, 1:]).all(axis=0)
     return RecentInfos(finished, unfinished, before.seen | np.append(has_success, has_keys))

@@ -1,10 +1,8 @@
 """Deciding where a run's environments are stepped."""
 
 import warnings
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -13,10 +11,8 @@ from surefoot.config.run import RandomStreams, RunSettings
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.machine import usable_cores
 from surefoot.engines.architecture import DenseArchitecture
-from surefoot.envs.calls import EnvCall
 from surefoot.envs.factory import EnvFactory
 from surefoot.policy.state import PolicyState
-from surefoot.rollout.replay import EnvSnapshots
 from surefoot.rollout.threads import ThreadSettings
 from surefoot.workers import cluster
 from surefoot.workers.local import LocalWorker, Workers
@@ -25,29 +21,7 @@ from surefoot.workers.process import ProcessHandle
 from surefoot.workers.server import pack_factories
 
 
-class WorkerGroup(NamedTuple):
-    """Who collects rollouts and who evaluates. They are mostly the same."""
-
-    collectors: Workers
-    evaluators: Workers
-    size: int
-
-    def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
-        """Each training environment's result or `CallFailure`."""
-        if self.evaluators is not self.collectors:
-            self.evaluators.call(policy, call)
-        return self.collectors.call(policy, call)
-
-    def restore(
-        self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
-    ) -> list[int]:
-        """Go back to a checkpoint. Returns the environments whose episodes are lost."""
-        if self.evaluators is not self.collectors:
-            self.evaluators.restore(policy, {}, calls)
-        return self.collectors.restore(policy, snapshots, calls)
-
-
-def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> WorkerGroup:
+def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
     """Start the workers, which `stack` will close. Processes go on starting in the background."""
     run, factory, eval_factory = plan.config.run, plan.factory, plan.eval_factory
     seeds, device = RandomStreams(run.seed).envs(run.n_envs), plan.backend.device
@@ -73,18 +47,17 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> WorkerGroup:
         if factory.compiled and not run.worker_restarts:
             threads = ThreadSettings(count, run.step_timeout)
             local = LocalWorker(factory, seeds, eval_factory, threads=threads)
-            return WorkerGroup(stack.enter_context(closing(local)), local, count)
+            return stack.enter_context(closing(local))
         required = bool(run.workers or run.worker_restarts)
         packed = pack(required=required) if count > 1 or run.worker_restarts else None
         if packed is None:
             local = LocalWorker(factory, seeds, eval_factory, None if on_cpu else plan.backend)
-            return WorkerGroup(stack.enter_context(closing(local)), local, 1)
+            return stack.enter_context(closing(local))
         launch, restarts = partial(ProcessHandle, packed), 0
     restarts = restarts if run.worker_restarts is None else run.worker_restarts
     restart_policy = RestartPolicy(run.step_timeout, restarts, run.replay)
-    pool = stack.enter_context(closing(WorkerPool(count, seeds, launch, restart_policy)))
-    evaluators: Workers = LocalWorker(factory, {}, eval_factory) if evaluate_here else pool
-    return WorkerGroup(pool, evaluators, count)
+    evaluator = LocalWorker(factory, {}, eval_factory) if evaluate_here else None
+    return stack.enter_context(closing(WorkerPool(count, seeds, launch, restart_policy, evaluator)))
 
 
 def _count_ray_actors(run: RunSettings, cores: int) -> int:

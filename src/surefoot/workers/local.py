@@ -29,6 +29,8 @@ class RolloutSource(Protocol):
 class Workers(RolloutSource, Protocol):
     """Results depend on the environments' seeds alone, never on how the work is shared out."""
 
+    size: int  # processes or threads
+
     def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
         """One episode for each seed, as a new evaluation environment gives them in turn."""
 
@@ -65,7 +67,7 @@ class LocalWorker:
         accelerator: Backend | None = None,
         threads: ThreadSettings = ONE_THREAD,
     ) -> None:
-        self._code = factory.code
+        self._code, self.size = factory.code, threads.size
         self._backend = accelerator or AUTO_ON_CPU
         with ExitStack() as stack:
             envs = {}

@@ -82,11 +82,17 @@ class _Worker:
 
 
 class WorkerPool:
-    """`Workers` in other processes."""
+    """`Workers` in other processes. A ready evaluation environment stays here, in `evaluator`."""
 
     def __init__(
-        self, count: int, seeds: Seeds, launch: Launch, restart_policy: RestartPolicy
+        self,
+        count: int,
+        seeds: Seeds,
+        launch: Launch,
+        restart_policy: RestartPolicy,
+        evaluator: LocalWorker | None,
     ) -> None:
+        self.size, self._evaluator = count, evaluator
         self._replies: Replies = queue.SimpleQueue()
         self._launch, self._restart_policy, self._restarts = launch, restart_policy, 0
         self._workers: list[_Worker] = []
@@ -109,6 +115,8 @@ class WorkerPool:
         return RolloutBuffer.concatenate(self._ask(calls))
 
     def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
+        if self._evaluator:
+            return self._evaluator.run_episodes(policy, until)
         if self._carryover is None:
             call = WorkerCall(LocalWorker.find_carryover, policy, (policy, until))
             (self._carryover,) = self._ask({self._workers[0]: call})
@@ -133,6 +141,8 @@ class WorkerPool:
         return [episode for first in sorted(played) for episode in played[first]]
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
+        if self._evaluator:
+            self._evaluator.call(policy, call)
         results = {}
         for worker in self._workers:
             self._send(worker, WorkerCall(LocalWorker.call, policy, (policy, call)))
@@ -148,6 +158,8 @@ class WorkerPool:
     def restore(
         self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
     ) -> list[int]:
+        if self._evaluator:
+            self._evaluator.restore(policy, {}, calls)
         for worker in self._workers:
             worker.snapshots = {i: snapshots.get(i, old) for i, old in worker.snapshots.items()}
             worker.env_calls = tuple(calls)
