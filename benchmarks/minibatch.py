@@ -17,11 +17,13 @@ from machine import describe, header, row
 from torch import nn
 from torch.distributions import Normal
 
-from surefoot.algorithms.base import make_minibatches
-from surefoot.engines.architecture import DenseArchitecture, initial_parameters
+from surefoot.algorithms.epochs import make_minibatches
+from surefoot.engines.architecture import ACTOR, CRITIC, DenseArchitecture, initial_parameters
 from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.engines.losses import KL, ClipFraction, Entropy, Regression, Surrogate
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import Batch, Minibatches, Objective, OptimizerConfig
+from surefoot.engines.optimizers import OptimizerConfig, StepRule
+from surefoot.engines.protocol import Batch, Distribution, Minibatches
 from surefoot.maths.distributions import Head, HeadKind
 from surefoot.spaces.observations import Observations
 
@@ -31,9 +33,12 @@ AVX2_ONLY = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx
 
 
 class Eager:
-    """A lean PyTorch update, with no logging and no argument validation."""
+    """A lean PyTorch update, with no logging and no argument validation.
 
-    def __init__(self, flat: np.ndarray, batch: Batch, size: int) -> None:
+    `arrays` are the observations, actions, advantages and targets.
+    """
+
+    def __init__(self, flat: np.ndarray, arrays: list[np.ndarray], size: int) -> None:
         self.size = size
         self.actor, self.critic = (
             nn.Sequential(
@@ -49,7 +54,6 @@ class Eager:
         self.parameters = [*self.actor.parameters(), self.log_std, *self.critic.parameters()]
         nn.utils.vector_to_parameters(torch.tensor(flat), self.parameters)
         self.adam = torch.optim.Adam(self.parameters, lr=3e-4, eps=1e-5)
-        arrays = batch.observations.numbers, batch.actions, batch.advantages, batch.targets
         self.data = [torch.tensor(array) for array in arrays]
         self.data.append(self.log_prob(*self.data[:2]).detach())
 
@@ -86,16 +90,18 @@ def measure(label: str, size: int, threads: int) -> None:
     engine = CompiledEngine(architecture, flat, spare_core=threads > 1)
     data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]
     states = Observations(data[0], np.empty((SAMPLES, 0), np.uint8), np.empty((SAMPLES, 0), bool))
-    unused = dict.fromkeys(("rewards", "terminated", "segment_ends", "final_observations"))
-    unused |= dict.fromkeys(("gamma", "gae_lambda"))
-    old = {"old_values": engine.values(states), "old": engine.distribution(states)}
-    batch = Batch(
-        states, data[1], advantages=data[2], targets=data[3], old_parameters=flat, **old, **unused
-    )
-    eager, cuts = Eager(flat, batch, size), make_minibatches(SAMPLES, size, rng)
-    objective = Objective(clip_range=0.2, vf_coef=0.5, normalize_advantage=True)
-    rule = OptimizerConfig(3e-4, 3e-4, max_grad_norm=0.5)
-    epochs = [lambda: eager.epoch(cuts), lambda: engine.epoch(batch, cuts, objective, rule)]
+    old = Distribution(engine.forward(ACTOR, states)[0], engine.log_std())
+    batch, values = Batch(states, data[1], old), engine.forward(CRITIC, states)[0][:, 0]
+    terms = [
+        Surrogate(weight=-1.0, advantages=data[2], clip_range=0.2, standardise=True),
+        KL(),
+        Entropy(),
+        Regression(name=CRITIC, network=CRITIC, weight=0.5, targets=data[3], old_values=values),
+        ClipFraction(clip_range=0.2),
+    ]
+    eager, cuts = Eager(flat, data, size), make_minibatches(SAMPLES, size, rng)
+    config = OptimizerConfig(dict.fromkeys((ACTOR, CRITIC), StepRule(3e-4)), max_grad_norm=0.5)
+    epochs = [lambda: eager.epoch(cuts), lambda: engine.epoch(batch, terms, cuts, config)]
 
     for epoch in epochs:
         epoch()

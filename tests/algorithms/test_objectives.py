@@ -11,10 +11,17 @@ from helpers.runs import Recorder, completed, train, weights
 from hypothesis import given, settings
 
 import surefoot as sf
-from surefoot.algorithms.base import AlgorithmState, compute_advantages
+from surefoot.algorithms.advantages import (
+    REWARD,
+    Experience,
+    RewardChannel,
+    Unrolled,
+    compute_advantages,
+)
+from surefoot.algorithms.base import AlgorithmState
 from surefoot.algorithms.ppo import adapted_kl_coef
 from surefoot.config.run import resolve
-from surefoot.engines.protocol import Batch
+from surefoot.engines.architecture import ACTOR, CRITIC
 
 PLAIN = {"normalize_advantage": False, "max_grad_norm": None, "ent_coef": 0.02, "vf_coef": 0.7}
 ONE_STEP = PLAIN | {"n_epochs": 1, "batch_size": None}
@@ -58,7 +65,7 @@ def test_the_gradient_of_each_objective(Engine, name, problem):
 
     engine = Engine(architecture, start)
     report = completed(algorithm)._update(
-        engine, batch, AlgorithmState(np.random.default_rng(0)), 0.0
+        engine, batch.experience(), AlgorithmState(np.random.default_rng(0)), 0.0
     )
     # After one step, Adam's first moment is a tenth of the gradient.
     oracle.assert_close(10 * engine.optimizer.state().first, oracle.gradient(loss, flat))
@@ -101,7 +108,7 @@ def test_actor_and_critic_have_a_rate_each(algorithm):
         chosen = algorithm(learning_rate=rates[0], critic_learning_rate=rates[1])
         run = train("CartPole-v1", chosen, steps=500, hooks=seen)
         moved = weights(run.policy) != weights(seen.events[0].policy)
-        size = run.policy._state.architecture.actor_size
+        size = run.policy._state.architecture.spans[ACTOR].stop
         assert (moved[:size].any(), moved[size:].any()) == expected
 
 
@@ -114,16 +121,15 @@ def test_a_trunk_replaces_the_presets_separate_layers_but_not_the_users():
 
 def test_the_critics_two_targets():
     class FirstNumberIsTheValue:
-        def values(self, observations):
-            return observations[:, 0]
+        def forward(self, network, observations, states):
+            return observations, states
 
     states, final, rewards = np.array([[2.0], [4.0]]), np.array([[8.0]]), np.array([1.0, 2.0])
-    batch = Batch(
-        states, None, rewards, np.zeros(2, bool), 0.5, 1.0, np.array([2]), final, None, None, None
-    )
+    channels = {REWARD: RewardChannel(CRITIC, rewards, None)}
+    experience = Experience(None, channels, np.zeros(2, bool), np.array([2]), final, 0.5, 1.0)
+    given = FirstNumberIsTheValue(), experience, {CRITIC: Unrolled(states, None, None)}
     for target, expected in (("one_step", [3, 6]), ("gae", [4, 6])):
-        ppo = sf.PPO(critic_target=target)
-        found = compute_advantages(ppo, FirstNumberIsTheValue(), batch, states[:, 0])
+        found = compute_advantages(*given, target).channels[REWARD]
         assert (found.advantages.tolist(), found.targets.tolist()) == ([2, 2], expected)
 
 

@@ -12,14 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import surefoot as sf
-from surefoot.algorithms.base import AlgorithmState, compute_advantages, make_minibatches
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.algorithms.advantages import REWARD, recompute_advantages, value_losses
+from surefoot.algorithms.base import AlgorithmState
+from surefoot.algorithms.epochs import make_minibatches
+from surefoot.engines.architecture import ACTOR, DenseArchitecture
 from surefoot.engines.compiled.engine import CompiledEngine
-from surefoot.engines.protocol import Objective, OptimizerConfig
 from surefoot.maths.distributions import Head, HeadKind
 from surefoot.maths.trust_region import backtrack, conjugate_gradient, scale_to_trust_region
 
-SURROGATE = Objective(normalize_advantage=True)
+SURROGATE = oracle.Objective(normalize_advantage=True)
 each_kind = pytest.mark.parametrize("kind", HeadKind, ids=lambda kind: kind.name)
 
 
@@ -30,7 +31,7 @@ def small_problem(kind):
 
 def kl_from_old(architecture, old, observations):
     """The mean KL as a function of the actor's parameters, and their value at θ_old."""
-    flat, size = oracle.tensor(old), architecture.actor_size
+    flat, size = oracle.tensor(old), architecture.spans[ACTOR].stop
     before = oracle.distributions(architecture, flat, observations)
 
     def kl(actor):
@@ -47,7 +48,7 @@ def explicit_fisher(architecture, old, observations):
 def update(trpo, problem, kind=CompiledEngine):
     engine = kind(problem.architecture, problem.old)
     return engine, completed(trpo)._update(
-        engine, problem.batch, AlgorithmState(np.random.default_rng(0)), 0.0
+        engine, problem.batch.experience(), AlgorithmState(np.random.default_rng(0)), 0.0
     )
 
 
@@ -57,14 +58,14 @@ def update(trpo, problem, kind=CompiledEngine):
 def test_fisher_products_give_the_explicit_hessian_of_the_kl(Engine, problem):
     architecture, old, _, batch = problem
     multiply = Engine(architecture, old).fisher_product(batch.observations)
-    ours = [multiply(unit) for unit in np.eye(architecture.actor_size)]
+    ours = [multiply(unit) for unit in np.eye(architecture.spans[ACTOR].stop)]
     oracle.assert_close(ours, explicit_fisher(architecture, old, batch.observations), 1e-5)
 
 
 @given(oracle.problems(trunk=False))
 def test_fisher_products_of_wide_networks_equal_double_backpropagation(problem):
     architecture, old, new, batch = problem
-    vector = 10 * (new - old)[: architecture.actor_size]
+    vector = 10 * (new - old)[: architecture.spans[ACTOR].stop]
     kl, actor = kl_from_old(architecture, old, batch.observations)
     _, expected = torch.autograd.functional.vhp(kl, actor, oracle.tensor(vector))
     multiply = CompiledEngine(architecture, old).fisher_product(batch.observations)
@@ -97,7 +98,7 @@ def test_backtracking_takes_the_first_acceptable_fraction():
 @pytest.mark.parametrize("every", [1, 3])
 def test_without_the_line_search_the_step_is_the_scaled_natural_gradient(kind, every):
     architecture, old, _, batch = problem = small_problem(kind)
-    size, flat = architecture.actor_size, oracle.tensor(old).requires_grad_()
+    size, flat = architecture.spans[ACTOR].stop, oracle.tensor(old).requires_grad_()
     g = -oracle.gradient(oracle.loss(architecture, flat, old, batch, SURROGATE)[0], flat)[:size]
     matrix = explicit_fisher(
         architecture, old, batch.observations.rows(slice(None, None, every))
@@ -107,7 +108,7 @@ def test_without_the_line_search_the_step_is_the_scaled_natural_gradient(kind, e
 
     options = {"cg_damping": 0.05, "cg_max_steps": 100, "sub_sampling_factor": every}
     engine, report = update(sf.TRPO(target_kl=0.03, line_search=False, **options), problem)
-    oracle.assert_close(engine.actor_parameters() - old[:size], expected)
+    oracle.assert_close(engine.parameters(ACTOR) - old[:size], expected)
     moved = oracle.tensor(engine.parameters())
     _, (surrogate, kl, *_) = oracle.loss(architecture, moved, old, batch, SURROGATE)
     reported = report.expected_improvement, report.actual_improvement, report.kl
@@ -122,29 +123,29 @@ def test_a_step_that_is_too_long_is_shrunk_or_undone_exactly(kind):
         problem.batch.actions[:, 0] * problem.batch.observations.numbers[:, 0]
     )
     options["sub_sampling_factor"] = 50  # a poor Fisher matrix, so the full step overshoots
-    old = problem.old[: problem.architecture.actor_size]
+    old = problem.old[: problem.architecture.spans[ACTOR].stop]
     full, unchecked = update(sf.TRPO(line_search=False, **options), problem)
     assert unchecked.kl > 2.0
 
     engine, report = update(sf.TRPO(line_search_shrinking_factor=0.5, **options), problem)
     assert (report.backtracks > 0, report.rejected, report.kl <= 2.0) == (True, 0, True)
-    shrunk = 0.5**report.backtracks * (full.actor_parameters() - old)
-    oracle.assert_close(engine.actor_parameters() - old, shrunk)
+    shrunk = 0.5**report.backtracks * (full.parameters(ACTOR) - old)
+    oracle.assert_close(engine.parameters(ACTOR) - old, shrunk)
 
     engine, report = update(sf.TRPO(line_search_max_iter=1, **options), problem)
     assert (report.rejected, report.kl, report.actual_improvement) == (1, 0, 0)
-    assert engine.actor_parameters().tobytes() == old.tobytes()
+    assert engine.parameters(ACTOR).tobytes() == old.tobytes()
 
 
 class Downhill(CompiledEngine):
-    def actor_gradient(self, batch, objective):
-        losses, gradient = super().actor_gradient(batch, objective)
-        return losses, -gradient
+    def gradient(self, batch, terms):
+        means, gradient = super().gradient(batch, terms)
+        return means, -gradient
 
 
 class Overflowing(CompiledEngine):
-    def actor_losses(self, batch, objective):
-        return super().actor_losses(batch, objective)._replace(surrogate=np.inf)
+    def measure(self, batch, terms):
+        return super().measure(batch, terms) | {"surrogate": np.inf}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def test_if_every_step_is_worse_or_not_finite_the_actor_is_restored(kind, line_s
     problem = small_problem(HeadKind.GAUSSIAN)
     engine, report = update(sf.TRPO(line_search=line_search), problem, kind)
     assert (report.rejected, report.backtracks) == (1, 10 if line_search else 1)
-    assert problem.old.tobytes().startswith(engine.actor_parameters().tobytes())
+    assert problem.old.tobytes().startswith(engine.parameters(ACTOR).tobytes())
 
 
 @each_kind
@@ -162,8 +163,8 @@ def test_with_all_advantages_zero_the_actor_stays_and_the_critic_learns(kind):
     problem = small_problem(kind)
     problem.batch.advantages[:] = 0
     engine, report = update(sf.TRPO(), problem)
-    size = problem.architecture.actor_size
-    assert engine.actor_parameters().tobytes() == problem.old[:size].tobytes()
+    size = problem.architecture.spans[ACTOR].stop
+    assert engine.parameters(ACTOR).tobytes() == problem.old[:size].tobytes()
     assert (engine.parameters()[size:] != problem.old[size:]).all()
     assert report.rejected
     assert np.isfinite(report).all()
@@ -180,7 +181,7 @@ def test_every_actor_parameter_moves(kind):
     # Parameters are told apart by place, not by name, so no layer can be taken for the critic's.
     problem = small_problem(kind)
     engine, _ = update(sf.TRPO(learning_rate=0), problem)
-    moved, size = engine.parameters() != problem.old, problem.architecture.actor_size
+    moved, size = engine.parameters() != problem.old, problem.architecture.spans[ACTOR].stop
     assert moved[:size].all()
     assert not moved[size:].any()
 
@@ -197,7 +198,7 @@ def test_the_critics_fit_is_adam_on_the_squared_error(problem):
         torch.nn.functional.mse_loss(values, oracle.tensor(batch.targets[rows])).backward()
         adam.step()
     engine = CompiledEngine(architecture, old)
-    engine.critic_epoch(batch, cuts, OptimizerConfig(0.0, 1e-3))
+    engine.epoch(batch, value_losses(batch.experience()), cuts, oracle.rates(1.0, 1e-3))
     oracle.assert_close(engine.parameters() - old, flat.detach().numpy() - old, 1e-2)
 
 
@@ -205,9 +206,12 @@ def test_fitting_the_critic_on_another_thread_changes_nothing():
     architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), sf.MLP())
     problem, trpo = oracle.random_problem(architecture, 2000, seed=0), completed(sf.TRPO())
     in_turn = CompiledEngine(architecture, problem.old)
-    trpo._trust_region_step(in_turn, problem.batch, trpo.target_kl, (-np.inf, np.inf))
+    trpo._trust_region_step(in_turn, problem.batch.experience(), trpo.target_kl, (-np.inf, np.inf))
     trpo._fit_critic(
-        in_turn, problem.batch, AlgorithmState(np.random.default_rng(0)), trpo.learning_rate
+        in_turn,
+        problem.batch.experience(),
+        AlgorithmState(np.random.default_rng(0)),
+        trpo.learning_rate,
     )
     for _ in range(5):
         assert update(trpo, problem)[0].parameters().tobytes() == in_turn.parameters().tobytes()
@@ -255,11 +259,12 @@ def test_the_default_recipe_stays_within_its_trust_region_ceiling_and_all(ceilin
 def test_recomputed_advantages_are_those_of_the_fitted_critic(monkeypatch):
     step, checked = sf.TRPO._trust_region_step, []
 
-    def watched(trpo, engine, batch, *limits):
-        fresh = compute_advantages(trpo, engine, batch, engine.values(batch.observations))
-        stale = compute_advantages(trpo, engine, batch, batch.old_values)
-        checked.append([np.array_equal(batch.advantages, b.advantages) for b in (fresh, stale)])
-        return step(trpo, engine, batch, *limits)
+    def watched(trpo, engine, experience, *limits):
+        used = experience.channels[REWARD]
+        fresh = recompute_advantages(engine, experience, "gae").channels[REWARD]
+        is_stale = np.allclose(used.targets - used.advantages, used.old_values, atol=1e-4)
+        checked.append([np.array_equal(used.advantages, fresh.advantages), is_stale])
+        return step(trpo, engine, experience, *limits)
 
     monkeypatch.setattr(sf.TRPO, "_trust_region_step", watched)
     train("Pendulum-v1", sf.TRPO(recompute_advantage=True, n_steps=25), steps=600, norm_obs=False)

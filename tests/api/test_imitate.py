@@ -68,13 +68,61 @@ def test_the_critic_has_the_known_value_and_the_seed_decides_the_policy():
     assert np.array_equal(policy._state.parameters, made(0)._state.parameters)
 
 
-def test_fitting_the_critic_moves_neither_the_actor_nor_the_normaliser(monkeypatch):
+@pytest.mark.parametrize("network", [QUICK["network"], sf.MLP(shared_layers=[8])])
+def test_fitting_the_critic_moves_neither_the_actor_nor_the_normaliser(network, monkeypatch):
     given, fit = [], cloning.fit_critic
     monkeypatch.setattr(cloning, "fit_critic", lambda *a: given.append(a[0]) or fit(*a))
-    state = sf.imitate(driving, driver, **QUICK)._state
-    size = state.architecture.actor_size
+    state = sf.imitate(driving, driver, **QUICK | {"network": network})._state
+    size = state.architecture.spans["actor"].stop
     assert np.array_equal(state.parameters[:size], given[0].parameters[:size])
+    assert not np.array_equal(state.parameters[size:], given[0].parameters[size:])
     assert state.normaliser is given[0].normaliser
+
+
+def test_a_cnn_copies_an_expert_that_reads_an_image_and_trains_on(monkeypatch):
+    def picture(rng):
+        image = rng.integers(0, 60, (16, 16, 1), np.uint8)
+        image[rng.choice([3, 12])] = 255
+        return image
+
+    def is_high(image):
+        return int(image[3].min() == 255)
+
+    def env():
+        space = Box(0, 255, (16, 16, 1), np.uint8)
+        return Bandit(space, Discrete(2), picture, lambda image, action: action == is_high(image))
+
+    monkeypatch.setattr("surefoot.algorithms.cloning.ACTOR_STEPS", 1)
+    clone = sf.imitate(env, is_high, steps=100, network=sf.CNN(cnn_features=32), verbose=False)
+    trained = train(env, steps=64, start_from=clone).policy
+    assert [sf.evaluate(policy, env, episodes=20).mean for policy in (clone, trained)] == [1, 1]
+
+
+class Recall(gym.Env):
+    """The first of four observations shows a cue, and every later action should repeat it."""
+
+    observation_space = Dict(shown=Box(-1, 1, (1,)), cue=Discrete(2))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return {"shown": np.float32([2 * self.cue - 1]), "cue": self.cue}, {}
+
+    def step(self, action):
+        self.t += 1
+        seen = {"shown": np.float32([0]), "cue": self.cue}
+        return seen, float(action == self.cue), self.t == 4, False, {}
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_cell_learns_to_remember_what_the_expert_can_see(recorded):
+    cues, starts = np.repeat([0, 1, 1, 0, 1], 4), np.arange(20) % 4 == 0
+    recording = {"shown": (starts * (2 * cues - 1.0))[:, None], "cue": cues}, cues, starts
+    network = sf.Recurrent(hidden_size=8, actor_layers=[], critic_layers=[], critic_only=["cue"])
+    expert = recording if recorded else lambda seen: seen["cue"]
+    policy = sf.imitate(Recall, expert, steps=400, network=network, verbose=False)
+    assert sf.evaluate(policy, Recall, episodes=20).mean == 4
 
 
 def test_the_noise_suits_the_task_and_training_keeps_the_score():
@@ -132,7 +180,11 @@ def test_an_expert_that_knows_more_than_the_observation_is_pointed_out():
         (lambda _: [np.nan], {}, "finite"),
         (lambda _: (np.zeros(1), None), {}, "The expert returned"),
         (lambda _: np.zeros((2, 1)), {}, "one action"),
-        (lambda _: [0], {"network": sf.Recurrent()}, "no recurrent cell"),
+        ((np.zeros((2, 3)), np.zeros((2, 1))), {"network": sf.Recurrent()}, "where each episode"),
+        *(
+            ((np.zeros((2, 3)), np.zeros((2, 1)), starts), {}, "episode_starts must be 2 flags")
+            for starts in ([False, True], [True], [1, 2], "ab", [[1], [0, 1]], None)
+        ),
         (lambda _: 1 / 0, {}, "(?s)The expert failed.*ZeroDivisionError"),
     ],
 )

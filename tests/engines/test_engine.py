@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,15 +11,15 @@ from helpers import oracle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefoot.algorithms.base import joined_epochs, make_minibatches
-from surefoot.engines.architecture import DenseArchitecture, initial_parameters
+from surefoot.algorithms.epochs import make_minibatches, run_epochs
+from surefoot.engines.architecture import ACTOR, CRITIC, DenseArchitecture, initial_parameters
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import Objective, OptimizerConfig, combine
+from surefoot.engines.protocol import combine
 from surefoot.maths.distributions import MAX_LOG_STD, Head, HeadKind, log_probabilities
 
 objectives = st.builds(
-    Objective,
+    oracle.Objective,
     clip_range=st.sampled_from([0.05, 0.2, math.inf]),
     kl_coef=st.sampled_from([0.0, 0.7]),
     ent_coef=st.sampled_from([0.0, 0.1]),
@@ -29,7 +30,7 @@ objectives = st.builds(
 SMALL = DenseArchitecture(
     5, (Head(HeadKind.GAUSSIAN, 3),), MLP(actor_layers=[9], critic_layers=[7])
 )
-PPO_LOSS = Objective(clip_range=0.2, vf_coef=0.5)
+PPO_LOSS = oracle.Objective(clip_range=0.2, vf_coef=0.5)
 
 
 def minibatches(count, size):
@@ -43,11 +44,10 @@ def test_forward_pass(Engine, problem):
     flat = oracle.tensor(old)
     engine = Engine(architecture, old)
     expected = oracle.values(architecture, flat, batch.observations)
-    oracle.assert_close(engine.values(batch.observations), expected)
+    oracle.assert_close(engine.forward(CRITIC, batch.observations)[0][:, 0], expected)
     dists = oracle.distributions(architecture, flat, batch.observations)
-    ours = log_probabilities(
-        architecture.heads, *engine.distribution(batch.observations), batch.actions
-    )
+    outputs, _ = engine.forward(ACTOR, batch.observations)
+    ours = log_probabilities(architecture.heads, outputs, engine.log_std(), batch.actions)
     oracle.assert_close(ours, oracle.log_prob(dists, batch.actions))
 
 
@@ -57,10 +57,10 @@ def test_losses_and_gradients(problem, objective):
     flat = oracle.tensor(new).requires_grad_()
     total, terms = oracle.loss(architecture, flat, old, batch, objective)
     engine = CompiledEngine(architecture, new)
-    losses, gradient = engine.loss_gradient(batch, objective)
+    means, gradient = engine.gradient(batch, objective.terms(batch))
 
-    np.testing.assert_allclose(losses, terms, rtol=2e-4, atol=2e-5)
-    assert engine.actor_losses(batch, objective) == losses._replace(value_loss=0)
+    np.testing.assert_allclose(list(means.values()), terms, rtol=2e-4, atol=2e-5)
+    assert engine.measure(batch, objective.terms(batch)) == means
     expected = architecture.split(oracle.gradient(total, flat))
     for name, ours in architecture.split(gradient).items():
         oracle.assert_close(ours, expected[name], 5e-4)
@@ -77,7 +77,7 @@ def test_losses_and_gradients(problem, objective):
 def test_adam_steps(Engine, problem, objective, batch_size, max_norm, decay):
     architecture, old, new, batch = problem
     objective = objective._replace(clip_range=math.inf, clip_range_vf=math.inf)  # kinks too
-    edges = [architecture.actor_size - len(architecture.gaussian_outputs), architecture.actor_size]
+    edges = [architecture.log_std_span.start, architecture.log_std_span.stop]
     parts = [oracle.tensor(part).requires_grad_() for part in np.split(new, edges)]
     groups = [
         {"params": [parts[0]], "lr": 3e-4},
@@ -85,10 +85,10 @@ def test_adam_steps(Engine, problem, objective, batch_size, max_norm, decay):
         {"params": [parts[2]], "lr": 1e-3},
     ]
     adam = torch.optim.AdamW(groups, eps=1e-5, weight_decay=decay)
-    rule = OptimizerConfig(3e-4, 1e-3, max_norm, weight_decay=decay)
+    rule = oracle.rates(3e-4, 1e-3, max_norm, weight_decay=decay)
     engine, cuts = Engine(architecture, new), minibatches(len(batch.actions), batch_size)
     for _ in range(2):
-        report, norms = engine.epoch(batch, cuts, objective, rule), []
+        report, norms = engine.epoch(batch, objective.terms(batch), cuts, rule), []
         for rows in np.split(cuts.order, cuts.edges[1:-1]):
             adam.zero_grad()
             oracle.loss(architecture, torch.cat(parts), old, batch, objective, rows)[0].backward()
@@ -106,14 +106,14 @@ def test_adam_steps(Engine, problem, objective, batch_size, max_norm, decay):
 @oracle.each_engine
 def test_an_epoch_stops_before_the_step_whose_kl_is_too_high(Engine):
     _, old, _, batch = oracle.random_problem(SMALL, 200, seed=1)
-    cuts, rule = minibatches(200, 10), OptimizerConfig(1e-2, 1e-2, max_kl=0.01)
+    cuts, rule = minibatches(200, 10), oracle.rates(1e-2, 1e-2)
     stopped, cut_short = Engine(SMALL, old), Engine(SMALL, old)
-    report = stopped.epoch(batch, cuts, PPO_LOSS, rule)
+    report = stopped.epoch(batch, PPO_LOSS.terms(batch, max_kl=0.01), cuts, rule)
     assert report.stopped_early
     assert 0 < report.steps < 20
 
     shorter = cuts._replace(edges=cuts.edges[: report.steps + 1])
-    assert not cut_short.epoch(batch, shorter, PPO_LOSS, rule).stopped_early
+    assert not cut_short.epoch(batch, PPO_LOSS.terms(batch, 0.01), shorter, rule).stopped_early
     np.testing.assert_array_equal(stopped.parameters(), cut_short.parameters())
     rows = cuts.order[10 * report.steps :][:10]
     _, terms = oracle.loss(SMALL, oracle.tensor(stopped.parameters()), old, batch, PPO_LOSS, rows)
@@ -128,8 +128,9 @@ def test_only_the_step_that_is_not_finite_is_skipped(Engine, field, poison):
     cuts = minibatches(100, 10)
     getattr(batch.observations if field == "numbers" else batch, field)[cuts.order[0]] = poison
     engine, clean = Engine(SMALL, old), Engine(SMALL, old)
-    report = engine.epoch(batch, cuts, PPO_LOSS, OptimizerConfig(1e-3, 1e-3))
-    clean.epoch(batch, cuts._replace(edges=cuts.edges[1:]), PPO_LOSS, OptimizerConfig(1e-3, 1e-3))
+    terms, config = PPO_LOSS.terms(batch), oracle.rates(1e-3, 1e-3)
+    report = engine.epoch(batch, terms, cuts, config)
+    clean.epoch(batch, terms, cuts._replace(edges=cuts.edges[1:]), config)
     assert (report.steps, report.skipped) == (9, 1)
     np.testing.assert_array_equal(engine.parameters(), clean.parameters())
 
@@ -138,7 +139,8 @@ def test_only_the_step_that_is_not_finite_is_skipped(Engine, field, poison):
 def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
     _, old, _, batch = oracle.random_problem(SMALL, 100, seed=3)
     engine, batch = Engine(SMALL, old), batch._replace(advantages=np.zeros(100))
-    engine.epoch(batch, minibatches(100, 5), Objective(ent_coef=1.0), OptimizerConfig(10.0, 10.0))
+    objective = oracle.Objective(ent_coef=1.0)
+    engine.epoch(batch, objective.terms(batch), minibatches(100, 5), oracle.rates(10.0, 10.0))
     assert (SMALL.split(engine.parameters())["log_std"] == MAX_LOG_STD).all()
 
 
@@ -146,7 +148,7 @@ def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])
 def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
     _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=5)
-    cuts, config = minibatches(20_000, 8), OptimizerConfig(1e-4, 1e-3, 0.5, max_kl)
+    cuts, config = minibatches(20_000, 8), oracle.rates(1e-4, 1e-3, 0.5)
     batch.targets[cuts.order[100]] = np.nan
     alone, helped = (
         CompiledEngine(SMALL, old, optimizer=optimizer, spare_core=spare) for spare in (False, True)
@@ -156,8 +158,9 @@ def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
 
     # The helper gets turns only while the system runs both threads, so go on until it has had some.
     epochs = turns = 0
+    terms = PPO_LOSS.terms(batch, max_kl)
     while epochs < 5 or (turns < 10 and epochs < 60_000):
-        np.testing.assert_equal(*(e.epoch(batch, cuts, PPO_LOSS, config) for e in (alone, helped)))
+        np.testing.assert_equal(*(e.epoch(batch, terms, cuts, config) for e in (alone, helped)))
         epochs, turns = epochs + 1, turns + helpings.pop().result(timeout=60)
     assert turns >= 10
     np.testing.assert_array_equal(helped.parameters(), alone.parameters())
@@ -168,12 +171,12 @@ def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
 @pytest.mark.parametrize("helper", ["real", "prompt", "late"])
 def test_halving_the_rows_changes_no_result(count, helper, monkeypatch):
     _, old, _, batch = oracle.random_problem(SMALL, count, seed=6)
-    direction = np.random.default_rng(0).standard_normal(SMALL.actor_size)
+    direction = np.random.default_rng(0).standard_normal(SMALL.spans[ACTOR].stop)
 
     def results(engine):
         states = batch.observations
         product = engine.fisher_product(states)(direction)
-        return engine.values(states), engine.distribution(states).outputs, product
+        return engine.forward(CRITIC, states), engine.forward(ACTOR, states), product
 
     def submit(work):
         offer = Future()
@@ -194,43 +197,54 @@ def test_halving_the_rows_changes_no_result(count, helper, monkeypatch):
 def test_threads_can_share_an_engines_forward_pass():
     _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=6)
     engine, parts = CompiledEngine(SMALL, old), [slice(i, None) for i in range(200)]
-    expected = engine.values(batch.observations)
+    expected, _ = engine.forward(CRITIC, batch.observations)
     with ThreadPoolExecutor(4) as threads:
-        found = threads.map(engine.values, map(batch.observations.rows, parts))
-    for part, values in zip(parts, found, strict=True):
+        found = threads.map(partial(engine.forward, CRITIC), map(batch.observations.rows, parts))
+    for part, (values, _) in zip(parts, found, strict=True):
         np.testing.assert_array_equal(values, expected[part])
 
 
 def test_epochs_in_one_call_equal_epochs_one_by_one():
     _, old, _, batch = oracle.random_problem(SMALL, 100, seed=7)
     apart, joined = CompiledEngine(SMALL, old), CompiledEngine(SMALL, old)
-    config, rng = OptimizerConfig(1e-3, 1e-3), np.random.default_rng(0)
-    each = [apart.epoch(batch, make_minibatches(100, 30, rng), PPO_LOSS, config) for _ in range(3)]
+    config, rng = oracle.rates(1e-3, 1e-3), np.random.default_rng(0)
+    each = [
+        apart.epoch(batch, PPO_LOSS.terms(batch), make_minibatches(100, 30, rng), config)
+        for _ in range(3)
+    ]
     cuts = make_minibatches(100, 30, np.random.default_rng(0), epochs=3)
-    report = joined.epoch(batch, cuts, PPO_LOSS, config)
+    report = joined.epoch(batch, PPO_LOSS.terms(batch), cuts, config)
     np.testing.assert_array_equal(joined.parameters(), apart.parameters())
-    np.testing.assert_allclose(report.losses, combine(each).losses)
+    assert report.means == pytest.approx(combine(each).means)
     assert report.steps == 9
 
 
 @pytest.mark.parametrize(
-    ("count", "epochs", "calls"), [(64, 10, [10]), (8192, 10, [4, 4, 2]), (10**6, 2, [1, 1])]
+    ("count", "max_kl", "calls"),
+    [(64, math.inf, [10]), (8192, math.inf, [4, 4, 2]), (64, 9.0, [1] * 10)],
 )
-def test_only_short_epochs_are_joined(count, epochs, calls):
-    assert joined_epochs(count, epochs) == calls
+def test_only_short_epochs_without_a_limit_are_joined(count, max_kl, calls):
+    _, old, _, batch = oracle.random_problem(SMALL, count, seed=7)
+    given = CompiledEngine(SMALL, old), batch, PPO_LOSS.terms(batch, max_kl), oracle.rates(0, 0)
+    reports = run_epochs(*given, epochs=10, batch_size=None, rng=np.random.default_rng(0))
+    assert [report.steps for report in reports] == calls
 
 
 def test_arrays_of_the_wrong_shape_never_reach_a_kernel():
     _, old, _, batch = oracle.random_problem(SMALL, 10, seed=4)
+    engine, terms = CompiledEngine(SMALL, old), PPO_LOSS.terms(batch)
     with pytest.raises(ValueError, match=r"shape \(10, 3\)"):
-        CompiledEngine(SMALL, old).actor_losses(batch._replace(actions=batch.actions[:5]), PPO_LOSS)
+        engine.measure(batch._replace(actions=batch.actions[:5]), terms)
+    with pytest.raises(ValueError, match="shape"):
+        engine.measure(batch, PPO_LOSS.terms(batch._replace(targets=batch.targets[:5])))
 
 
 @given(oracle.architectures())
 def test_initial_weights_are_orthogonal_with_the_usual_gains(architecture):
     named = architecture.split(initial_parameters(architecture, np.random.default_rng(0)))
-    gains = {architecture.actor[-1].name: 0.01, architecture.critic[-1].name: 1.0}
-    for layer in architecture.trunk + architecture.actor + architecture.critic:
+    actor, critic = (network.head[-1].name for network in architecture.dense.values())
+    gains = {actor: 0.01, critic: 1.0}
+    for layer in architecture.layers:
         singular = np.linalg.svd(named[f"{layer.name}.weight"], compute_uv=False)
         np.testing.assert_allclose(singular, gains.get(layer.name, math.sqrt(2)), rtol=1e-4)
         assert not named[f"{layer.name}.bias"].any()

@@ -75,7 +75,10 @@ def test_a_rows_bits_depend_neither_on_its_place_nor_on_the_other_rows(activatio
     architecture = DenseArchitecture(5, (Head(HeadKind.GAUSSIAN, outputs),), network)
     rng = np.random.default_rng(0)
     net = allocate(architecture, rng.normal(0, 0.3, architecture.size))
-    layers, inputs = net.layers[: net.critic_first], rng.standard_normal((BLOCK, 5), np.float32)
+    layers, inputs = (
+        net.layers[: net.networks[0]["last"]],
+        rng.standard_normal((BLOCK, 5), np.float32),
+    )
 
     def bits(rows):
         net.activations[: rows.size] = rows.ravel()

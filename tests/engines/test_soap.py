@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from helpers import oracle
 
-from surefoot.algorithms.base import make_minibatches
-from surefoot.engines import protocol
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.algorithms.epochs import make_minibatches
+from surefoot.engines import optimizers
+from surefoot.engines.architecture import ACTOR, DenseArchitecture
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import Minibatches, Objective, OptimizerConfig
+from surefoot.engines.protocol import Minibatches
 from surefoot.engines.torch.engine import TorchEngine
 from surefoot.maths.distributions import Head, HeadKind
 
-LOSS = Objective(vf_coef=0.5)
-CONFIG = OptimizerConfig(1e-3, 2e-3, max_grad_norm=0.5, weight_decay=1.0, actor_epsilon=1e-3)
+LOSS = oracle.Objective(vf_coef=0.5)
+CONFIG = oracle.rates(1e-3, 2e-3, max_grad_norm=0.5, weight_decay=1.0, actor_epsilon=1e-3)
 
 
 def mlp(inputs=5, outputs=3, **layers):
@@ -70,7 +70,7 @@ def test_each_step_is_the_papers(Engine, architecture):
         flat = oracle.tensor(before).requires_grad_()
         g = oracle.gradient(oracle.loss(architecture, flat, old, batch, LOSS, rows)[0], flat)
         gradients = architecture.split(g * min(1, 0.5 / np.linalg.norm(g)))
-        engine.epoch(batch, Minibatches(rows, np.array([0, len(rows)])), LOSS, CONFIG)
+        engine.epoch(batch, LOSS.terms(batch), Minibatches(rows, np.array([0, len(rows)])), CONFIG)
         changes = architecture.split(engine.parameters() - before)
         for name, weights in architecture.split(before).items():
             rate, epsilon = (2e-3, 1e-5) if name.startswith("critic") else (1e-3, 1e-3)
@@ -85,7 +85,7 @@ def test_until_the_first_refresh_it_is_adam(Engine):
     soap, adam = (Engine(architecture, new, optimizer=name) for name in ("soap", "adam"))
     for count, same in ((15, True), (5, False)):
         for engine in (soap, adam):
-            engine.epoch(batch, steps(count), LOSS, CONFIG)
+            engine.epoch(batch, LOSS.terms(batch), steps(count), CONFIG)
         assert np.allclose(soap.parameters(), adam.parameters(), rtol=0, atol=1e-5) == same
 
 
@@ -94,7 +94,7 @@ def test_the_bases_become_orthonormal_eigenvectors_even_of_a_singular_statistic(
     architecture = mlp(inputs=40, actor_layers=[128], critic_layers=[128])
     _, _, new, batch = oracle.random_problem(architecture, 4, seed=2)
     engine = Engine(architecture, new, optimizer="soap")
-    engine.epoch(batch, steps(320, rows=4, size=4), LOSS, OptimizerConfig(0.0, 0.0))
+    engine.epoch(batch, LOSS.terms(batch), steps(320, rows=4, size=4), oracle.rates(0.0, 0.0))
     sides = engine.optimizer.state().soap
     assert len(sides) == 8
     for statistic, q in sides.values():
@@ -108,18 +108,18 @@ def test_with_no_gradient_the_actor_stays_as_it_is(Engine):
     architecture, _, new, batch = oracle.random_problem(mlp(), 200, seed=3)
     engine = Engine(architecture, new, optimizer="soap")
     batch.advantages[:] = 0
-    engine.epoch(batch, steps(40), LOSS, CONFIG._replace(weight_decay=0.0))
-    np.testing.assert_array_equal(engine.actor_parameters(), new[: architecture.actor_size])
+    engine.epoch(batch, LOSS.terms(batch), steps(40), oracle.rates(1e-3, 2e-3, 0.5))
+    np.testing.assert_array_equal(engine.parameters(ACTOR), new[: architecture.spans[ACTOR].stop])
 
 
 @oracle.each_engine
 def test_a_layer_that_is_too_wide_takes_adams_steps(Engine):
-    architecture = mlp(actor_layers=[protocol.SOAP_MAX_WIDTH + 1])
+    architecture = mlp(actor_layers=[optimizers.SOAP_MAX_WIDTH + 1])
     _, _, new, batch = oracle.random_problem(architecture, 200, seed=4)
     soap, adam = (Engine(architecture, new, optimizer=name) for name in ("soap", "adam"))
     for engine in (soap, adam):
-        engine.epoch(batch, steps(20), LOSS, OptimizerConfig(1e-4, 1e-3))
-    np.testing.assert_array_equal(soap.actor_parameters(), adam.actor_parameters())
+        engine.epoch(batch, LOSS.terms(batch), steps(20), oracle.rates(1e-4, 1e-3))
+    np.testing.assert_array_equal(soap.parameters(ACTOR), adam.parameters(ACTOR))
     assert not np.allclose(soap.parameters(), adam.parameters(), rtol=0, atol=1e-4)
 
 
@@ -128,12 +128,12 @@ def test_a_layer_that_is_too_wide_takes_adams_steps(Engine):
 def test_a_saved_state_goes_on_in_either_engine(Before, Engine):
     architecture, _, new, batch = oracle.random_problem(mlp(), 200, seed=5)
     whole = Before(architecture, new, optimizer="soap")
-    whole.epoch(batch, steps(25), LOSS, CONFIG)
+    whole.epoch(batch, LOSS.terms(batch), steps(25), CONFIG)
     middle = whole.parameters()
     resumed = Engine(architecture, middle, optimizer="soap")
     resumed.optimizer.load_state(whole.optimizer.state())
     for engine in (whole, resumed):
-        engine.epoch(batch, steps(25), LOSS, CONFIG)
+        engine.epoch(batch, LOSS.terms(batch), steps(25), CONFIG)
     oracle.assert_close(resumed.parameters() - middle, whole.parameters() - middle, 1e-2)
     if Before is Engine:
         np.testing.assert_array_equal(resumed.parameters(), whole.parameters())

@@ -48,7 +48,9 @@ def test_both_engines_give_the_same_update(name, device, data):
     with pytest.MonkeyPatch.context() as patch:  # so that some batches come in several blocks
         patch.setattr(torch_engine, "BLOCK_NUMBERS", 500)
         reports = [
-            algorithm._update(one, batch, AlgorithmState(np.random.default_rng(0)), 0.0)
+            algorithm._update(
+                one, batch.experience(), AlgorithmState(np.random.default_rng(0)), 0.0
+            )
             for one in engines
         ]
     oracle.assert_close(engines[1].parameters() - old, engines[0].parameters() - old, 5e-3)

@@ -1,6 +1,7 @@
 """The same networks and losses in PyTorch, in float64, with autograd and torch.distributions."""
 
 import math
+from collections import namedtuple
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +11,14 @@ import torch
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.algorithms.advantages import REWARD, Experience, RewardChannel, unroll_segments
+from surefoot.algorithms.epochs import sequence_starts
+from surefoot.engines.architecture import ACTOR, CRITIC, DenseArchitecture
 from surefoot.engines.compiled.engine import CompiledEngine
+from surefoot.engines.losses import KL, ClipFraction, Entropy, Regression, Surrogate
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import Batch
+from surefoot.engines.optimizers import OptimizerConfig, StepRule
+from surefoot.engines.protocol import Batch, Distribution
 from surefoot.engines.torch.engine import TorchEngine
 from surefoot.maths.distributions import Head, HeadKind
 from surefoot.spaces.observations import Observations
@@ -94,8 +99,43 @@ def mean_kl(old, new):
     return sum(kl_divergence(p, q) for p, q in zip(old, new, strict=True)).mean()
 
 
+class Objective(NamedTuple):
+    """The coefficients of `loss`."""
+
+    clip_range: float = math.inf
+    kl_coef: float = 0.0
+    ent_coef: float = 0.0
+    vf_coef: float = 0.0
+    clip_range_vf: float = math.inf
+    normalize_advantage: bool = False
+
+    def terms(self, batch, max_kl=math.inf):
+        """The same loss, as an engine takes it."""
+        clipping = {"clip_range": self.clip_range}
+        standardise = self.normalize_advantage
+        return [
+            Surrogate(weight=-1, advantages=batch.advantages, standardise=standardise, **clipping),
+            KL(weight=self.kl_coef, limit=max_kl),
+            Entropy(weight=-self.ent_coef),
+            ClipFraction(**clipping),
+            Regression(
+                name=CRITIC,
+                network=CRITIC,
+                weight=self.vf_coef,
+                targets=batch.targets,
+                old_values=batch.old_values,
+                clip_range=self.clip_range_vf,
+            ),
+        ]
+
+
+def rates(actor, critic, max_grad_norm=math.inf, weight_decay=0.0, actor_epsilon=1e-5):
+    rules = StepRule(actor, weight_decay, actor_epsilon), StepRule(critic, weight_decay)
+    return OptimizerConfig(dict(zip((ACTOR, CRITIC), rules, strict=True)), max_grad_norm)
+
+
 def loss(architecture, flat, old_flat, batch, objective, rows=slice(None)):
-    """The loss, and its terms in the order of `Losses`."""
+    """The loss, and its terms in the order of `Objective.terms`."""
     observations, actions = batch.observations.rows(rows), batch.actions[rows]
     new = distributions(architecture, flat, observations)
     old = distributions(architecture, tensor(old_flat), observations)
@@ -130,11 +170,23 @@ def assert_close(actual, expected, tolerance=2e-4):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=margin)
 
 
+_MORE_FIELDS = ("advantages", "targets", "old_values", "segment_ends")
+
+
+class Samples(namedtuple("Samples", Batch._fields + _MORE_FIELDS)):
+    """A `Batch`, with the arrays of its terms."""
+
+    def experience(self):
+        """As an algorithm gets it, with the advantages computed."""
+        reward = RewardChannel(CRITIC, None, self.old_values, self.advantages, self.targets)
+        return Experience(self, {REWARD: reward}, None, self.segment_ends, None, None, None)
+
+
 class Problem(NamedTuple):
     architecture: DenseArchitecture
     old: np.ndarray  # the parameters that made the batch
     new: np.ndarray  # parameters some way off
-    batch: Batch
+    batch: Samples
 
 
 def random_masks(heads, count, rng):
@@ -173,19 +225,62 @@ def random_problem(architecture, count, seed, masked=False):
     dists = distributions(architecture, tensor(old), observations)
     actions = torch.cat([d.sample().reshape(count, -1).float() for d in dists], dim=1).numpy()
     engine = CompiledEngine(architecture, old)
-    batch = Batch(
+    batch = Samples(
         observations=observations,
         actions=actions,
         advantages=normal(count) + 0.5,
         targets=normal(count),
-        old_values=engine.values(observations),
-        old=engine.distribution(observations),
+        old_values=engine.forward(CRITIC, observations)[0][:, 0],
+        old=Distribution(engine.forward(ACTOR, observations)[0], engine.log_std()),
         old_parameters=old,
-        **dict.fromkeys(
-            ("rewards", "terminated", "gamma", "gae_lambda", "segment_ends", "final_observations")
-        ),
+        starts=None,
+        states={},
+        segment_ends=np.array([count]),
     )
     return Problem(architecture, old, new, batch)
+
+
+def random_sequences(architecture, lengths, seed, masked=False):
+    """Segments of these lengths, each from a random state."""
+    rng, ends = np.random.default_rng(seed), np.cumsum(lengths)
+    count = ends[-1]
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(np.float32)
+
+    old = normal(architecture.size)
+    for part in architecture.split(old).values():
+        part *= 1 / math.sqrt(part.shape[1]) if part.ndim == 2 else 0.3
+    observations = as_observations(normal(count, architecture.inputs))
+    if masked:
+        masks = random_masks(architecture.heads, count, rng)
+        observations = observations._replace(masks=masks)
+    engine = TorchEngine(architecture, old)
+    passes = {
+        name: unroll_segments(engine, name, observations, ends, normal(len(ends), spec.state_size))
+        for name, spec in architecture.networks.items()
+    }
+    policy = Distribution(passes[ACTOR].outputs, engine.log_std())
+    actions, start = [], 0
+    for head in architecture.heads:
+        own, start = policy.outputs[:, start : start + head.size], start + head.size
+        noisy = own + normal(*own.shape)
+        choices = {HeadKind.GAUSSIAN: noisy, HeadKind.BERNOULLI: noisy > 0}
+        actions.append(choices.get(head.kind, noisy.argmax(axis=1)[:, None]))
+    starts = sequence_starts(ends, architecture.network.sequence_length or 1)
+    batch = Samples(
+        observations=observations,
+        actions=np.concatenate(actions, axis=1, dtype=np.float32),
+        advantages=normal(count) + 0.5,
+        targets=normal(count),
+        segment_ends=ends,
+        old_values=passes[CRITIC].outputs[:, 0],
+        old=policy,
+        old_parameters=old,
+        starts=starts,
+        states={name: one.states for name, one in passes.items()},
+    )
+    return Problem(architecture, old, old * (1 + 0.05 * normal(len(old))), batch)
 
 
 def architectures(max_width=70, trunk=True, smooth=False):

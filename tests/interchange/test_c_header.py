@@ -62,6 +62,11 @@ def test_masks_memory_and_a_critic_that_sees_more(cell, tmp_path):
     check(varied(lambda: Masked(seen, MIXED), network), tmp_path)
 
 
+def test_a_cell_after_shared_layers(tmp_path):
+    network = sf.MLP(**SMALL, cell="lstm", hidden_size=5, shared_layers=[8, 3])
+    check(varied(lambda: Sampled(VECTOR, MIXED), network), tmp_path)
+
+
 @pytest.mark.parametrize("level", ["-O1", "-Ofast"])
 @pytest.mark.parametrize(("low", "dtype"), [(0, np.float32), (1e9, np.float64)])
 def test_bad_input_is_reported_and_changes_nothing(low, dtype, level, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot as sf
-from surefoot.algorithms.base import make_minibatches
+from surefoot.algorithms.epochs import make_minibatches
 from surefoot.maths.returns import explained_variance, generalized_advantages, td_errors
 from surefoot.maths.schedules import value_at
 from surefoot.policy.normaliser import RunningMoments

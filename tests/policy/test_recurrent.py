@@ -24,17 +24,18 @@ NO_LIMITS = {"max_std_ratio": None, "min_std_ratio": None}
 
 
 def small(cell="gru", **settings):
-    return sf.Recurrent(cell=cell, **SMALL | settings)
+    kind = sf.MLP if "shared_layers" in settings else sf.Recurrent
+    return kind(cell=cell, **SMALL | settings)
 
 
 @pytest.fixture
-def batches(monkeypatch):
+def experiences(monkeypatch):
     """What each update of PPO is given."""
     seen, update = [], sf.PPO._update
 
-    def note(self, engine, batch, *rest):
-        seen.append(batch)
-        return update(self, engine, batch, *rest)
+    def note(self, engine, experience, *rest):
+        seen.append(experience)
+        return update(self, engine, experience, *rest)
 
     monkeypatch.setattr(sf.PPO, "_update", note)
     return seen
@@ -50,6 +51,8 @@ def vector(mode):
         (Cart, {}, {}),
         (Cart, {"workers": 2}, {"cell": "lstm"}),
         (Cart, {"compile_env": False}, {"cell": "lstm"}),
+        (Cart, {}, {"shared_layers": [7, 3]}),
+        (Cart, {"compile_env": False}, {"shared_layers": [3], "cell": "lstm"}),
         (Cart, {"compile_env": False, "workers": 2}, {}),
         (Cart, {"compile_env": False, "engine": "torch"}, {}),
         (Cart, {}, {"trunk": nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))}),
@@ -57,18 +60,18 @@ def vector(mode):
     ],
 )
 def test_the_collector_and_the_learner_have_the_memory_that_step_has(
-    env, settings, network, batches
+    env, settings, network, experiences
 ):
     """With almost no noise, an action shows the state that it was chosen from."""
     settings = {"n_envs": 3, "rescale_actions": False} | settings
     network, seen = small(log_std_init=-14, **network), Recorder()
     ppo = sf.PPO(n_steps=7, n_epochs=1, learning_rate=1e-9, **NO_LIMITS)
     start = shaken(train(env, ppo, network=network, steps=60, **settings).policy)
-    batches.clear()
+    experiences.clear()
     train(env, ppo, start_from=start, steps=200, hooks=seen, **settings)
 
     states, carried = {}, 0
-    for event, batch in zip(seen.of(sf.RolloutEvent), batches, strict=True):
+    for event, (batch, *_) in zip(seen.of(sf.RolloutEvent), experiences, strict=True):
         rollout, row = event.rollout, 0
         np.testing.assert_allclose(batch.old.outputs, rollout.actions, atol=1e-4)
         segments = rollout.segment_envs, rollout.segment_ends, rollout.segment_is_first
@@ -92,18 +95,20 @@ def test_a_rate_of_zero_leaves_the_ratio_at_one():
 
 
 @pytest.mark.parametrize("engine", ["compiled", "torch"])
-def test_a_time_limit_bootstraps_from_the_state_that_has_seen_the_whole_episode(engine, batches):
+def test_a_time_limit_bootstraps_from_the_state_that_has_seen_the_whole_episode(
+    engine, experiences
+):
     """The critic's state also goes on from one rollout to the next."""
     env, settings = partial(Counter, length=5), {"n_envs": 1, "norm_obs": False, "engine": engine}
     start = shaken(train(env, network=small("lstm"), steps=1, **settings).policy)
     ppo = sf.PPO(n_steps=3, gamma=0.9, gae_lambda=0, learning_rate=0, critic_learning_rate=0)
-    batches.clear()
+    experiences.clear()
     train(env, ppo, start_from=start, steps=12, norm_reward=False, **settings)
 
     counts, first = torch.arange(6.0)[:, None], torch.arange(6) == 0
     values = start.torch_module().critic(counts, torch.zeros(6, 12), first)[0].detach().ravel()
     expected = (1 / start._state.value_scale + 0.9 * values[1:] - values[:-1]).tolist()
-    advantages = np.concatenate([batch.advantages for batch in batches])
+    advantages = np.concatenate([one.channels["reward"].advantages for one in experiences])
     np.testing.assert_allclose(advantages, (expected * 3)[:12], atol=1e-5)
 
 
@@ -209,7 +214,6 @@ def test_it_never_acts_without_its_memory():
     [
         (lambda: train(Cart, sf.TRPO(), network=sf.Recurrent()), "TRPO cannot train a recurrent"),
         (lambda: sf.MLP(hidden_size=64), "hidden_size has no effect without a recurrent cell"),
-        (lambda: sf.MLP(cell="gru", shared_layers=[8]), "cannot have shared_layers"),
         (lambda: sf.Recurrent(cell="rnn"), "cell must be one of gru, lstm"),
         (lambda: sf.Recurrent(cell=None), "cell must be one of gru, lstm"),
         (lambda: sf.Recurrent(sequence_length=0), "sequence_length must be"),
@@ -258,10 +262,11 @@ MIXED = Tuple([Discrete(3, start=-1), Box(2, 5, (2,)), MultiBinary(2), MultiDisc
     ("env", "network"),
     [
         (Cue, small()),
+        (Cue, small(shared_layers=[7])),
         (partial(Sampled, Dict(a=MIXED, b=Box(-1, 1, (2,))), MIXED), small("lstm")),
         (partial(Sampled, IMAGE, Box(-9, 9, (2,))), sf.CNN(cell="lstm", cnn_features=8, **SMALL)),
     ],
-    ids=["masks", "every space", "image"],
+    ids=["masks", "shared layers", "every space", "image"],
 )
 def test_a_saved_policy_and_its_export_step_as_it_does(env, network, tmp_path):
     policy = shaken(train(env, sf.PPO(n_steps=4), network=network, steps=100).policy, 0.1)

@@ -41,13 +41,20 @@ def test_one_ppo_update_passes_through_the_files_that_are_listed():
     finally:
         sys.setprofile(None)
     section = PAGE.partition("## One PPO update")[2].partition("\n## ")[0]
-    listed = set(re.findall(r"^\| `([\w/]+\.py)`", section, re.MULTILINE))
+    listed = set(re.findall(r"`(\w+/[\w/]+\.py)`", section.partition("\nThe settings")[0]))
     around = {"training/loop.py", "training/signals.py", "training/hooks.py", "policy/policy.py"}
     around |= {"training/hook_states.py"}
     around |= {"training/timing.py", "rollout/buffer.py", "maths/horizon.py"}  # choose γ and λ
-    kernels = {f"engines/compiled/{name}.py" for name in ("dense", "epoch", "loss")}
+    kernels = {f"engines/compiled/{name}.py" for name in ("forward", "epoch", "loss")}
     assert files - around - kernels - {"policy/acting.py"} == listed
-    assert len(listed) <= 8
+    assert len(listed) <= 13
+
+
+def test_the_pages_new_algorithm_learns():
+    names = {}
+    exec(PAGE.partition("### An algorithm")[2].split("```")[1].removeprefix("py"), names)
+    policy = train("CartPole-v1", names["SelfImitation"](), steps=20_000).policy
+    assert sf.evaluate(policy, episodes=5).mean > 100
 
 
 def test_a_kernels_cache_key_covers_every_file_that_it_imports():

@@ -1,31 +1,21 @@
-"""What algorithms share: their common settings, advantages and minibatches."""
+"""What algorithms share: their common settings, and what follows from those."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from surefoot.algorithms import sequences
-from surefoot.core.arrays import Array
+from surefoot.algorithms.advantages import Experience
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, Settings, setting
 from surefoot.core.validators import SWITCH, choice, optional, or_auto, real, whole
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import Network
-from surefoot.engines.protocol import (
-    OPTIMIZERS,
-    Batch,
-    Engine,
-    Minibatches,
-    Objective,
-    OptimizerConfig,
-)
-from surefoot.maths.returns import generalized_advantages, td_errors
+from surefoot.engines.optimizers import OptimizerConfig, StepRule, optimizer_setting
+from surefoot.engines.protocol import Batch, Engine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
-
-# A call of the engine has a fixed cost, but Ctrl-C has to wait for its end.
-_MOST_JOINED_ROWS = 32_768
 
 
 @dataclass
@@ -34,6 +24,16 @@ class AlgorithmState:
 
     rng: np.random.Generator
     coefficients: dict[str, float] = field(default_factory=dict)
+
+    def stored(self) -> dict[str, Any]:
+        """A copy, as entries of a checkpoint's header."""
+        return {"coefficients": dict(self.coefficients), "rng": self.rng.bit_generator.state}
+
+    def restore(self, header: Mapping[str, Any]) -> None:
+        """Take whichever of them a checkpoint has."""
+        self.coefficients = dict(header.get("coefficients", {}))
+        if "rng" in header:
+            self.rng.bit_generator.state = header["rng"]
 
 
 class Algorithm(Settings):
@@ -109,13 +109,7 @@ class Algorithm(Settings):
         help="Correlate the noise of Box actions in time, so that its power falls as 1 / f to this "
         "power. 0 is white noise, and 1 is pink.",
     )
-    optimizer: str = setting(
-        default=FROM_PRESET,
-        validator=choice(*OPTIMIZERS),
-        fixed=True,
-        help="adam, or soap: Adam in the eigenbasis of each layer's gradients. TRPO uses it for "
-        "the critic.",
-    )
+    optimizer: str = optimizer_setting(default=FROM_PRESET)
 
     def _check(self, network: Network) -> None:
         """Raise a `SettingError` if these settings cannot train such a network."""
@@ -123,33 +117,11 @@ class Algorithm(Settings):
     def _check_actor(self, architecture: Architecture) -> None:
         """The same, for what shows only once the network is built."""
 
-    def _update(self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float) -> Any:
-        """Improve the engine's network on `batch`, and report."""
+    def _update(
+        self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
+    ) -> Any:
+        """Improve the engine's networks, and report. `progress` is the share of the run spent."""
         raise NotImplementedError
-
-
-def compute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch, values: Array) -> Batch:
-    """The batch with Â and the critic's targets. `values` is V under the critic as it is now."""
-    ends, gamma = batch.segment_ends, batch.gamma
-    next_values = np.roll(values, -1)
-    if batch.memory:
-        next_values[ends - 1] = sequences.final_values(engine, batch, batch.memory)
-    else:
-        next_values[ends - 1] = engine.values(batch.final_observations)
-    with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
-        errors = td_errors(batch.rewards, values, next_values, batch.terminated, gamma)
-        advantages = generalized_advantages(errors, ends, gamma * batch.gae_lambda)
-        targets = values + (advantages if algorithm.critic_target == "gae" else errors)
-        advantages, targets = advantages.astype(np.float32), targets.astype(np.float32)
-        return batch._replace(advantages=advantages, targets=targets)
-
-
-def recompute_advantages(algorithm: Algorithm, engine: Engine, batch: Batch) -> Batch:
-    """The same, once the critic has changed."""
-    if batch.memory:
-        values, memory = sequences.unroll_critic_again(engine, batch, batch.memory)
-        return compute_advantages(algorithm, engine, batch._replace(memory=memory), values)
-    return compute_advantages(algorithm, engine, batch, engine.values(batch.observations))
 
 
 def counted_share(algorithm: Algorithm, architecture: Architecture, batch: Batch) -> float:
@@ -178,35 +150,10 @@ def clamp_log_std(algorithm: Algorithm, engine: Engine, progress: float) -> None
     architecture = engine.architecture
     floor, ceiling = log_std_range(algorithm, architecture, progress)
     if architecture.gaussian_outputs and (floor, ceiling) != (-math.inf, math.inf):
-        parameters = engine.actor_parameters()
-        log_std = parameters[architecture.groups["log_std"]]
+        parameters = engine.parameters(ACTOR)
+        log_std = parameters[architecture.log_std_span]
         log_std.clip(floor, ceiling, out=log_std)
-        engine.set_actor_parameters(parameters)
-
-
-def make_minibatches(
-    count: int, batch_size: int | None, rng: np.random.Generator, epochs: int = 1
-) -> Minibatches:
-    """Random minibatches for each epoch. A remainder of under half of one joins the last."""
-    size = batch_size or count
-    starts = np.arange(max(1, (count + size // 2) // size)) * size
-    edges = np.append(np.arange(epochs)[:, None] * count + starts, epochs * count)
-    return Minibatches(np.concatenate([rng.permutation(count) for _ in range(epochs)]), edges)
-
-
-def minibatches_of(
-    batch: Batch, batch_size: int | None, rng: np.random.Generator, epochs: int = 1
-) -> Minibatches:
-    """Minibatches of single steps, or of whole sequences for a recurrent network."""
-    if batch.memory:
-        return sequences.make_sequence_minibatches(batch.memory.starts, batch_size, rng, epochs)
-    return make_minibatches(len(batch.actions), batch_size, rng, epochs)
-
-
-def joined_epochs(count: int, epochs: int) -> list[int]:
-    """How many of the epochs to give the engine in each call. Short ones go together."""
-    most = max(1, _MOST_JOINED_ROWS // count)
-    return [min(most, epochs - done) for done in range(0, epochs, most)]
+        engine.set_parameters(ACTOR, parameters)
 
 
 RATE = scheduled(real(0, 1e6))
@@ -255,20 +202,12 @@ class FirstOrder(Algorithm):
                 "shared_layers or set share_trunk to false."
             )
 
-    def _plain_objective(self, progress: float) -> Objective:
-        """mean(r Â), with the value loss and the entropy bonus."""
-        return Objective(
-            ent_coef=value_at(self.ent_coef, progress),
-            vf_coef=self.vf_coef,
-            normalize_advantage=self.normalize_advantage,
-        )
-
-    def _optimizer_config(self, progress: float) -> OptimizerConfig:
-        own = self.critic_learning_rate
-        return OptimizerConfig(
-            actor_rate=value_at(self.learning_rate, progress),
-            critic_rate=value_at(self.learning_rate if own is None else own, progress),
-            max_grad_norm=self.max_grad_norm or math.inf,
-            weight_decay=self.weight_decay,
-            actor_epsilon=self.actor_epsilon,
-        )
+    def _optimizer_config(
+        self, architecture: Architecture, progress: float, rate_factor: float = 1.0
+    ) -> OptimizerConfig:
+        """`rate_factor` multiplies the actor's rate."""
+        rate, own = value_at(self.learning_rate, progress), self.critic_learning_rate
+        critic = StepRule(rate if own is None else value_at(own, progress), self.weight_decay)
+        actor = StepRule(rate_factor * rate, self.weight_decay, self.actor_epsilon)
+        rules = dict.fromkeys(architecture.networks, critic) | {ACTOR: actor}
+        return OptimizerConfig(rules, self.max_grad_norm or math.inf)

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-from surefoot.algorithms.base import (
-    AlgorithmState,
-    FirstOrder,
-    clamp_log_std,
-    counted_share,
-    minibatches_of,
-)
-from surefoot.engines.protocol import Batch, Engine
+from surefoot.algorithms.advantages import REWARD, Experience, value_losses
+from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, counted_share
+from surefoot.algorithms.epochs import minibatches_of
+from surefoot.engines.architecture import ACTOR, CRITIC
+from surefoot.engines.losses import KL, Entropy, Surrogate
+from surefoot.engines.protocol import Engine
 from surefoot.maths.distributions import log_probabilities
+from surefoot.maths.schedules import value_at
 
 
 class PolicyGradientReport(NamedTuple):
@@ -35,31 +34,33 @@ class PolicyGradient(FirstOrder):
     _report = PolicyGradientReport
 
     def _update(
-        self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
+        self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> PolicyGradientReport:
-        # The only step starts from θ_old, where ∇r = ∇log π. So the engine's mean(r Â) serves.
-        objective, config = self._plain_objective(progress), self._optimizer_config(progress)
-        whole_rollout = minibatches_of(batch, None, state.rng)
-        step = engine.epoch(batch, whole_rollout, objective, config)
+        batch, advantages = experience.batch, experience.channels[REWARD].advantages
+        ent_coef = value_at(self.ent_coef, progress)
+        terms = [
+            # The only step starts from θ_old, where ∇r = ∇log π. So r Â serves for log π · Â.
+            Surrogate(weight=-1.0, advantages=advantages, standardise=self.normalize_advantage),
+            Entropy(weight=-ent_coef),
+            *value_losses(experience, self.vf_coef),
+        ]
+        config = self._optimizer_config(engine.architecture, progress)
+        step = engine.epoch(batch, terms, minibatches_of(batch, None, state.rng), config)
 
-        after = engine.actor_losses(batch, objective)
+        after = engine.measure(batch, [KL(), Entropy()])
         clamp_log_std(self, engine, progress)
-        return PolicyGradientReport(
-            policy_loss=-self._value_of_objective(engine, batch),
-            value_loss=step.losses.value_loss,
-            auxiliary_loss=step.auxiliary_loss,
-            entropy=after.entropy,
-            kl=after.kl / counted_share(self, engine.architecture, batch),
-            grad_norm=step.grad_norm,
-            gradient_steps=step.steps,
-            skipped_steps=step.skipped,
-            learning_rate=config.actor_rate,
-            ent_coef=objective.ent_coef,
-        )
-
-    def _value_of_objective(self, engine: Engine, batch: Batch) -> float:
-        advantages = batch.advantages
         if self.normalize_advantage and len(advantages) > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
         log_probs = log_probabilities(engine.architecture.heads, *batch.old, batch.actions)
-        return float((log_probs * advantages).mean())
+        return PolicyGradientReport(
+            policy_loss=-float((log_probs * advantages).mean()),
+            value_loss=step.means[CRITIC],
+            auxiliary_loss=step.auxiliary_loss,
+            entropy=after["entropy"],
+            kl=after["kl"] / counted_share(self, engine.architecture, batch),
+            grad_norm=step.grad_norm,
+            gradient_steps=step.steps,
+            skipped_steps=step.skipped,
+            learning_rate=config.rules[ACTOR].rate,
+            ent_coef=ent_coef,
+        )

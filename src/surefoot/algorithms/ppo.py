@@ -3,20 +3,16 @@
 import math
 from typing import NamedTuple
 
-from surefoot.algorithms.base import (
-    AlgorithmState,
-    FirstOrder,
-    clamp_log_std,
-    counted_share,
-    joined_epochs,
-    minibatches_of,
-    recompute_advantages,
-)
+from surefoot.algorithms.advantages import REWARD, Experience, recompute_advantages, value_losses
+from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, counted_share
+from surefoot.algorithms.epochs import run_epochs
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, declarations, setting
 from surefoot.core.validators import SWITCH, choice, optional, real, whole
-from surefoot.engines.protocol import Batch, Engine, EpochReport, Losses, Objective, combine
+from surefoot.engines.architecture import ACTOR, CRITIC
+from surefoot.engines.losses import KL, ClipFraction, Entropy, Surrogate, Term
+from surefoot.engines.protocol import Engine, EpochReport, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
 # β stays in this range, from which halving and doubling can always bring it back.
@@ -64,10 +60,9 @@ def steered_rate_factor(factor: float, kl: float, desired: float) -> float:
     return min(max(factor * change, MIN_RATE_FACTOR), MAX_RATE_FACTOR)
 
 
-def halve_actor_step(engine: Engine, old_parameters: Array) -> None:
-    """θ ← (θ + θ_old) / 2 for the actor, which about quarters the KL."""
-    new = engine.actor_parameters()
-    engine.set_actor_parameters((new + old_parameters[: len(new)]) / 2)
+def halve_actor_step(engine: Engine, old_actor: Array) -> None:
+    """θ ← (θ + θ_old) / 2, which about quarters the KL."""
+    engine.set_parameters(ACTOR, (engine.parameters(ACTOR) + old_actor) / 2)
 
 
 class PPO(FirstOrder):
@@ -144,63 +139,86 @@ class PPO(FirstOrder):
                     f"objective to {' or '.join(declared.objectives)}."
                 )
 
+    def _loss(
+        self, experience: Experience, beta: float, max_kl: float, progress: float
+    ) -> list[Term]:
+        """-min(r Â, clip(r, 1 - ε, 1 + ε) Â) + β KL - ent_coef entropy + vf_coef (V - target)²."""
+        advantages, epsilon = experience.channels[REWARD].advantages, self._epsilon(progress)
+        value_range = value_at(self.clip_range_vf or math.inf, progress)
+        return [
+            Surrogate(
+                weight=-1.0,
+                advantages=advantages,
+                clip_range=epsilon,
+                standardise=self.normalize_advantage,
+            ),
+            KL(weight=beta, limit=max_kl),
+            Entropy(weight=-value_at(self.ent_coef, progress)),
+            *value_losses(experience, self.vf_coef, value_range),
+            ClipFraction(clip_range=epsilon),
+        ]
+
+    def _epsilon(self, progress: float) -> float:
+        return value_at(self.clip_range, progress) if self.objective == "clipped" else math.inf
+
     def _update(
-        self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
+        self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> PPOReport:
-        objective = self._objective(state, progress)
-        share = counted_share(self, engine.architecture, batch)
+        old_actor, coefficients = engine.parameters(ACTOR), state.coefficients
+        beta = coefficients.get("kl_coef", self.kl_coef) if self.objective in _PENALTIES else 0.0
+        rate_factor = coefficients.get("rate_factor", 1.0) if self.desired_kl else 1.0
+        config = self._optimizer_config(engine.architecture, progress, rate_factor)
+        share = counted_share(self, engine.architecture, experience.batch)
         max_kl = 1.5 * (self.target_kl or math.inf) * share
-        config = self._optimizer_config(progress)
-        rate_factor = state.coefficients.get("rate_factor", 1.0) if self.desired_kl else 1.0
-        config = config._replace(actor_rate=rate_factor * config.actor_rate, max_kl=max_kl)
-        count, one_by_one = len(batch.actions), self.recompute_advantage or self.target_kl
-        epochs: list[EpochReport] = []
-        for joined in [1] * self.n_epochs if one_by_one else joined_epochs(count, self.n_epochs):
-            if self.recompute_advantage and epochs:
-                batch = recompute_advantages(self, engine, batch)
-            minibatches = minibatches_of(batch, self.batch_size, state.rng, joined)
-            epochs.append(engine.epoch(batch, minibatches, objective, config))
-            if epochs[-1].stopped_early:
+
+        epochs_per_estimate = 1 if self.recompute_advantage else self.n_epochs
+        reports: list[EpochReport] = []
+        for epoch in range(0, self.n_epochs, epochs_per_estimate):
+            if epoch > 0:
+                experience = recompute_advantages(engine, experience, self.critic_target)
+            reports += run_epochs(
+                engine,
+                experience.batch,
+                self._loss(experience, beta, max_kl, progress),
+                config,
+                epochs=epochs_per_estimate,
+                batch_size=self.batch_size,
+                rng=state.rng,
+            )
+            if reports[-1].stopped_early:
                 break
 
-        def measure() -> Losses:
-            losses = engine.actor_losses(batch, objective)
-            return losses._replace(kl=losses.kl / share)
+        def measure() -> tuple[float, float]:
+            means = engine.measure(experience.batch, [KL(), Entropy()])
+            return means["kl"] / share, means["entropy"]
 
-        during, after, backtracks = combine(epochs), measure(), 0
+        kl, entropy = measure()
+        backtracks = 0
         if self.objective == "adaptive_kl":
-            beta = adapted_kl_coef(objective.kl_coef, after.kl, self.adaptive_kl_target)
-            state.coefficients["kl_coef"] = beta
+            coefficients["kl_coef"] = adapted_kl_coef(beta, kl, self.adaptive_kl_target)
         if self.desired_kl:
             desired = value_at(self.desired_kl, progress)
-            state.coefficients["rate_factor"] = steered_rate_factor(rate_factor, after.kl, desired)
-            limit = desired * (self.max_kl_ratio or math.inf)
-            while after.kl > limit and backtracks < MAX_BACKTRACKS:
-                halve_actor_step(engine, batch.old_parameters)
-                after, backtracks = measure(), backtracks + 1
+            coefficients["rate_factor"] = steered_rate_factor(rate_factor, kl, desired)
+            while kl > desired * (self.max_kl_ratio or math.inf) and backtracks < MAX_BACKTRACKS:
+                halve_actor_step(engine, old_actor)
+                kl, entropy = measure()
+                backtracks += 1
         clamp_log_std(self, engine, progress)
+
+        during = combine(reports)
         return PPOReport(
-            policy_loss=objective.kl_coef * during.losses.kl - during.losses.surrogate,
-            value_loss=during.losses.value_loss,
+            policy_loss=beta * during.means["kl"] - during.means["surrogate"],
+            value_loss=during.means[CRITIC],
             auxiliary_loss=during.auxiliary_loss,
-            entropy=after.entropy,
-            kl=after.kl,
+            entropy=entropy,
+            kl=kl,
             backtracks=backtracks,
-            clip_fraction=during.losses.clip_fraction,
+            clip_fraction=during.means["clip_fraction"],
             grad_norm=during.grad_norm,
             gradient_steps=during.steps,
             skipped_steps=during.skipped,
-            learning_rate=config.actor_rate,
-            clip_range=objective.clip_range if self.objective == "clipped" else math.nan,
-            kl_coef=objective.kl_coef,
-            ent_coef=objective.ent_coef,
+            learning_rate=config.rules[ACTOR].rate,
+            clip_range=self._epsilon(progress) if self.objective == "clipped" else math.nan,
+            kl_coef=beta,
+            ent_coef=value_at(self.ent_coef, progress),
         )
-
-    def _objective(self, state: AlgorithmState, progress: float) -> Objective:
-        clip_range_vf = value_at(self.clip_range_vf or math.inf, progress)
-        plain = self._plain_objective(progress)._replace(clip_range_vf=clip_range_vf)
-        if self.objective == "clipped":
-            return plain._replace(clip_range=value_at(self.clip_range, progress))
-        if self.objective in _PENALTIES:
-            return plain._replace(kl_coef=state.coefficients.get("kl_coef", self.kl_coef))
-        return plain

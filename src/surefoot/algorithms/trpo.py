@@ -6,32 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot.algorithms.advantages import REWARD, Experience, recompute_advantages, value_losses
 from surefoot.algorithms.base import (
     RATE,
     Algorithm,
     AlgorithmState,
     FirstOrder,
     counted_share,
-    joined_epochs,
     log_std_range,
-    make_minibatches,
-    recompute_advantages,
 )
+from surefoot.algorithms.epochs import run_epochs
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, inherited, setting
 from surefoot.core.validators import SWITCH, optional, real, whole
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import ACTOR, CRITIC, Architecture
+from surefoot.engines.losses import KL, Entropy, Surrogate
 from surefoot.engines.networks import Network
-from surefoot.engines.protocol import (
-    Batch,
-    Engine,
-    EpochReport,
-    Losses,
-    Objective,
-    OptimizerConfig,
-    combine,
-)
+from surefoot.engines.optimizers import OptimizerConfig, StepRule
+from surefoot.engines.protocol import Batch, Engine, EpochReport, Means, combine
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 from surefoot.maths.trust_region import (
     Multiply,
@@ -45,7 +38,7 @@ from surefoot.maths.trust_region import (
 class ActorStep(NamedTuple):
     """What the trust-region step did. A rejected one changed nothing."""
 
-    losses: Losses
+    means: Means
     expected_improvement: float
     actual_improvement: float
     backtracks: int
@@ -142,7 +135,7 @@ class TRPO(Algorithm):
             )
 
     def _check_actor(self, architecture: Architecture) -> None:
-        if architecture.random_actor:
+        if ACTOR in architecture.random_networks:
             raise SettingError(
                 "TRPO cannot hold its constraint for an actor with random layers, such as dropout: "
                 "the KL would differ with each draw. Remove them from the actor, or use PPO."
@@ -154,26 +147,26 @@ class TRPO(Algorithm):
             )
 
     def _update(
-        self, engine: Engine, batch: Batch, state: AlgorithmState, progress: float
+        self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> TRPOReport:
         delta, rate = value_at(self.target_kl, progress), value_at(self.learning_rate, progress)
         log_stds = log_std_range(self, engine.architecture, progress)
-        share = counted_share(self, engine.architecture, batch)
+        share = counted_share(self, engine.architecture, experience.batch)
         if self.recompute_advantage:
-            critic, batch = self._fit_critic_and_recompute(engine, batch, state, rate)
-            actor = self._trust_region_step(engine, batch, delta * share, log_stds)
+            critic, experience = self._fit_critic(engine, experience, state, rate)
+            actor = self._trust_region_step(engine, experience, delta * share, log_stds)
         else:
             # The two share no parameters, so the critic's fit can use a core that would be idle.
             with ThreadPoolExecutor(max_workers=1) as other_core:
-                fit = other_core.submit(self._fit_critic, engine, batch, state, rate)
-                actor = self._trust_region_step(engine, batch, delta * share, log_stds)
-                critic = fit.result()
+                fit = other_core.submit(self._fit_critic, engine, experience, state, rate)
+                actor = self._trust_region_step(engine, experience, delta * share, log_stds)
+                critic, _ = fit.result()
         return TRPOReport(
-            policy_loss=-actor.losses.surrogate,
-            value_loss=critic.losses.value_loss,
+            policy_loss=-actor.means["surrogate"],
+            value_loss=critic.means[CRITIC],
             auxiliary_loss=critic.auxiliary_loss,
-            entropy=actor.losses.entropy,
-            kl=actor.losses.kl / share,
+            entropy=actor.means["entropy"],
+            kl=actor.means["kl"] / share,
             target_kl=delta,
             expected_improvement=actor.expected_improvement,
             actual_improvement=actor.actual_improvement,
@@ -186,39 +179,44 @@ class TRPO(Algorithm):
         )
 
     def _trust_region_step(
-        self, engine: Engine, batch: Batch, delta: float, log_stds: tuple[float, float]
+        self, engine: Engine, experience: Experience, delta: float, log_stds: tuple[float, float]
     ) -> ActorStep:
-        surrogate = Objective(normalize_advantage=self.normalize_advantage)
-        before, loss_gradient = engine.actor_gradient(batch, surrogate)
+        batch, advantages = experience.batch, experience.channels[REWARD].advantages
+        terms = [
+            Surrogate(weight=-1.0, advantages=advantages, standardise=self.normalize_advantage),
+            KL(),
+            Entropy(),
+        ]
+        before, loss_gradient = engine.gradient(batch, terms)
         gradient, fisher = -loss_gradient, self._damped_fisher(engine, batch)
         direction, residual = conjugate_gradient(fisher, gradient, max_steps=self.cg_max_steps)
         full_step = scale_to_trust_region(direction, fisher, delta)
-        unchanged = ActorStep(before._replace(kl=0.0), 0.0, 0.0, 0, True, residual)
+        unchanged = ActorStep(before | {"kl": 0.0}, 0.0, 0.0, 0, True, residual)
         if full_step is None:
             return unchanged
 
-        old, after = engine.actor_parameters(), before
+        old, after = engine.parameters(ACTOR), before
         lowest, highest = _parameter_limits(engine.architecture, old, log_stds, delta)
         if (old < lowest).any() or (old > highest).any():
             # The step is not to blame for what it costs to bring log σ into its range.
-            engine.set_actor_parameters(old.clip(lowest, highest))
-            before = engine.actor_losses(batch, surrogate)
+            engine.set_parameters(ACTOR, old.clip(lowest, highest))
+            before = engine.measure(batch, terms)
 
         def accept(fraction: float) -> bool:
             nonlocal after
-            engine.set_actor_parameters((old + fraction * full_step).clip(lowest, highest))
-            after = engine.actor_losses(batch, surrogate)
-            safe = after.kl <= delta and after.surrogate > before.surrogate
-            return all(map(math.isfinite, after)) and (safe or not self.line_search)
+            engine.set_parameters(ACTOR, (old + fraction * full_step).clip(lowest, highest))
+            after = engine.measure(batch, terms)
+            safe = after["kl"] <= delta and after["surrogate"] > before["surrogate"]
+            return all(map(math.isfinite, after.values())) and (safe or not self.line_search)
 
         shrink = self.line_search_shrinking_factor
         tries = self.line_search_max_iter if self.line_search else 1
         backtracks = backtrack(accept, shrink=shrink, max_tries=tries)
         if backtracks is None:
-            engine.set_actor_parameters(old)
+            engine.set_parameters(ACTOR, old)
             return unchanged._replace(backtracks=tries)
         expected = shrink**backtracks * dot(gradient, full_step)
-        actual = after.surrogate - before.surrogate
+        actual = after["surrogate"] - before["surrogate"]
         return ActorStep(after, expected, actual, backtracks, False, residual)
 
     def _damped_fisher(self, engine: Engine, batch: Batch) -> Multiply:
@@ -231,23 +229,24 @@ class TRPO(Algorithm):
         return multiply
 
     def _fit_critic(
-        self, engine: Engine, batch: Batch, state: AlgorithmState, rate: float
-    ) -> EpochReport:
-        count = len(batch.targets)
-        calls = joined_epochs(count, self.n_critic_updates)
-        orders = (make_minibatches(count, self.batch_size, state.rng, epochs) for epochs in calls)
-        config = OptimizerConfig(0.0, rate, weight_decay=self.weight_decay)
-        return combine([engine.critic_epoch(batch, minibatches, config) for minibatches in orders])
-
-    def _fit_critic_and_recompute(
-        self, engine: Engine, batch: Batch, state: AlgorithmState, rate: float
-    ) -> tuple[EpochReport, Batch]:
-        config, epochs = OptimizerConfig(0.0, rate, weight_decay=self.weight_decay), []
-        for _ in range(self.n_critic_updates):
-            minibatches = make_minibatches(len(batch.targets), self.batch_size, state.rng)
-            epochs.append(engine.critic_epoch(batch, minibatches, config))
-            batch = recompute_advantages(self, engine, batch)
-        return combine(epochs), batch
+        self, engine: Engine, experience: Experience, state: AlgorithmState, rate: float
+    ) -> tuple[EpochReport, Experience]:
+        rules = dict.fromkeys(engine.architecture.networks, StepRule(rate, self.weight_decay))
+        epochs_per_estimate = 1 if self.recompute_advantage else self.n_critic_updates
+        reports: list[EpochReport] = []
+        for _ in range(0, self.n_critic_updates, epochs_per_estimate):
+            reports += run_epochs(
+                engine,
+                experience.batch,
+                value_losses(experience),
+                OptimizerConfig(rules),
+                epochs=epochs_per_estimate,
+                batch_size=self.batch_size,
+                rng=state.rng,
+            )
+            if self.recompute_advantage:
+                experience = recompute_advantages(engine, experience, self.critic_target)
+        return combine(reports), experience
 
 
 def _parameter_limits(
@@ -260,7 +259,7 @@ def _parameter_limits(
     """
     lowest, highest = np.full_like(old, -math.inf), np.full_like(old, math.inf)
     if count := len(architecture.gaussian_outputs):
-        (floor, ceiling), log_std = log_stds, architecture.groups["log_std"]
+        (floor, ceiling), log_std = log_stds, architecture.log_std_span
         largest_move = math.log(1 + math.sqrt(2 * delta / count)) / 2
         lowest[log_std] = np.minimum(floor, old[log_std] + largest_move)
         highest[log_std] = np.maximum(ceiling, old[log_std] - largest_move)

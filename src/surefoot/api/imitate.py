@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from surefoot.algorithms import PPO
-from surefoot.config.plan import Plan, as_network, make_plan
+from surefoot.config.plan import Plan, make_plan
 from surefoot.config.run import RandomStreams
 from surefoot.core import settings
-from surefoot.core.errors import SettingError
-from surefoot.engines.networks import MLP, Network
 from surefoot.envs.factory import EnvLike, time_limit
 from surefoot.policy.actor import Actor
 from surefoot.policy.function import FunctionActor
@@ -41,7 +39,7 @@ NOISE_COST, SHORTFALL = 0.1, 0.25
 
 def imitate(
     env: EnvLike,
-    expert: Callable[..., Any] | tuple[Any, Any],
+    expert: Callable[..., Any] | tuple[Any, ...],
     *,
     steps: int | float | str = 20_000,
     seed: int | None = None,
@@ -57,8 +55,9 @@ def imitate(
     """A policy that acts as `expert` does, and is ready for `train(start_from=...)`.
 
     `expert` is a function from an observation to an action, or a recording as the pair
-    (observations, actions). The actor is fitted over `steps` steps of `env`, and the critic over
-    as many again. Give the `gamma` that you will train with, if that is not the default.
+    (observations, actions). A recurrent network needs (observations, actions, episode_starts).
+    The actor is fitted over `steps` steps of `env`, and the critic over as many again. Give the
+    `gamma` that you will train with, if that is not the default.
     """
     given = settings.without_none(
         steps=steps,
@@ -70,7 +69,7 @@ def imitate(
         rescale_actions=rescale_actions,
     )
     algorithm = PPO(**settings.without_none(gamma=gamma))
-    plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, _as_mlp(network))
+    plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, network)
     streams = RandomStreams(plan.config.run.seed)
     factory = replace(plan.factory, compiled=False)  # The expert is asked in Python.
     recording = None if callable(expert) else read_recording(plan.policy, expert)
@@ -114,20 +113,10 @@ def imitate(
                     stacklevel=2,
                 )
     with closing(LocalWorker(plan.factory, streams.envs(plan.config.run.n_envs), None)) as worker:
-        policy = cloning.fit_critic(policy, plan.config, worker, plan.time_limit)
+        policy = cloning.fit_critic(policy, plan, worker)
     if verbose:
         say(report)
     return Policy(policy)
-
-
-def _as_mlp(network: object) -> MLP:
-    asked = as_network(network)
-    if type(asked) not in (Network, MLP) or asked.cell or asked._shared:
-        raise SettingError(
-            "imitate fits an MLP with a separate critic and no recurrent cell. Give "
-            "surefoot.MLP(...) without shared_layers, and frame_stack for a short memory."
-        )
-    return MLP(**settings.given(asked))
 
 
 def _clone(
@@ -138,7 +127,7 @@ def _clone(
     A recording cannot label the clone's states, so those serve only the normaliser.
     """
     policy, run, collector = plan.policy, plan.config.run, make_collector(group)
-    rng, labelled = RandomStreams(run.seed).updates(), []
+    labelled = []
     until = Steps({0: math.ceil(run.steps / ROUNDS)})
     for index in range(ROUNDS):
         collector.abandon_episodes_of(group.envs[0])  # So every segment starts its episode.
@@ -152,5 +141,5 @@ def _clone(
             policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations))
         data = RolloutBuffer.concatenate(labelled)
         policy = replace(policy, actions=plan.policy.actions.fitted_to(data.actions))
-        policy = cloning.fit_actor(policy, data, rng)
+        policy = cloning.fit_actor(policy, plan, data)
     return policy

@@ -4,8 +4,8 @@ from surefoot.algorithms import TRPO
 from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import SettingError
 from surefoot.core.machine import machine_memory, usable_cores
-from surefoot.engines.architecture import Architecture, DenseArchitecture
-from surefoot.engines.protocol import soap_shapes
+from surefoot.engines.architecture import ACTOR, Architecture, DenseArchitecture
+from surefoot.engines.optimizers import optimizer_bytes
 from surefoot.rollout.compiled import EPISODES_AT_ONCE
 from surefoot.spaces.observations import ObservationLayout
 
@@ -49,20 +49,19 @@ def _estimate_memory(
     # A row is held raw, then joined, normalised for the network, and centred for the statistics.
     row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
     row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)
-    row += 16 * config.network._state_size  # both cells' states, before and after the step
+    row += 16 * architecture.state_size  # both cells' states, before and after the step
     if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
-        cached = observations.width + sum(layer.outputs for layer in architecture.actor)
+        cached = observations.width + sum(
+            layer.outputs for layer in architecture.dense[ACTOR].layers
+        )
         row += 4 * cached // algorithm.sub_sampling_factor
-    # SOAP has three square matrices for each side of a layer, and a checkpoint copies two.
-    sides = [
-        size for shape in soap_shapes(architecture, algorithm.optimizer).values() for size in shape
-    ]
+    optimizer = optimizer_bytes(architecture, algorithm.optimizer)
     # Each of the two cells keeps about 12 vectors for every step of a sequence.
     network, rows = config.network, min(config.longest_rollout, run.steps)
     step = 8 * (12 * (network.hidden_size or 0) + observations.width)
     sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
     return (sequences if network.cell else {}) | {
         "rollouts (n_steps × n_envs)": rows * row,
-        "the network": architecture.size * (56 + 16 * workers) + sum(36 * n * n for n in sides),
+        "the network": architecture.size * (56 + 16 * workers) + optimizer,
         "workers": _PROCESS_BYTES * (workers + (workers > 1)),
     }

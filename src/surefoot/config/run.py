@@ -297,7 +297,7 @@ def resolve(
 
     if mixed.get("n_steps") is None:
         rollouts = preset.rollout_steps | (preset.rollout_steps_with_cell if network.cell else {})
-        share = math.ceil(rollouts[algorithm._name] / resolved_run.n_envs)
+        share = math.ceil(rollouts.get(algorithm._name, rollouts["ppo"]) / resolved_run.n_envs)
         mixed["n_steps"] = max(share, network.sequence_length or 0)
     config = Config(
         resolved_run,

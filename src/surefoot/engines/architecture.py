@@ -1,9 +1,11 @@
-"""A network fitted to an environment: the order of its parameters, and their first values."""
+"""A model as named networks: what each is, the order of its parameters, and their first values."""
 
+import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import CELLS, MLP, Network
 from surefoot.maths.distributions import Head, HeadKind
+
+ACTOR, CRITIC = "actor", "critic"
 
 MAX_PARAMETERS = 100_000_000
 
@@ -28,14 +32,52 @@ class InputUse(NamedTuple):
     indices: tuple[int, ...] = ()  # the columns that it only looks up or compares
 
 
+class NetworkSpec(NamedTuple):
+    """One network of a model: its inputs, any encoder, any recurrent cell, and dense layers."""
+
+    sees_critic_only: bool  # whether its inputs include those entries of the observation
+    encoder: Literal["shared", "own"] | None  # the model's trunk, or a copy of it
+    cell: str | None
+    cell_size: int
+    layers: tuple[int, ...]  # the widths of the hidden ones
+    outputs: int
+    last_gain: float  # of the last layer's first weights
+
+    @property
+    def state_size(self) -> int:
+        """How many numbers its cell carries from step to step. 0 if there is none."""
+        return CELLS[self.cell].states * self.cell_size if self.cell else 0
+
+
 class Architecture:
-    """Parameters travel as one flat float32 vector: trunk, actor, log std, critic."""
+    """A model's networks, fitted to an environment.
+
+    Parameters travel as one flat float32 vector, one network after another. The actor's come first:
+    any shared trunk, its own layers, and log σ.
+    """
 
     heads: tuple[Head, ...]
-    network: Network
-    random_actor: bool = False  # whether its outputs vary from call to call in training
-    random_critic: bool = False
+    network: Network  # the settings
+    random_networks: frozenset[str] = frozenset()  # whose outputs vary by the call in training
     actor_has_auxiliary_loss: bool = False
+
+    @cached_property
+    def networks(self) -> dict[str, NetworkSpec]:
+        """Each network by its name. The engines run whichever are listed here."""
+        settings = self.network
+        actor = NetworkSpec(
+            sees_critic_only=False,
+            encoder="shared" if settings._shared else "own" if settings._has_trunk else None,
+            cell=settings.cell,
+            cell_size=settings.hidden_size or 0,
+            layers=settings.actor_layers,
+            outputs=self.outputs,
+            last_gain=ACTOR_GAIN,
+        )
+        critic = actor._replace(
+            sees_critic_only=True, layers=settings.critic_layers, outputs=1, last_gain=CRITIC_GAIN
+        )
+        return {ACTOR: actor, CRITIC: critic}
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -64,8 +106,8 @@ class Architecture:
 
     @property
     def state_size(self) -> int:
-        """How many numbers a recurrent cell carries from step to step. 0 if there is none."""
-        return self.network._state_size
+        """That of the actor."""
+        return self.networks[ACTOR].state_size
 
     @cached_property
     def gaussian_outputs(self) -> list[int]:
@@ -78,22 +120,39 @@ class Architecture:
         """The length of the flat vector."""
         return sum(map(math.prod, self.shapes.values()))
 
-    @cached_property
-    def groups(self) -> dict[str, slice]:
-        """The flat vector's three parts. A shared trunk belongs to "actor"."""
-        sizes = (math.prod(s) for name, s in self.shapes.items() if name.startswith("critic."))
-        critic_start = self.size - sum(sizes)
-        log_std_start = critic_start - len(self.gaussian_outputs)
-        return {
-            "actor": slice(0, log_std_start),
-            "log_std": slice(log_std_start, critic_start),
-            "critic": slice(critic_start, self.size),
-        }
+    def owner_of(self, parameter: str) -> str:
+        """The network that a named parameter belongs to."""
+        prefix = parameter.partition(".")[0]
+        return prefix if prefix in self.networks else ACTOR
 
     @cached_property
-    def actor_size(self) -> int:
-        """The length of "actor" and "log_std" together, which decide the action distribution."""
-        return int(self.groups["log_std"].stop)
+    def spans(self) -> dict[str, slice]:
+        """Where each network's parameters are in the flat vector."""
+        spans, start = {}, 0
+        for network in self.networks:
+            own = (shape for name, shape in self.shapes.items() if self.owner_of(name) == network)
+            spans[network] = slice(start, start + sum(map(math.prod, own)))
+            start = spans[network].stop
+        return spans
+
+    @property
+    def log_std_span(self) -> slice:
+        """The same for log σ."""
+        end = self.spans[ACTOR].stop
+        return slice(end - len(self.gaussian_outputs), end)
+
+    def in_order(self, networks: Iterable[str]) -> list[str]:
+        """These networks, each once. Those of one loss must be neighbours in the flat vector."""
+        names = list(self.networks)
+        places = sorted({names.index(name) for name in networks})
+        assert places[-1] - places[0] < len(places)
+        return names[places[0] : places[-1] + 1]
+
+    def with_settings(self, **changes: Any) -> Self:
+        """The same model with other settings, which must be ones that no shape depends on."""
+        changed = copy.copy(self)
+        vars(changed)["network"] = replace(self.network, **changes)
+        return changed
 
     def trace_inputs(self) -> InputUse:
         """In dense layers, each observed number has weights of its own."""
@@ -118,15 +177,24 @@ def check_size(parameters: int) -> None:
 
 
 class Dense(NamedTuple):
-    """One layer, named as in "actor.0". Each part's last layer is linear, except the trunk's.
-
-    A recurrent cell has two linear layers: from its input to its gates, and from h to its gates.
-    """
+    """One layer, named as in "actor.0". A network's last layer is linear, and a hidden one not."""
 
     name: str
     inputs: int
     outputs: int
     hidden: bool
+
+
+class DenseNetwork(NamedTuple):
+    """The layers of one network, in the order in which they run."""
+
+    encoder: list[Dense]  # the shared trunk, if it reads that
+    cell: list[Dense]  # if it has one, two linear layers: from its input and from h to its gates
+    head: list[Dense]
+
+    @property
+    def layers(self) -> list[Dense]:
+        return self.encoder + self.cell + self.head
 
 
 @dataclass(frozen=True)
@@ -143,39 +211,44 @@ class DenseArchitecture(Architecture):
 
     @property
     def trunk(self) -> list[Dense]:
-        """The layers that feed both actor and critic."""
+        """The layers that the networks share."""
         return _chain("trunk", [self.inputs, *self.network.shared_layers], ends_linear=False)
 
-    @property
-    def actor(self) -> list[Dense]:
-        """The layers from the features to the action distribution."""
-        features = self._features - self.critic_only_inputs
-        return self._part("actor", features, [*self.network.actor_layers, self.outputs])
+    @cached_property
+    def dense(self) -> dict[str, DenseNetwork]:
+        """Each network's layers."""
+        return {name: self._layers_of(name, spec) for name, spec in self.networks.items()}
 
     @property
-    def critic(self) -> list[Dense]:
-        """The layers from the features to the value."""
-        return self._part("critic", self._features, [*self.network.critic_layers, 1])
+    def layers(self) -> list[Dense]:
+        """Every layer once, in the order of the flat vector."""
+        own = (layer for network in self.dense.values() for layer in network.cell + network.head)
+        return [*self.trunk, *own]
 
-    def _part(self, name: str, features: int, widths: list[int]) -> list[Dense]:
-        cell, size = self.network.cell, self.network.hidden_size
-        if not (cell and size):
-            return _chain(name, [features, *widths])
-        gates = CELLS[cell].gates * size
-        return [
+    def _layers_of(self, name: str, spec: NetworkSpec) -> DenseNetwork:
+        encoder, features = [], self.inputs
+        if spec.encoder:
+            encoder, features = self.trunk, self.trunk[-1].outputs
+        elif not spec.sees_critic_only:
+            features -= self.critic_only_inputs
+        widths = [*spec.layers, spec.outputs]
+        if not spec.cell:
+            return DenseNetwork(encoder, [], _chain(name, [features, *widths]))
+        gates = CELLS[spec.cell].gates * spec.cell_size
+        cell = [
             Dense(f"{name}.cell.input", features, gates, hidden=False),
-            Dense(f"{name}.cell.hidden", size, gates, hidden=False),
-            *_chain(f"{name}.head", [size, *widths]),
+            Dense(f"{name}.cell.hidden", spec.cell_size, gates, hidden=False),
         ]
-
-    @property
-    def _features(self) -> int:
-        return (self.inputs, *self.network.shared_layers)[-1]
+        return DenseNetwork(encoder, cell, _chain(f"{name}.head", [spec.cell_size, *widths]))
 
     @cached_property
     def shapes(self) -> Shapes:
-        log_std = {"log_std": (len(self.gaussian_outputs),)} if self.gaussian_outputs else {}
-        return _shapes(self.trunk + self.actor) | log_std | _shapes(self.critic)
+        shapes = _shapes(self.trunk)
+        for name, network in self.dense.items():
+            shapes |= _shapes(network.cell + network.head)
+            if name == ACTOR and self.gaussian_outputs:
+                shapes["log_std"] = (len(self.gaussian_outputs),)
+        return shapes
 
 
 def _chain(part: str, widths: list[int], *, ends_linear: bool = True) -> list[Dense]:
@@ -198,19 +271,18 @@ def initial_parameters(architecture: DenseArchitecture, rng: np.random.Generator
     """Orthogonal weights and zero biases, as one flat vector."""
     flat = np.zeros(architecture.size, np.float32)
     named = architecture.split(flat)
-    for layers, last_gain in (
-        (architecture.trunk + architecture.actor, ACTOR_GAIN),
-        (architecture.critic, CRITIC_GAIN),
-    ):
-        for layer in (layer for layer in layers if ".cell." not in layer.name):
-            gain = HIDDEN_GAIN if layer.hidden else last_gain
-            named[f"{layer.name}.weight"][:] = gain * orthogonal(layer.outputs, layer.inputs, rng)
-    initialise_noise_and_cells(architecture.network, named, rng)
+    gains = dict.fromkeys(architecture.trunk, HIDDEN_GAIN)
+    for name, spec in architecture.networks.items():
+        for layer in architecture.dense[name].head:
+            gains[layer] = HIDDEN_GAIN if layer.hidden else spec.last_gain
+    for layer, gain in gains.items():
+        named[f"{layer.name}.weight"][:] = gain * orthogonal(layer.outputs, layer.inputs, rng)
+    initialise_noise_and_cells(architecture, named, rng)
     return flat
 
 
 def initialise_noise_and_cells(
-    network: Network, named: dict[str, Array], rng: np.random.Generator
+    architecture: Architecture, named: dict[str, Array], rng: np.random.Generator
 ) -> None:
     """Set log σ, and the parameters of any recurrent cells.
 
@@ -218,19 +290,20 @@ def initialise_noise_and_cells(
     steps up to the sequence length (Tallec and Ollivier 2018, arXiv 1804.11188).
     """
     if "log_std" in named:
-        named["log_std"][:] = network.log_std_init
-    if not (network.hidden_size and network.sequence_length):
-        return
-    size, keeping = network.hidden_size, math.log(network.sequence_length)
-    for cell in ("actor.cell", "critic.cell"):
+        named["log_std"][:] = architecture.network.log_std_init
+    for name, spec in architecture.networks.items():
+        if not spec.cell:
+            continue
+        cell, size = f"{name}.cell", spec.cell_size
         from_input, from_hidden = named[f"{cell}.input.weight"], named[f"{cell}.hidden.weight"]
         gates, inputs = from_input.shape
         from_input[:] = math.sqrt(max(1, gates / inputs)) * orthogonal(gates, inputs, rng)
         from_hidden[:] = orthogonal(gates, size, rng)
         bias = named[f"{cell}.input.bias"]
         bias[:] = named[f"{cell}.hidden.bias"][:] = 0
-        bias[size : 2 * size] = np.linspace(0, keeping, size)
-        if network.cell == "lstm":  # Its input gate admits as much as it forgets.
+        longest = architecture.network.sequence_length or 1
+        bias[size : 2 * size] = np.linspace(0, math.log(longest), size)
+        if spec.cell == "lstm":  # Its input gate admits as much as it forgets.
             bias[:size] = -bias[size : 2 * size]
 
 

@@ -111,11 +111,6 @@ class Network(Settings):
             )
 
     @property
-    def _state_size(self) -> int:
-        """How many numbers a cell carries from step to step. 0 if there is none."""
-        return CELLS[self.cell].states * (self.hidden_size or 0) if self.cell else 0
-
-    @property
     def _has_trunk(self) -> bool:
         """Whether actor and critic read a trunk's features, and not the observation."""
         return False
@@ -137,14 +132,6 @@ class MLP(Network):
         fixed=True,
         help="Widths of an MLP's trunk, which feeds actor and critic.",
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.cell and self.shared_layers:
-            raise SettingError(
-                "An MLP's recurrent cells read the observation, so it cannot have shared_layers. "
-                "Remove them, or give them as a module: surefoot.Recurrent(trunk=...)."
-            )
 
     @property
     def _has_trunk(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import Dense, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.interchange.export_check import Answers, between_floats, noise_scale, observed_columns
 from surefoot.maths.distributions import HeadKind, spans
 from surefoot.policy.normaliser import ObservationEncoder
@@ -49,7 +49,7 @@ def observation_constants(policy: PolicyState, types: Types) -> Constants:
 def actor_constants(architecture: DenseArchitecture, policy: PolicyState) -> Constants:
     """Each layer's weights, with a row for each input, and its biases. To sample, also σ."""
     named, constants = architecture.split(policy.parameters), {}
-    for layer in architecture.trunk + architecture.actor:
+    for layer in architecture.dense[ACTOR].layers:
         constants[f"{c_name(layer)}_weight"] = named[f"{layer.name}.weight"].T
         constants[f"{c_name(layer)}_bias"] = named[f"{layer.name}.bias"]
     if not policy.deterministic and architecture.gaussian_outputs:
@@ -131,18 +131,22 @@ def _actor(
     def linear(layer: Dense, inputs: Array) -> Any:
         return inputs @ constants[f"{c_name(layer)}_weight"] + constants[f"{c_name(layer)}_bias"]
 
-    layers = architecture.trunk + architecture.actor
-    if architecture.network.cell:
-        from_input, from_hidden, *layers = layers
+    def run(layers: list[Dense], x: Array) -> Array:
+        for layer in layers:
+            x = linear(layer, x)
+            if layer.hidden:
+                x = ACTIVATIONS[architecture.network.activation](x)
+        return x
+
+    encoder, cell, head = architecture.dense[ACTOR]
+    x = run(encoder, x)
+    if cell:
+        from_input, from_hidden = cell
         step = _gru_step if architecture.network.cell == "gru" else lstm_step
         h = slice(0, from_hidden.inputs)
         state = step(linear(from_input, x), linear(from_hidden, state[:, h]), state)
         x = state[:, h]
-    for layer in layers:
-        x = linear(layer, x)
-        if layer.hidden:
-            x = ACTIVATIONS[architecture.network.activation](x)
-    return x, state
+    return run(head, x), state
 
 
 def _sigmoid(x: Array) -> Any:

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import Dense, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.interchange import c_arithmetic, c_functions
 from surefoot.interchange.c_arithmetic import Constants, Types, c_name
 from surefoot.interchange.export_check import ExportCheck
@@ -30,9 +30,9 @@ def c_header(policy: PolicyState) -> str:
             "A C header holds an MLP, with or without a recurrent cell, and this network is "
             f"{architecture.network._name}. Export it to an .onnx file."
         )
-    if architecture.actor_size > MAX_PARAMETERS:
+    if (size := architecture.spans[ACTOR].stop) > MAX_PARAMETERS:
         raise SettingError(
-            f"The actor has {architecture.actor_size:,} parameters, and the limit for a C header "
+            f"The actor has {size:,} parameters, and the limit for a C header "
             f"is {MAX_PARAMETERS:,}. Export it to an .onnx file."
         )
     types = _narrowest_types(architecture, policy)
@@ -181,7 +181,7 @@ def _array(name: str, values: Array) -> str:
 
 
 def _policy_act(architecture: DenseArchitecture, policy: PolicyState, types: Types) -> str:
-    layers, cell = architecture.trunk + architecture.actor, architecture.network.cell
+    layers, cell = architecture.dense[ACTOR].layers, architecture.network.cell
     lines = [f"float input[{layers[0].inputs}], sample[POLICY_ACTION_SIZE];"]
     lines += [f"float {c_name(layer)}[{layer.outputs}];" for layer in layers]
     lines.append("if (!policy_encode(observation, input)) return 1;")
@@ -213,15 +213,14 @@ def _network_lines(layers: list[Dense], cell: str | None) -> list[str]:
         return f"policy_linear(policy_{y}_weight, policy_{y}_bias, {sizes}, {x}, {y});"
 
     lines, x = [], "input"
-    if cell:
-        from_input, from_hidden, *layers = layers
-        gates, size = f"{c_name(from_input)}, {c_name(from_hidden)}", from_hidden.inputs
-        lines += [linear(from_input, x), linear(from_hidden, "state")]
-        lines += [f"policy_{cell}({size}, {gates}, state, next_state);"]
-        x = "next_state"
     for layer in layers:
-        lines.append(linear(layer, x))
-        x = c_name(layer)
+        if layer.name.endswith(".cell.hidden"):  # `x` is what the input adds to the gates.
+            lines.append(linear(layer, "state"))
+            lines.append(f"policy_{cell}({layer.inputs}, {x}, {c_name(layer)}, state, next_state);")
+            x = "next_state"
+        else:
+            lines.append(linear(layer, x))
+            x = c_name(layer)
         if layer.hidden:
             lines.append(f"policy_activate({layer.outputs}, {x});")
     return lines

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
+from surefoot.engines.architecture import ACTOR
 from surefoot.maths.distributions import HeadKind, spans
 from surefoot.policy import acting
 from surefoot.policy.actor import Actor
@@ -71,13 +72,8 @@ class ExportCheck:
     def _run_network(self, actor: Actor) -> tuple[Array, Array]:
         """The outputs, with any next state beside them, and log σ."""
         inputs = actor.inputs(self.raw._replace(masks=np.ones((len(self.states), 0), bool)))
-        if actor.state_size:
-            starts = np.ones(len(self.states), bool)
-            (outputs, log_std), next_states = actor.engine.unroll_actor(inputs, starts, self.states)
-        else:
-            outputs, log_std = actor.engine.distribution(inputs)
-            next_states = self.states
-        return np.hstack([_centred(actor.actions, outputs), next_states]), log_std
+        outputs, next_states = actor.engine.forward(ACTOR, inputs, self.states)
+        return np.hstack([_centred(actor.actions, outputs), next_states]), actor.log_std
 
     def _choose(self, answers: Answers) -> tuple[Array, Array]:
         """The actions that `predict` would take from these outputs, and the tolerance for each."""
@@ -122,7 +118,7 @@ def noise_scale(policy: PolicyState) -> Array:
     """What multiplies each output's standard noise: σ for a mean, and 1 for a logit."""
     architecture = policy.architecture
     scale = np.ones(architecture.outputs, np.float32)
-    log_std = policy.parameters[architecture.groups["log_std"]]
+    log_std = policy.parameters[architecture.log_std_span]
     scale[architecture.gaussian_outputs] = np.exp(log_std)
     return scale
 

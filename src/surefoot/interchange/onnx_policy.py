@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.core.errors import SettingError, require
-from surefoot.engines.architecture import Dense, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.engines.backend import actor_in_onnx
 from surefoot.interchange.export_check import (
     Answers,
@@ -226,25 +226,30 @@ def _dense_actor(
     graph: Graph, architecture: DenseArchitecture, policy: PolicyState, x: str, cell_state: str = ""
 ) -> list[str]:
     """The means and logits, and any cell's next state."""
-    named, layers = architecture.split(policy.parameters), architecture.trunk + architecture.actor
+    named = architecture.split(policy.parameters)
 
     def linear(layer: Dense, inputs: str) -> str:
         weight, bias = named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]
         return graph.apply("Gemm", inputs, weight, bias, transB=1)
 
+    def run(layers: list[Dense], x: str) -> str:
+        for layer in layers:
+            x = linear(layer, x)
+            if layer.hidden:
+                x = graph.apply(_OPERATORS[architecture.network.activation], x)
+        return x
+
+    encoder, cell, head = architecture.dense[ACTOR]
+    x = run(encoder, x)
     next_state = []
-    if cell_state:
-        from_input, from_hidden, *layers = layers
+    if cell:
+        from_input, from_hidden = cell
         h = slice(0, from_hidden.inputs)
         a, b = linear(from_input, x), linear(from_hidden, graph.columns(cell_state, h))
         step = _gru_step if architecture.network.cell == "gru" else _lstm_step
         next_state = [step(graph, from_hidden.inputs, a, b, cell_state)]
         x = graph.columns(next_state[0], h)
-    for layer in layers:
-        x = linear(layer, x)
-        if layer.hidden:
-            x = graph.apply(_OPERATORS[architecture.network.activation], x)
-    return [x, *next_state]
+    return [run(head, x), *next_state]
 
 
 def _gru_step(graph: Graph, size: int, a: str, b: str, h: str) -> str:

@@ -15,7 +15,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
+from surefoot.engines.optimizers import ADAM_EPSILON, OptimizerState
 from surefoot.interchange.archives import MAX_BYTES, Archive, TorchFile
 from surefoot.interchange.pickles import Node, mapping, number
 from surefoot.interchange.sb3_data import decoded, plain_value, schedule_in, space_in

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import DenseArchitecture
+from surefoot.engines.architecture import ACTOR, DenseArchitecture
 from surefoot.interchange.c_arithmetic import ACTIVATIONS, lstm_step
 from surefoot.interchange.pickles import array, mapping
 from surefoot.interchange.sb3_data import decoded
@@ -65,7 +65,7 @@ def last_features(
         from_input = features @ tensors["actor.cell.input.weight"].T
         bias = tensors["actor.cell.input.bias"] + tensors["actor.cell.hidden.bias"]
         features = lstm_step(from_input, bias, np.zeros((len(features), 2 * size)))[:, :size]
-    for layer in (layer for layer in architecture.actor if layer.hidden):
+    for layer in (layer for layer in architecture.dense[ACTOR].head if layer.hidden):
         weight, bias = tensors[f"{layer.name}.weight"], tensors[f"{layer.name}.bias"]
         features = ACTIVATIONS[architecture.network.activation](features @ weight.T + bias)
     usable = invalid_row == ALL_VALID and len(features) and np.isfinite(features).all()

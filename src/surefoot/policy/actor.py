@@ -9,6 +9,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
+from surefoot.engines.architecture import ACTOR
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine, one_torch_thread
 from surefoot.engines.compiled.layout import aligned_zeros, head_table, layout_of, padded
 from surefoot.engines.protocol import Engine
@@ -50,6 +51,11 @@ class Actor:
         """The whole network, which only the compiled step does without."""
         state = self._state
         return make_engine(state.architecture, state.parameters, state.buffers, self._backend)
+
+    @cached_property
+    def log_std(self) -> Array:
+        """That of the actor's `Distribution`."""
+        return self.engine.log_std()
 
     def empty_observations(self, rows: int) -> Observations:
         """Room for raw observations, and for masks if the policy uses them."""
@@ -142,9 +148,9 @@ class Actor:
         """An MLP for the kernels: its layers, parameters, where log σ is, and working memory."""
         architecture = self._state.architecture
         layout = layout_of(architecture)
-        parameters = padded(layout, self._state.parameters[: architecture.actor_size])
+        parameters = padded(layout, self._state.parameters[architecture.spans[ACTOR]])
         block = aligned_zeros(layout.block_size)
-        return layout.layers[: layout.critic_first], parameters, layout.log_std_at, block
+        return layout.paths[ACTOR], parameters, layout.log_std_at, block
 
     def _bind(self, raw: Observations, noise: Array, samples: Array, states: Array) -> BoundActor:
         env_actions = np.empty(samples.shape)
@@ -160,14 +166,9 @@ class Actor:
         inputs, invalid = self._encoder.encode(raw.rows(slice(first, last)))
         if invalid != acting.ALL_VALID:
             return first + invalid
-        if self.state_size:
-            envs, starts = np.arange(first, last) % len(states), np.ones(last - first, bool)
-            (outputs, log_std), states[envs] = self.engine.unroll_actor(
-                inputs, starts, states[envs]
-            )
-        else:
-            outputs, log_std = self.engine.distribution(inputs)
-        return acting.choose(first, outputs, log_std, choosing)
+        envs = np.arange(first, last) % len(states)
+        outputs, states[envs] = self.engine.forward(ACTOR, inputs, states[envs])
+        return acting.choose(first, outputs, self.log_std, choosing)
 
     def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:
         if rng is None:

@@ -12,6 +12,7 @@ from gymnasium.spaces import Space
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
+from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
 from surefoot.maths.distributions import MASKED, log_probabilities
 from surefoot.policy.actor import Actor
@@ -95,7 +96,8 @@ class Policy:
         """The critic's estimate of the discounted return, in the environment's reward units."""
         self._refuse_if_recurrent("value")
         raw, single = self._state.observations.read(observation)
-        values = self._critic.engine.values(self._critic.inputs(raw)).astype(np.float64)
+        outputs, _ = self._critic.engine.forward(CRITIC, self._critic.inputs(raw))
+        values = outputs[:, 0].astype(np.float64)
         values *= self._state.value_scale
         return float(values[0]) if single else values
 
@@ -111,8 +113,8 @@ class Policy:
             for row, flags in enumerate(raw.masks):
                 if describe_invalid_mask(layout, flags):
                     self._actor.check(raw, row)
-        outputs, log_std = self._actor.engine.distribution(self._actor.inputs(raw))
-        densities = log_probabilities(layout.heads, outputs, log_std, samples)
+        outputs, _ = self._actor.engine.forward(ACTOR, self._actor.inputs(raw))
+        densities = log_probabilities(layout.heads, outputs, self._actor.log_std, samples)
         if raw.masks.size:
             densities[densities < MASKED / 2] = -np.inf
         densities -= np.log(layout.scale).sum()

@@ -7,7 +7,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inlined, kernel
-from surefoot.engines.compiled.cells import load_state, step_forward, store_state
+from surefoot.engines.compiled.forward import load_state, step_forward, store_state
 from surefoot.engines.compiled.heads import BERNOULLI, GAUSSIAN
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read
 from surefoot.engines.compiled.matrix import fill_zeros

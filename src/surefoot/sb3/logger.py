@@ -182,7 +182,7 @@ def record_update(model: Any, metrics: Mapping[str, float]) -> None:
     for theirs, ours in model._logged.items():
         model.logger.record(f"train/{theirs}", metrics[ours])
     state = model._trainer.learner.policy_state
-    if len(log_std := state.parameters[state.architecture.groups["log_std"]]):
+    if len(log_std := state.parameters[state.architecture.log_std_span]):
         model.logger.record("train/std", float(np.exp(log_std).mean()))
     model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
 

@@ -1,6 +1,5 @@
 """From a policy's name and `policy_kwargs` to one of our networks."""
 
-import copy
 import importlib
 import math
 from dataclasses import replace
@@ -121,7 +120,7 @@ def _with_uniform_weights(state: PolicyState, rng: np.random.Generator) -> Polic
     architecture, flat = state.architecture, state.parameters.copy()
     assert isinstance(architecture, DenseArchitecture)
     named = architecture.split(flat)
-    for layer in architecture.actor + architecture.critic:
+    for layer in architecture.layers:
         for part in (named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]):
             part[:] = rng.uniform(-1, 1, part.shape) / math.sqrt(layer.inputs)
     return replace(state, parameters=flat)
@@ -139,9 +138,7 @@ def _with_uniform_cells(state: PolicyState, rng: np.random.Generator) -> PolicyS
 
 def with_sequence_length(state: PolicyState, length: int) -> PolicyState:
     """A recurrent policy with another `sequence_length`, on which no parameter depends."""
-    architecture = copy.copy(state.architecture)
-    vars(architecture)["network"] = replace(architecture.network, sequence_length=length)
-    return replace(state, architecture=architecture)
+    return replace(state, architecture=state.architecture.with_settings(sequence_length=length))
 
 
 def _has_cuda() -> bool:

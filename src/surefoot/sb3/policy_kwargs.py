@@ -8,7 +8,7 @@ import numpy as np
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError, require, suggestion
 from surefoot.core.validators import MAX_WIDTH, whole
-from surefoot.engines.protocol import ADAM_EPSILON
+from surefoot.engines.optimizers import ADAM_EPSILON
 from surefoot.interchange.sb3_model import LSTM_DEFAULTS, unsupported_lstm_option
 
 _LSTM_HIDDEN_SIZE = 256

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import Backend
 from surefoot.maths.distributions import log_probabilities
 from surefoot.policy.actor import Actor, BoundActor
@@ -115,18 +116,11 @@ class RolloutSteps:
         return np.where(self.episode_starts(t)[:, None], np.float32(0), states)
 
     def _run_critic(self, raw: Observations, states: Array) -> tuple[Array, Array]:
-        engine, inputs = self._actor.engine, self._actor.inputs(raw)
-        if self._actor.state_size:
-            values, states = engine.unroll_critic(inputs, np.ones(len(states), bool), states)
-        else:
-            values = engine.values(inputs)
-        return values * np.float32(self._actor.policy_state.value_scale), states
+        values, states = self._actor.engine.forward(CRITIC, self._actor.inputs(raw), states)
+        return values[:, 0] * np.float32(self._actor.policy_state.value_scale), states
 
     def _run_actor(self, t: int, states: Array) -> tuple[Array, Array]:
-        engine, inputs = self._actor.engine, self._actor.inputs(self._raw(t))
-        if self._actor.state_size:
-            distribution, states = engine.unroll_actor(inputs, np.ones(len(states), bool), states)
-        else:
-            distribution = engine.distribution(inputs)
-        log_probs = log_probabilities(self._actor.actions.heads, *distribution, self.actions(t))
+        actor = self._actor
+        outputs, states = actor.engine.forward(ACTOR, actor.inputs(self._raw(t)), states)
+        log_probs = log_probabilities(actor.actions.heads, outputs, actor.log_std, self.actions(t))
         return log_probs.astype(np.float32), states

@@ -44,7 +44,6 @@ from surefoot.sb3.policy_kwargs import (
 )
 from surefoot.sb3.preprocessing import WrapperStack
 from surefoot.sb3.schedules import schedule_as_data, schedule_from_data
-from surefoot.training.learner import stored_optimizer
 from surefoot.training.run_folder import find_policy_file
 
 _KEY = "sb3"
@@ -314,7 +313,7 @@ def _mlp_policy_kwargs(network: Network, stored: dict[str, Any]) -> dict[str, An
 def _imported(path: Path) -> SavedModel:
     state, algo, settings, adam, lost, was_normalised = read_model(path)
     settings = settings | {"lost": lost}
-    checkpoint = PolicyFile(state, stored_optimizer(adam) if adam else None)
+    checkpoint = PolicyFile(state, StoredData(*adam.stored()) if adam else None)
     if was_normalised:
         checkpoint = add_preprocessing(checkpoint, MISSING_STATISTICS)
     spaces = state.observations.space, state.actions.space

@@ -9,7 +9,7 @@ from torch import nn
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.protocol import ADAM_EPSILON, OptimizerState
+from surefoot.engines.optimizers import ADAM_EPSILON, OptimizerState
 
 _ENGINES_OPTIONS: dict[str, Any] = {
     "betas": (0.9, 0.999),

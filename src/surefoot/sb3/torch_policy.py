@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import OptimizerState
+from surefoot.engines.optimizers import OptimizerState
 from surefoot.engines.torch.modules import flattened, trainable, untrained
 from surefoot.engines.torch.recurrent import RecurrentPart
 from surefoot.interchange.sb3_model import ACTIVATIONS

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from surefoot.algorithms import Algorithm
+from surefoot.algorithms.advantages import REWARD, Experience, Unrolled
 from surefoot.config.run import Config
 from surefoot.core.arrays import Array
+from surefoot.engines.architecture import CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.engines.networks import MLP
-from surefoot.engines.protocol import Batch, Optimizer
+from surefoot.engines.optimizers import Optimizer
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
@@ -30,9 +32,9 @@ class EditableLearner(Learner):
     def optimizer(self) -> Optimizer:
         return self._engine.optimizer
 
-    def critic_states(self, n_envs: int) -> Array:
+    def critic_states(self) -> Array:
         """A recurrent critic's state in each environment, after the latest rollout."""
-        return self._carried.critic if self._carried else np.zeros((n_envs, 0), np.float32)
+        return self._carried.by_network[CRITIC]
 
     def set_network(self, policy_state: PolicyState, backend: Backend) -> None:
         """Go on with another network, and a new optimiser."""
@@ -40,12 +42,14 @@ class EditableLearner(Learner):
         self._engine = self._make_engine(policy_state)
         self.policy_state = policy_state
 
-    def _add_advantages(self, batch: Batch) -> Batch:
+    def _add_advantages(self, experience: Experience, passes: dict[str, Unrolled]) -> Experience:
         if self.edited_estimates is None:
-            return super()._add_advantages(batch)
+            return super()._add_advantages(experience, passes)
         unit = np.float32(self.policy_state.value_scale)
         values, advantages, returns = (array / unit for array in self.edited_estimates)
-        return batch._replace(old_values=values, advantages=advantages, targets=returns)
+        reward = experience.channels[REWARD]
+        edited = reward._replace(old_values=values, advantages=advantages, targets=returns)
+        return experience._replace(channels={REWARD: edited})
 
 
 class Trainer:
@@ -74,7 +78,7 @@ class Trainer:
         self.learner.resize_states(n_envs)
         network = self.learner.policy_state.architecture.network
         backend = AUTO_ON_CPU if isinstance(network, MLP) else self.backend
-        return RolloutActor(self.learner.behaviour(), backend, self.learner.critic_states(n_envs))
+        return RolloutActor(self.learner.behaviour(), backend, self.learner.critic_states())
 
     def show_in(self, module: Any) -> None:
         """Keep this module, which has the present weights, in step from now on."""

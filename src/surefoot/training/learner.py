@@ -6,14 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from surefoot.algorithms.base import AlgorithmState, compute_advantages
+from surefoot.algorithms.advantages import (
+    REWARD,
+    Experience,
+    RewardChannel,
+    Unrolled,
+    compute_advantages,
+)
+from surefoot.algorithms.base import AlgorithmState
+from surefoot.algorithms.epochs import sequence_starts
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
+from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import Backend, make_engine
-from surefoot.engines.protocol import Batch, Engine, OptimizerState
+from surefoot.engines.optimizers import OptimizerState
+from surefoot.engines.protocol import Batch, Distribution, Engine
 from surefoot.maths.horizon import Horizon
 from surefoot.maths.returns import explained_variance, running_returns
-from surefoot.policy.container import StoredData
+from surefoot.policy.container import StoredData, join_pieces
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
 from surefoot.policy.state import Behaviour, PolicyState
@@ -55,6 +65,17 @@ class RewardScaler:
         """
         return max(math.sqrt(self.moments.variance), abs(float(self.moments.mean)) / 10) or 1.0
 
+    def stored(self) -> StoredData:
+        """A copy of the statistics, as part of a checkpoint."""
+        tensors = {"running_returns": self.returns.copy()}
+        return StoredData({"returns": self.moments.as_list()}, tensors)
+
+    def restore(self, training: StoredData) -> None:
+        """Take them from a checkpoint, if it has them."""
+        if "returns" in training.header:
+            self.moments = RunningMoments.from_list(training.header["returns"])
+            self.returns[:] = training.tensors.get("running_returns", 0)
+
 
 class Learner:
     """Owns all that learning changes. `algorithm` may be replaced between updates."""
@@ -75,8 +96,7 @@ class Learner:
         self._timing, self._reward_scaler = Timing(config.run.n_envs, time_limit), None
         if config.run.norm_reward:
             self._reward_scaler = RewardScaler(config.run.n_envs)
-        size = policy.architecture.state_size
-        self._carried = CarriedStates(config.run.n_envs, size) if size else None
+        self._carried = CarriedStates(policy.architecture, config.run.n_envs)
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -102,18 +122,18 @@ class Learner:
 
     def behaviour(self) -> Behaviour:
         """The policy, with what it needs to go on with the training episodes."""
-        states = self._carried.actor if self._carried else None
+        states = self._carried.by_network[ACTOR]
         return Behaviour(self.policy_state, self.algorithm.noise_exponent, states)
 
     def resize_states(self, n_envs: int) -> None:
         """Get ready for another number of environments, all of which start new episodes."""
-        if self._carried and len(self._carried.actor) != n_envs:
-            self._carried = CarriedStates(n_envs, self.policy_state.architecture.state_size)
+        if len(self._carried.by_network[ACTOR]) != n_envs:
+            self._carried = CarriedStates(self.policy_state.architecture, n_envs)
 
     def skip(self, buffer: RolloutBuffer) -> None:
         """Carry a recurrent network's states through a rollout that is not learnt from."""
-        if self._carried:
-            self._make_batch(buffer, buffer.rewards)
+        if self.policy_state.architecture.state_size:
+            self._carried.unroll(self._engine, buffer, self._encode(buffer)[0])
 
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
@@ -125,9 +145,9 @@ class Learner:
         """Learn from a rollout. The normaliser stays as it was in it until the update is over."""
         algorithm, engine = self.algorithm, self._engine
         rewards, reward_scale = self._observe_rewards(buffer)
-        batch = self._add_advantages(self._make_batch(buffer, rewards))
-        report = algorithm._update(engine, batch, self._algorithm_state, progress)
-        engine.track_statistics(batch.observations)
+        experience = self._make_experience(buffer, rewards)
+        report = algorithm._update(engine, experience, self._algorithm_state, progress)
+        engine.track_statistics(experience.batch.observations)
         self._publish_policy(buffer, reward_scale)
         if report.skipped_steps:
             warnings.warn(
@@ -135,8 +155,9 @@ class Learner:
                 "the metrics). Lower learning_rate, or turn on norm_obs and norm_reward.",
                 stacklevel=1,
             )
-        fit = explained_variance(batch.old_values, batch.targets)
-        figures = (*report, fit, batch.gamma, batch.gae_lambda)
+        reward = experience.channels[REWARD]
+        fit = explained_variance(reward.old_values, reward.targets)
+        figures = (*report, fit, experience.gamma, experience.gae_lambda)
         return dict(zip(self.metric_names, figures, strict=True))
 
     def adopt_trained_policy(self) -> None:
@@ -156,38 +177,25 @@ class Learner:
 
     def to_file(self) -> PolicyFile:
         """A copy of everything, as it is now. `restore` reads its training part."""
-        header, tensors = stored_optimizer(self._engine.optimizer.state())
-        header["coefficients"] = dict(self._algorithm_state.coefficients)
-        header["rng"] = self._algorithm_state.rng.bit_generator.state
-        timing = self._timing.stored()
-        header, tensors = header | timing.header, tensors | timing.tensors
+        pieces = [
+            StoredData(*self._engine.optimizer.state().stored()),
+            StoredData(self._algorithm_state.stored(), {}),
+            self._timing.stored(),
+            self._carried.stored(),
+        ]
         if self._reward_scaler:
-            header["returns"] = self._reward_scaler.moments.as_list()
-            tensors["running_returns"] = self._reward_scaler.returns.copy()
-        if self._carried:
-            tensors["states.actor"] = self._carried.actor
-            tensors["states.critic"] = self._carried.critic
-        return PolicyFile(self.policy_state, StoredData(header, tensors))
+            pieces.append(self._reward_scaler.stored())
+        return PolicyFile(self.policy_state, join_pieces(*pieces))
 
     def restore(self, training: StoredData) -> None:
         """Take whichever parts of a file's training state are there."""
-        (header, tensors), scaler = training, self._reward_scaler
-        if "adam_steps" in header:
-            moments = tensors["adam.first"], tensors["adam.second"]
-            soap = {k.removeprefix("soap."): v for k, v in tensors.items() if k.startswith("soap.")}
-            self._engine.optimizer.load_state(
-                OptimizerState(*moments, int(header["adam_steps"]), soap)
-            )
+        if optimizer_state := OptimizerState.from_stored(*training):
+            self._engine.optimizer.load_state(optimizer_state)
+        self._algorithm_state.restore(training.header)
         self._timing.restore(training)
-        self._algorithm_state.coefficients = dict(header.get("coefficients", {}))
-        if "rng" in header:
-            self._algorithm_state.rng.bit_generator.state = header["rng"]
-        if scaler and "returns" in header:
-            scaler.moments = RunningMoments.from_list(header["returns"])
-            scaler.returns[:] = tensors.get("running_returns", 0)
-        if self._carried and "states.actor" in tensors:
-            self._carried.actor = tensors["states.actor"]
-            self._carried.critic = tensors["states.critic"]
+        self._carried.restore(training)
+        if self._reward_scaler:
+            self._reward_scaler.restore(training)
 
     def _make_engine(self, policy: PolicyState) -> Engine:
         weights = policy.architecture, policy.parameters, policy.buffers
@@ -210,35 +218,41 @@ class Learner:
             scale = self._reward_scaler.scale
         return rewards / scale, scale
 
-    def _make_batch(self, buffer: RolloutBuffer, rewards: Array) -> Batch:
-        """The buffer as the network sees it. The collector has checked its observations."""
+    def _encode(self, buffer: RolloutBuffer) -> tuple[Observations, Observations]:
+        """Each step's observation and each segment's final one. The collector has checked them."""
         encoder = ObservationEncoder(self.policy_state.observations, self.policy_state.normaliser)
         no_masks = np.zeros((buffer.n_segments, 0), bool)
         raw = Observations(buffer.observations, buffer.pixels, buffer.masks)
         raw_final = Observations(buffer.final_observations, buffer.final_pixels, no_masks)
-        observations, final = encoder.encode(raw)[0], encoder.encode(raw_final)[0]
-        engine, memory = self._engine, None
-        if self._carried:
-            distribution, values, memory = self._carried.unroll(engine, buffer, observations)
-        else:
-            distribution, values = engine.distribution(observations), engine.values(observations)
-        return Batch(
+        return encoder.encode(raw)[0], encoder.encode(raw_final)[0]
+
+    def _make_experience(self, buffer: RolloutBuffer, rewards: Array) -> Experience:
+        """The buffer as the networks see it."""
+        engine, ends = self._engine, buffer.segment_ends
+        observations, final_observations = self._encode(buffer)
+        passes = self._carried.unroll(engine, buffer, observations)
+        length = engine.architecture.network.sequence_length
+        batch = Batch(
             observations=observations,
             actions=buffer.actions,
-            rewards=rewards,
+            old=Distribution(passes[ACTOR].outputs, engine.log_std()),
+            old_parameters=engine.parameters(),
+            starts=sequence_starts(ends, length) if length else None,
+            states={name: unrolled.states for name, unrolled in passes.items()},
+        )
+        experience = Experience(
+            batch=batch,
+            channels={REWARD: RewardChannel(CRITIC, rewards, passes[CRITIC].outputs[:, 0])},
             terminated=self._terminal_steps(buffer),
+            segment_ends=ends,
+            final_observations=final_observations,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
-            segment_ends=buffer.segment_ends,
-            final_observations=final,
-            old_values=values,
-            old=distribution,
-            old_parameters=engine.parameters(),
-            memory=memory,
         )
+        return self._add_advantages(experience, passes)
 
-    def _add_advantages(self, batch: Batch) -> Batch:
-        return compute_advantages(self.algorithm, self._engine, batch, batch.old_values)
+    def _add_advantages(self, experience: Experience, passes: dict[str, Unrolled]) -> Experience:
+        return compute_advantages(self._engine, experience, passes, self.algorithm.critic_target)
 
     def _terminal_steps(self, buffer: RolloutBuffer) -> Array:
         """For each step, whether nothing follows it: in a finite horizon, also at a time limit."""
@@ -256,10 +270,3 @@ class Learner:
             normaliser=old.normaliser.merged(buffer.observations) if old.normaliser else None,
             value_scale=value_scale,
         )
-
-
-def stored_optimizer(state: OptimizerState) -> StoredData:
-    """The optimiser's state as part of a checkpoint."""
-    moments = {"adam.first": state.first, "adam.second": state.second}
-    soap = {f"soap.{key}": matrices for key, matrices in state.soap.items()}
-    return StoredData({"adam_steps": state.steps}, moments | soap)

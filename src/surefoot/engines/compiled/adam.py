@@ -10,7 +10,7 @@ from surefoot.core.jit import inlined, inner
 from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import NetworkMemory
-from surefoot.engines.protocol import ADAM_BETAS
+from surefoot.engines.optimizers import ADAM_BETAS
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 
 BETA1, BETA2 = ADAM_BETAS
@@ -20,7 +20,7 @@ _NEGLIGIBLE = float32(1e-30)
 
 
 class StepSettings(NamedTuple):
-    """How one part of the network is stepped."""
+    """How some parameters are stepped."""
 
     rate: float
     weight_decay: float

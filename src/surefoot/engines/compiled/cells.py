@@ -8,21 +8,10 @@ from typing import Any
 
 from numpy import float32
 
-from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, concurrent_kernel, inlined, inner
+from surefoot.core.jit import as_int, inlined, inner
 from surefoot.engines.compiled.activations import TANH, activate, tanh
-from surefoot.engines.compiled.dense import dense_forward
-from surefoot.engines.compiled.heads import to_distribution
 from surefoot.engines.compiled.intrinsics import Pointer, at
-from surefoot.engines.compiled.layout import (
-    BLOCK,
-    GRU,
-    HEAD_LAYER,
-    HIDDEN_LAYER,
-    INPUT_LAYER,
-    NetworkMemory,
-    TableRow,
-)
+from surefoot.engines.compiled.layout import GRU, TableRow
 from surefoot.engines.compiled.matrix import copy
 
 _HALF, _ONE = float32(0.5), float32(1)
@@ -114,74 +103,3 @@ def lstm_backward(
     for j in range(size):
         dh[j] = 0
     copy(a, b, 4 * size)
-
-
-@inlined
-def load_state(layers: Array, block: Pointer, row: int, state: Pointer) -> None:
-    """Give a row of the block its state, if these layers begin with a cell."""
-    if layers[INPUT_LAYER].cell:
-        cell = layers[HIDDEN_LAYER]
-        copy(at(block, cell.source_at + row * cell.source_pitch), state, cell.state_size)
-
-
-@inlined
-def store_state(layers: Array, block: Pointer, row: int, state: Pointer) -> None:
-    """Take the state that `step_forward` left for that row."""
-    if layers[INPUT_LAYER].cell:
-        cell = layers[HIDDEN_LAYER]
-        copy(state, at(block, cell.next_state_at + row * cell.source_pitch), cell.state_size)
-
-
-@inner
-def step_forward(layers: Array, parameters: Array, block: Pointer, rows: int) -> None:
-    """Run all these layers, with one step of the cell if they begin with one."""
-    first = as_int(0)
-    if layers[INPUT_LAYER].cell:
-        inputs, cell, head = layers[INPUT_LAYER], layers[HIDDEN_LAYER], layers[HEAD_LAYER]
-        first = as_int(HEAD_LAYER)
-        dense_forward(layers, as_int(0), first, parameters, block, rows)
-        for row in range(rows):
-            a = at(block, inputs.output_at + row * cell.pitch)
-            b = at(block, cell.output_at + row * cell.pitch)
-            state = at(block, cell.source_at + row * cell.source_pitch)
-            new = at(block, cell.next_state_at + row * cell.source_pitch)
-            cell_forward(cell, a, b, state, new)
-            copy(at(block, head.source_at + row * head.source_pitch), new, cell.inputs)
-    dense_forward(layers, first, len(layers), parameters, block, rows)
-
-
-@concurrent_kernel
-def unroll(
-    net: NetworkMemory,
-    activations: Array,
-    observations: Array,
-    masks: Array,
-    part: tuple[int, int],
-    order: Array,
-    times: Array,
-    states: Array,
-    outputs: Array,
-) -> None:
-    """Run the actor or the critic through sequences, side by side.
-
-    `times` has each row's step within its sequence, and `order` the rows by that. `states` has the
-    states before the rows of time 0, and gets those after every row.
-    """
-    layers, block = net.layers[part[0] : part[1]], at(activations, 0)
-    last, width, size = layers[len(layers) - 1], observations.shape[1], states.shape[1]
-    done = 0
-    while done < len(order):
-        time, rows = times[order[done]], as_int(0)
-        while rows < BLOCK and done + rows < len(order) and times[order[done + rows]] == time:
-            row = order[done + rows]
-            copy(at(block, rows * width), at(observations, row * width), width)
-            load_state(layers, block, rows, at(states, (row - 1 if time else row) * size))
-            rows += 1
-        step_forward(layers, net.parameters, block, rows)
-        for i in range(rows):
-            row, output = order[done + i], at(block, last.output_at + i * last.pitch)
-            store_state(layers, block, i, at(states, row * size))
-            if part[0] < net.critic_first:
-                to_distribution(net.heads, output, masks, row)
-            copy(at(outputs, row * last.outputs), output, last.outputs)
-        done += rows

@@ -3,12 +3,13 @@
 `block` points at a block's activations. Each function runs the layers [first, last).
 """
 
+from numpy import bool_
+
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, concurrent_kernel, inlined, inner
+from surefoot.core.jit import as_int, inlined, inner
 from surefoot.engines.compiled.activations import activate, multiply_by_slope
-from surefoot.engines.compiled.heads import to_distribution
 from surefoot.engines.compiled.intrinsics import Pointer, at
-from surefoot.engines.compiled.layout import ADD, BLOCK, DISCARD, NetworkMemory, TableRow
+from surefoot.engines.compiled.layout import ADD, DISCARD, NetworkMemory, TableRow
 from surefoot.engines.compiled.matrix import (
     Matrix,
     copy,
@@ -98,7 +99,7 @@ def transpose_weights(net: NetworkMemory, first: int, last: int) -> None:
 
 @inner
 def dense_backward(
-    net: NetworkMemory, first: int, last: int, block: Pointer, rows: int, accumulate: bool
+    net: NetworkMemory, first: int, last: int, block: Pointer, rows: int, accumulate: bool | bool_
 ) -> None:
     """From dY: dZ = f'(Z) dY, then dW = Xᵀ dZ, db = 1ᵀ dZ and dX = dZ Wᵀ.
 
@@ -124,28 +125,3 @@ def dense_backward(
             dx, wt = inputs_of(layer, deltas), transposed_weights_of(layer, net)
             start = dx if layer.input_gradient == ADD else zeros
             product(dx, start, dz, wt, rows, layer.source_columns, layer.outputs)
-
-
-@concurrent_kernel
-def forward(
-    net: NetworkMemory,
-    activations: Array,
-    observations: Array,
-    masks: Array,
-    layers: tuple[int, int],
-    outputs: Array,
-) -> None:
-    """Run the trunk, then `layers`, the actor's or the critic's. Nothing in `net` is written."""
-    first, last = layers
-    block, layer = at(activations, 0), net.layers[last - 1]
-    count, width = observations.shape
-    for start in range(as_int(0), count, BLOCK):
-        rows = min(BLOCK, count - start)
-        copy(block, at(observations, start * width), rows * width)
-        dense_forward(net.layers, as_int(0), net.actor_first, net.parameters, block, rows)
-        dense_forward(net.layers, first, last, net.parameters, block, rows)
-        for i in range(rows):
-            row = at(block, layer.output_at + i * layer.pitch)
-            if last == net.critic_first:
-                to_distribution(net.heads, row, masks, start + i)
-            copy(at(outputs, (start + i) * layer.outputs), row, layer.outputs)

@@ -1,20 +1,19 @@
 """The `Engine` protocol on top of the kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import DenseArchitecture
-from surefoot.engines.compiled.cells import unroll
-from surefoot.engines.compiled.dense import forward
+from surefoot.engines.architecture import ACTOR, DenseArchitecture
 from surefoot.engines.compiled.epoch import DONE, EPOCH_OVER, OFFERED, SCALE, EpochWork, run_epoch
 from surefoot.engines.compiled.fisher import cache_activations, fisher_product
-from surefoot.engines.compiled.layout import BLOCK, aligned_zeros, allocate, layout_of
-from surefoot.engines.compiled.loss import LossData, loss_and_gradient
+from surefoot.engines.compiled.forward import forward
+from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, aligned_zeros, allocate, layout_of
+from surefoot.engines.compiled.loss import LossData, loss_and_gradient, term_tables
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
 from surefoot.engines.compiled.through_time import (
     SequenceData,
@@ -22,15 +21,15 @@ from surefoot.engines.compiled.through_time import (
     allocate_trace,
     sequence_loss,
 )
+from surefoot.engines.losses import Term
+from surefoot.engines.optimizers import OptimizerConfig
 from surefoot.engines.protocol import (
     Batch,
-    Distribution,
     EpochReport,
-    Losses,
+    Means,
     Minibatches,
-    Objective,
-    OptimizerConfig,
     epoch_report,
+    named_means,
 )
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.spaces.observations import Observations
@@ -42,10 +41,10 @@ LEAST_WORK_TO_HALVE = 16_000_000
 
 
 class CompiledEngine:
-    """An MLP actor and critic with their optimiser. `Engine` documents the methods.
+    """Dense networks with their optimiser. `Engine` documents the methods.
 
-    With `spare_core`, a second thread takes a separate critic's part of `epoch`, and half of the
-    rows in a forward pass or a Fisher product. The results are the same, bit for bit.
+    With `spare_core`, a second thread takes some of the networks in `epoch`, and half of the rows
+    in a forward pass or a Fisher product. The results are the same, bit for bit.
     """
 
     def __init__(
@@ -56,31 +55,28 @@ class CompiledEngine:
         optimizer: str = "adam",
         spare_core: bool = False,
     ) -> None:
-        self.architecture, self._state_size = architecture, architecture.state_size
+        self.architecture, self._names = architecture, list(architecture.networks)
         self._net = net = allocate(architecture, parameters)
         self._layout = layout_of(architecture)
-        self._actor_positions = self._layout.positions[: architecture.actor_size]
         self._log_std = net.parameters[net.log_std_at : net.log_std_at + architecture.outputs]
         self.optimizer = CompiledOptimizer(architecture, optimizer)
-        # A separate critic shares only the observations' slot with the actor. With a block of its
-        # own, it can be fitted while the actor is at work.
-        self._critic_net = net._replace(activations=aligned_zeros(len(net.activations)))
+        # With a block of their own, the other networks can be fitted while the actor is at work.
+        self._second_net = net._replace(
+            activations=aligned_zeros(len(net.activations)), readings=net.readings.copy()
+        )
         self._free_blocks: list[Array] = []  # one for each forward pass that runs at the same time
-        self._traces: list[Trace] = []  # of the actor's cell and the critic's
-        self._all_layers = (0, len(net.layers))
-        self._actor_layers = (0, net.critic_first)
-        self._critic_layers = (net.critic_first, len(net.layers))
+        self._traces: list[Trace] = []  # one for each thread
         self._helper = ThreadPoolExecutor(1) if spare_core else None
 
-    def parameters(self) -> Array:
-        return self._net.parameters.take(self._layout.positions)
+    def parameters(self, network: str | None = None) -> Array:
+        return self._net.parameters.take(self._positions(network))
 
-    def actor_parameters(self) -> Array:
-        return self._net.parameters.take(self._actor_positions)
-
-    def set_actor_parameters(self, parameters: Array) -> None:
-        self._net.parameters[self._actor_positions] = parameters
+    def set_parameters(self, network: str, parameters: Array) -> None:
+        self._net.parameters[self._positions(network)] = parameters
         self._log_std.clip(MIN_LOG_STD, MAX_LOG_STD, out=self._log_std)
+
+    def log_std(self) -> Array:
+        return self._log_std.copy()
 
     def buffers(self) -> dict[str, Array]:
         return {}
@@ -88,45 +84,60 @@ class CompiledEngine:
     def track_statistics(self, observations: Observations) -> None:
         """Dense layers keep none."""
 
-    def values(self, observations: Observations) -> Array:
-        return self._forward(observations, *self._critic_layers)[:, 0]
-
-    def distribution(self, observations: Observations) -> Distribution:
-        net = self._net
-        outputs = self._forward(observations, net.actor_first, net.critic_first)
-        return Distribution(outputs, self._log_std.copy())
-
-    def unroll_actor(
-        self, observations: Observations, starts: Array, states: Array
-    ) -> tuple[Distribution, Array]:
-        outputs, next_states = self._unroll(observations, starts, states, self._actor_layers)
-        return Distribution(outputs, self._log_std.copy()), next_states
-
-    def unroll_critic(
-        self, observations: Observations, starts: Array, states: Array
+    def forward(
+        self,
+        network: str,
+        observations: Observations,
+        states: Array | None = None,
+        starts: Array | None = None,
     ) -> tuple[Array, Array]:
-        outputs, next_states = self._unroll(observations, starts, states, self._critic_layers)
-        return outputs[:, 0], next_states
+        numbers, _, masks = self._checked_observations(observations)
+        count, spec = len(numbers), self.architecture.networks[network]
+        outputs = np.empty((count, spec.outputs), np.float32)
+        carried = np.zeros((count, spec.state_size), np.float32)
+        if states is not None:
+            carried[:] = states
+        order, times = np.arange(count), np.zeros(count, np.intp)
+        if spec.cell and starts is not None:
+            times = order - np.maximum.accumulate(order * starts)
+            order = np.argsort(times, kind="stable")
+        heads = self._net.heads if network == ACTOR else self._net.heads[:0]
+        model = self._layout.paths[network], heads, self._net.parameters
 
-    def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
-        return self._losses(batch, objective, self._actor_layers, backward=False)
+        def run(rows: Array) -> None:
+            try:
+                block = self._free_blocks.pop()
+            except IndexError:
+                block = aligned_zeros(self._layout.block_size)
+            forward(*model, block, numbers, masks, rows, times, carried, outputs)
+            self._free_blocks.append(block)
 
-    def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
-        assert not self.architecture.trunk
-        losses = self._losses(batch, objective, self._actor_layers, backward=True)
-        return losses, self._net.gradient.take(self._actor_positions)
+        if self._helper and self._worth_halving(count) and not spec.cell:
+            self._run_both(partial(run, order[: count // 2]), partial(run, order[count // 2 :]))
+        else:
+            run(order)
+        return outputs, carried
+
+    def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
+        return self._run_loss(batch, terms, backward=False)
+
+    def gradient(self, batch: Batch, terms: Sequence[Term]) -> tuple[Means, Array]:
+        means = self._run_loss(batch, terms, backward=True)
+        names = self._names[slice(*self._networks_of(terms))]
+        return means, self._net.gradient.take(np.concatenate(list(map(self._positions, names))))
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         assert not self.architecture.trunk
-        assert not self._state_size
+        assert not self.architecture.state_size
         numbers, _, masks = self._checked_observations(observations)
         net, count = self._net, len(numbers)
-        block_size = net.layers[net.critic_first]["output_at"]  # the critic's part is not needed
+        after_actor = net.layers[net.networks[ACTOR_INDEX]["last"]]
+        block_size = after_actor["output_at"]  # The other networks' slots are not needed.
         cache = aligned_zeros(math.ceil(count / BLOCK) * block_size).reshape(-1, block_size)
         cache_activations(net, numbers, masks, cache)
         gradient, deltas = aligned_zeros(len(net.gradient)), aligned_zeros(len(net.deltas))
         second_net = net._replace(gradient=gradient, deltas=deltas)
-        positions, vector = self._actor_positions, aligned_zeros(len(net.parameters))
+        positions, vector = self._positions(ACTOR), aligned_zeros(len(net.parameters))
         middle, end = len(cache) // 2, len(cache)
 
         def multiply(direction: Array) -> Array:
@@ -143,69 +154,74 @@ class CompiledEngine:
 
         return multiply
 
-    def critic_epoch(
-        self, batch: Batch, minibatches: Minibatches, config: OptimizerConfig
-    ) -> EpochReport:
-        assert not self.architecture.trunk
-        return self._epoch(batch, minibatches, Objective(vf_coef=1.0), config, self._critic_layers)
-
-    def loss_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
-        """The loss's terms and its gradient by every parameter, over the whole batch."""
-        losses = self._losses(batch, objective, self._all_layers, backward=True)
-        return losses, self._net.gradient.take(self._layout.positions)
-
     def epoch(
-        self, batch: Batch, minibatches: Minibatches, objective: Objective, config: OptimizerConfig
+        self, batch: Batch, terms: Sequence[Term], minibatches: Minibatches, config: OptimizerConfig
     ) -> EpochReport:
-        return self._epoch(batch, minibatches, objective, config, self._all_layers)
+        first, last = self._networks_of(terms)
+        first_offered = last if self.architecture.trunk else first + 1
+        rules = np.zeros((len(self._names), 3))
+        rules[first:last] = [config.rules[name] for name in self._names[first:last]]
+        count = len(minibatches.edges) - 1
+        work = EpochWork(
+            optimizer=self.optimizer.memory,
+            data=self._loss_data(batch, terms),
+            sequences=self._sequence_data(batch),
+            minibatches=minibatches,
+            rules=rules,
+            max_grad_norm=float(config.max_grad_norm),
+            networks=(first, first_offered, last),
+            means=np.empty((count, len(terms))),
+            norms=np.empty(count),
+            turns=np.zeros(DONE + 1, np.int64),
+            shared=np.full(SCALE + 1, math.nan),
+        )
+        is_leading = first == ACTOR_INDEX
+        run = partial(run_epoch, self._net if is_leading else self._second_net, self._second_net)
+        is_long = len(minibatches.order) >= LEAST_ROWS_TO_SHARE
+        try:
+            if self._helper and is_leading and first_offered < last and is_long:
+                self._helper.submit(run, work, True)
+            reached = run(work, False)
+        finally:
+            work.turns[OFFERED] = EPOCH_OVER  # which ends the helper's wait for another turn
+        return epoch_report(terms, work.means, work.norms[:reached], count)
 
-    def _forward(self, observations: Observations, first: int, last: int) -> Array:
-        assert not self._state_size
-        numbers, _, masks = self._checked_observations(observations)
-        outputs = np.empty((len(numbers), self._net.layers[last - 1]["outputs"]), np.float32)
+    def _positions(self, network: str | None) -> Array:
+        """Where the padded buffers have a network's parameters, or all."""
+        positions = self._layout.positions
+        return positions[self.architecture.spans[network]] if network else positions
 
-        def run(rows: slice) -> None:
-            try:
-                block = self._free_blocks.pop()
-            except IndexError:
-                block = aligned_zeros(self._layout.block_size)
-            forward(self._net, block, numbers[rows], masks[rows], (first, last), outputs[rows])
-            self._free_blocks.append(block)
+    def _networks_of(self, terms: Sequence[Term]) -> tuple[int, int]:
+        """The range of their indices."""
+        names = self.architecture.in_order(term.network for term in terms)
+        return self._names.index(names[0]), self._names.index(names[-1]) + 1
 
-        if self._helper and self._worth_halving(len(numbers)):
-            middle = len(numbers) // 2
-            self._run_both(partial(run, slice(middle)), partial(run, slice(middle, None)))
+    def _run_loss(self, batch: Batch, terms: Sequence[Term], *, backward: bool) -> Means:
+        means, rows = np.empty(len(terms)), np.arange(len(batch.actions))
+        data, networks = self._loss_data(batch, terms), self._networks_of(terms)
+        if sequences := self._sequence_data(batch):
+            sequence_loss(self._net, data, sequences[0], rows, networks, backward, means)
         else:
-            run(slice(None))
-        return outputs
-
-    def _unroll(
-        self, observations: Observations, starts: Array, states: Array, layers: tuple[int, int]
-    ) -> tuple[Array, Array]:
-        numbers, _, masks = self._checked_observations(observations)
-        count, size = len(numbers), self._state_size
-        rows = np.arange(count)
-        times = rows - np.maximum.accumulate(rows * _contiguous(starts, np.bool_, count))
-        outputs = np.empty((count, self._net.layers[layers[1] - 1]["outputs"]), np.float32)
-        carried, order = _float32(states, count, size).copy(), np.argsort(times, kind="stable")
-        block = aligned_zeros(self._layout.block_size)
-        unroll(self._net, block, numbers, masks, layers, order, times, carried, outputs)
-        return outputs, carried
+            loss_and_gradient(self._net, data, rows, networks, backward, means)
+        return named_means(terms, means)
 
     def _sequence_data(self, batch: Batch) -> tuple[SequenceData, SequenceData] | None:
-        """The actor's and the critic's, if the network is recurrent."""
-        if not self._state_size:
+        """One for each thread, if any network has a cell."""
+        sizes = [spec.state_size for spec in self.architecture.networks.values()]
+        if not any(sizes):
             return None
-        assert batch.memory is not None
-        count, (starts, actor, critic) = len(batch.actions), batch.memory
-        starts, shape = _contiguous(starts, np.bool_, count), (count, self._state_size)
-        longest = int(np.diff(np.flatnonzero(starts), prepend=0, append=count).max())
+        assert batch.starts is not None
+        count = len(batch.actions)
+        starts = _contiguous(batch.starts, np.bool_, count)
+        firsts = np.union1d(0, np.flatnonzero(starts))
+        states = np.zeros((len(sizes), count, max(sizes)), np.float32)  # read only at the firsts
+        for name, own in batch.states.items():
+            states[self._names.index(name), firsts, : own.shape[1]] = own[firsts]
+        longest = int(np.diff(firsts, append=count).max())
         if not self._traces or len(self._traces[0].rows) < longest:
             self._traces = [allocate_trace(self._net.layers, longest) for _ in range(2)]
-        return (
-            SequenceData(starts, _float32(actor.before, *shape), self._traces[0]),
-            SequenceData(starts, _float32(critic.before, *shape), self._traces[1]),
-        )
+        leading, helping = (SequenceData(starts, states, trace) for trace in self._traces)
+        return leading, helping
 
     def _worth_halving(self, rows: int) -> bool:
         return rows * len(self._layout.positions) >= LEAST_WORK_TO_HALVE
@@ -219,71 +235,26 @@ class CompiledEngine:
         else:
             offer.result()
 
-    def _losses(
-        self, batch: Batch, objective: Objective, layers: tuple[int, int], *, backward: bool
-    ) -> Losses:
-        means, rows = np.empty(len(Losses._fields)), np.arange(len(batch.actions))
-        net, data, sequences = self._net, self._loss_data(batch), self._sequence_data(batch)
-        if sequences is None:
-            loss_and_gradient(net, data, rows, objective, layers, backward, means)
-            return Losses(*means.tolist())
-        sequence_loss(net, data, sequences[0], rows, objective, self._actor_layers, backward, means)
-        if layers == self._all_layers:
-            own, critic = np.empty_like(means), self._critic_layers
-            sequence_loss(net, data, sequences[1], rows, objective, critic, backward, own)
-            means += own
-        return Losses(*means.tolist())
-
-    def _epoch(
-        self,
-        batch: Batch,
-        minibatches: Minibatches,
-        objective: Objective,
-        config: OptimizerConfig,
-        layers: tuple[int, int],
-    ) -> EpochReport:
-        count, data = len(minibatches.edges) - 1, self._loss_data(batch)
-        means, norms = np.empty((count, len(Losses._fields))), np.empty(count)
-        net = self._critic_net if layers == self._critic_layers else self._net
-        turns, shared = np.zeros(DONE + 1, np.int64), np.full(SCALE + 1, math.nan)
-        given = data, self._sequence_data(batch), minibatches, objective, config, layers
-        work = EpochWork(self.optimizer.memory, *given, means, norms, turns, shared)
-        run = partial(run_epoch, net, self._critic_net, work)
-        both_apart = net is self._net and net.actor_first == 0
-        try:
-            if self._helper and both_apart and len(minibatches.order) >= LEAST_ROWS_TO_SHARE:
-                self._helper.submit(run, True)
-            reached = run(False)
-        finally:
-            turns[OFFERED] = EPOCH_OVER  # which ends the helper's wait for another turn
-        return epoch_report(means, norms[:reached], count)
-
     def _checked_observations(self, observations: Observations) -> Observations:
         numbers, pixels, masks = observations
         count, flags = len(numbers), self.architecture.mask_size if masks.shape[1] else 0
         return Observations(
-            _float32(numbers, count, self.architecture.inputs),
+            _contiguous(numbers, np.float32, count, self.architecture.inputs),
             _contiguous(pixels, np.uint8, count, 0),
             _contiguous(masks, np.bool_, count, flags),
         )
 
-    def _loss_data(self, batch: Batch) -> LossData:
+    def _loss_data(self, batch: Batch, terms: Sequence[Term]) -> LossData:
         numbers, _, masks = self._checked_observations(batch.observations)
         count, outputs = len(numbers), self.architecture.outputs
         return LossData(
-            observations=numbers,
-            masks=masks,
-            actions=_float32(batch.actions, count, self.architecture.action_size),
-            advantages=_float32(batch.advantages, count),
-            targets=_float32(batch.targets, count),
-            old_values=_float32(batch.old_values, count),
-            old_outputs=_float32(batch.old.outputs, count, outputs),
-            old_log_std=_float32(batch.old.log_std, outputs),
+            numbers,
+            masks,
+            _contiguous(batch.actions, np.float32, count, self.architecture.action_size),
+            _contiguous(batch.old.outputs, np.float32, count, outputs),
+            _contiguous(batch.old.log_std, np.float32, outputs),
+            *term_tables(terms, self._names, count),
         )
-
-
-def _float32(array: Array, *shape: int) -> Array:
-    return _contiguous(array, np.float32, *shape)
 
 
 def _contiguous(array: Array, dtype: type[np.generic], *shape: int) -> Array:

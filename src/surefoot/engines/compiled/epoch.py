@@ -1,8 +1,8 @@
 """A whole epoch of gradient steps in one call, on one thread or two.
 
-A separate actor and critic meet only in the gradient's norm. So the leading thread works on the
-actor, and offers each of the critic's turns to a helper. It takes back a turn that the helper has
-not begun, so a helper that is late or absent holds up nothing and changes no result.
+Networks that share no trunk meet only in the gradient's norm. So the leading thread works on the
+first, and offers each turn of the others to a helper. It takes back a turn that the helper has not
+begun, so a helper that is late or absent holds up nothing and changes no result.
 """
 
 import math
@@ -13,15 +13,17 @@ from numpy import bool_
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inner, reduction
+from surefoot.engines.compiled.adam import StepSettings
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, relax
 from surefoot.engines.compiled.layout import NetworkMemory
-from surefoot.engines.compiled.loss import KL, VALUE_LOSS, LossData, loss_and_gradient
-from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layers
+from surefoot.engines.compiled.loss import LossData, loss_and_gradient
+from surefoot.engines.compiled.optimizer import OptimizerMemory, step_network
 from surefoot.engines.compiled.through_time import SequenceData, sequence_loss
-from surefoot.engines.protocol import Minibatches, Objective, OptimizerConfig
+from surefoot.engines.protocol import Minibatches
 
-# Places in `EpochWork.turns` and in `EpochWork.shared`, a cache line apart. The critic's loss terms
-# come first in `shared`.
+LEADING, HELPING = 0, 1  # the two shares of the networks
+
+# Places in `EpochWork.turns` and in `EpochWork.shared`, a cache line apart.
 OFFERED, TAKEN, DONE = 0, 8, 16
 SQUARES, SCALE = 8, 16
 EPOCH_OVER = 2**62
@@ -32,15 +34,15 @@ class EpochWork(NamedTuple):
 
     optimizer: OptimizerMemory
     data: LossData
-    sequences: tuple[SequenceData, SequenceData] | None  # the actor's and the critic's
+    sequences: tuple[SequenceData, SequenceData] | None  # for each share
     minibatches: Minibatches
-    objective: Objective
-    config: OptimizerConfig
-    layers: tuple[int, int]  # the range to step
-    means: Array  # Row i gets minibatch i's loss terms,
+    rules: Array  # (networks, 3): each one's `StepRule`
+    max_grad_norm: float
+    networks: tuple[int, int, int]  # Share s has those from entry s up to entry s + 1.
+    means: Array  # Row i gets the means of minibatch i's terms,
     norms: Array  # and entry i its gradient's norm.
-    turns: Array  # how many of the critic's turns are offered, taken and done
-    shared: Array  # the critic's results, and the scale of the gradient. NaN at first.
+    turns: Array  # how many turns are offered, taken and done
+    shared: Array  # the offered turn's result, and the scale of the gradient. NaN at first.
 
 
 @reduction
@@ -57,89 +59,87 @@ def find_gradient(
     net: NetworkMemory,
     work: EpochWork,
     sequences: tuple[SequenceData, SequenceData] | None,
-    rows: Array,
-    layers: tuple[int, int],
-    means: Array,
+    share: int,
+    i: int,
 ) -> None:
-    """Numba compiles only the branch that the type of `sequences` selects."""
+    """That of minibatch i. Numba compiles only the branch that the type of `sequences` selects."""
+    order, edges = work.minibatches
+    rows, means = order[edges[i] : edges[i + 1]], work.means[i]
+    networks = work.networks[share], work.networks[share + 1]
     if sequences is None:
-        loss_and_gradient(net, work.data, rows, work.objective, layers, bool_(True), means)
+        loss_and_gradient(net, work.data, rows, networks, bool_(True), means)
     else:
-        own = sequences[0] if layers[0] < net.critic_first else sequences[1]
-        sequence_loss(net, work.data, own, rows, work.objective, layers, bool_(True), means)
+        sequence_loss(net, work.data, sequences[share], rows, networks, bool_(True), means)
 
 
 @inner
-def take_turn(
-    net: NetworkMemory, work: EpochWork, layers: tuple[int, int], i: int, means: Array
-) -> float:
-    """For these layers, take the step of minibatch i - 1, then find the gradient of minibatch i.
+def take_turn(net: NetworkMemory, work: EpochWork, share: int, i: int) -> float:
+    """For a share's networks, take the step of minibatch i - 1, then find the gradient of i.
 
     Returns that gradient's sum of squares. There is no step while the shared scale is NaN.
     """
-    (order, edges), scale = work.minibatches, work.shared[SCALE]
-    start = as_int(0) if layers[0] < net.critic_first else net.critic_at
-    end = len(net.parameters) if layers[1] > net.critic_first else net.critic_at
+    first, last, scale = work.networks[share], work.networks[share + 1], work.shared[SCALE]
     if math.isfinite(scale):
-        step_layers(net, work.optimizer, layers, work.config, scale)
-    if i + 1 == len(edges):
+        for network in range(first, last):
+            rule = work.rules[network]
+            step = StepSettings(rule[0], rule[1], rule[2], scale)
+            step_network(net, work.optimizer, network, step, share)
+    if i == len(work.norms):
         return 0.0
-    rows = order[edges[i] : edges[i + 1]]
-    find_gradient(net, work, work.sequences, rows, layers, means)
+    find_gradient(net, work, work.sequences, share, i)
+    start, end = net.networks[first].start, net.networks[last - 1].end
     return sum_of_squares(at(net.gradient, start), end - start)
 
 
 @inner
-def take_offered_turn(critic: NetworkMemory, work: EpochWork, i: int) -> bool:
-    """Take the critic's turn i. False if the other thread has."""
+def take_offered_turn(net: NetworkMemory, work: EpochWork, i: int) -> bool:
+    """Take the offered turn i. False if the other thread has."""
     if not raise_to(work.turns, TAKEN, i + 1):
         return False
-    layers = critic.critic_first, len(critic.layers)
-    work.shared[SQUARES] = take_turn(critic, work, layers, i, work.shared[: VALUE_LOSS + 1])
+    work.shared[SQUARES] = take_turn(net, work, as_int(HELPING), i)
     raise_to(work.turns, DONE, i + 1)
     return True
 
 
 @inner
-def run_minibatches(net: NetworkMemory, critic: NetworkMemory, work: EpochWork) -> int:
-    """Go through the minibatches, and return how many were reached before the KL limit."""
-    layers, means, norms = work.layers, work.means, work.norms
-    separate = net.actor_first == 0 and layers[0] < net.critic_first
-    own, count = (layers[0], net.critic_first if separate else layers[1]), len(norms)
+def run_minibatches(net: NetworkMemory, second: NetworkMemory, work: EpochWork) -> int:
+    """Go through the minibatches, and return how many were reached before a term's limit."""
+    count, terms = len(work.norms), work.data.terms
+    has_offers = work.networks[HELPING] < work.networks[HELPING + 1]
     for i in range(count + 1):
-        if separate:
+        if has_offers:
             raise_to(work.turns, OFFERED, i + 1)
-        squares = take_turn(net, work, own, i, means[min(i, count - 1)])
-        if separate:
-            take_offered_turn(critic, work, i)
+        squares = take_turn(net, work, as_int(LEADING), i)
+        if has_offers:
+            take_offered_turn(second, work, i)
             while read(work.turns, DONE) <= i:
                 relax()
+            squares += work.shared[SQUARES]
         if i == count:
             break
-        if separate:
-            squares, means[i, VALUE_LOSS] = squares + work.shared[SQUARES], work.shared[VALUE_LOSS]
-        if means[i, KL] > work.config.max_kl:
-            return i
-        norm = norms[i] = math.sqrt(squares)
+        for k in range(len(terms)):
+            if work.means[i, k] > terms[k].limit:
+                return i
+        norm = work.norms[i] = math.sqrt(squares)
         finite = math.isfinite(norm)
-        scale = min(1.0, work.config.max_grad_norm / (norm + 1e-6))
+        scale = min(1.0, work.max_grad_norm / (norm + 1e-6))
         work.shared[SCALE] = scale if finite else np.nan
         work.optimizer.moments.steps[0] += finite
     return count
 
 
 @concurrent_kernel
-def run_epoch(net: NetworkMemory, critic: NetworkMemory, work: EpochWork, helping: bool) -> int:
-    """Take a step for each minibatch, and return how many were reached before the KL limit.
+def run_epoch(net: NetworkMemory, second: NetworkMemory, work: EpochWork, helping: bool) -> int:
+    """Take a step for each minibatch, and return how many were reached before a term's limit.
 
     With `helping`, help the thread that does, and return the number of turns taken.
-    `critic` is `net` with a block of activations of its own. A step that is not finite is skipped.
+    `second` is `net` with a block of its own. A step that is not finite is skipped.
     """
     if not helping:
-        return run_minibatches(net, critic, work)
+        return run_minibatches(net, second, work)
     taken = earlier = offered = as_int(0)
     while offered < EPOCH_OVER:
-        if offered > earlier and take_offered_turn(critic, work, offered - 1):
+        if offered > earlier and take_offered_turn(second, work, offered - 1):
             taken += 1
         relax()
         earlier, offered = offered, read(work.turns, OFFERED)

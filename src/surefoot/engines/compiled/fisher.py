@@ -13,7 +13,7 @@ from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.engines.compiled import dense, heads
 from surefoot.engines.compiled.activations import multiply_by_slope
 from surefoot.engines.compiled.intrinsics import Pointer, at
-from surefoot.engines.compiled.layout import BLOCK, DISCARD, NetworkMemory
+from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, DISCARD, NetworkMemory
 from surefoot.engines.compiled.matrix import copy
 
 
@@ -22,13 +22,14 @@ def cache_activations(net: NetworkMemory, observations: Array, masks: Array, cac
     """Fill each row of `cache` with one block of the actor's activations, and get `net` ready."""
     log_std = net.parameters[net.log_std_at : net.log_std_at + net.variances.shape[1]]
     heads.prepare_variances(net, log_std)
-    dense.transpose_weights(net, as_int(0), net.critic_first)
+    first, end = as_int(0), net.networks[ACTOR_INDEX].last
+    dense.transpose_weights(net, first, end)
     count, width = observations.shape
-    last = net.layers[net.critic_first - 1]
+    last = net.layers[end - 1]
     for index in range(len(cache)):
         block, rows = at(cache, index * cache.shape[1]), min(BLOCK, count - index * BLOCK)
         copy(block, at(observations, index * BLOCK * width), rows * width)
-        dense.dense_forward(net.layers, as_int(0), net.critic_first, net.parameters, block, rows)
+        dense.dense_forward(net.layers, first, end, net.parameters, block, rows)
         for i in range(rows):
             outputs = at(block, last.output_at + i * last.pitch)
             heads.to_distribution(net.heads, outputs, masks, index * BLOCK + i)
@@ -38,7 +39,7 @@ def cache_activations(net: NetworkMemory, observations: Array, masks: Array, cac
 def tangent_forward(net: NetworkMemory, direction: Array, block: Pointer, rows: int) -> None:
     """J v: how each layer's output moves along `direction`. Ẏ = f'(Z) (X Ẇ + ḃ + Ẋ W)."""
     tangents = at(net.deltas, 0)
-    for index in range(net.critic_first):
+    for index in range(net.networks[ACTOR_INDEX].last):
         layer = net.layers[index]
         dy, db = dense.outputs_of(layer, tangents), dense.bias_of(layer, direction)
         dense.apply_weights(layer, dy, db, dense.inputs_of(layer, block), direction, rows)
@@ -52,7 +53,7 @@ def tangent_forward(net: NetworkMemory, direction: Array, block: Pointer, rows: 
 @inner
 def apply_metric(net: NetworkMemory, block: Pointer, rows: int, share: float) -> None:
     """M: 1 / σ² for a mean, p (1 - p) for a bit, diag(p) - p pᵀ for a choice. Times `share`."""
-    layer = net.layers[net.critic_first - 1]
+    layer = net.layers[net.networks[ACTOR_INDEX].last - 1]
     for i in range(rows):
         outputs = at(block, layer.output_at + i * layer.pitch)
         tangent = at(net.deltas, layer.output_at + i * layer.pitch)
@@ -81,7 +82,7 @@ def fisher_product(
 
     H is the mean over the `count` states in `cache`. Only `net`'s gradient and deltas are written.
     """
-    first, last, outputs = as_int(0), net.critic_first, net.variances.shape[1]
+    first, last, outputs = as_int(0), net.networks[ACTOR_INDEX].last, net.variances.shape[1]
     for index in range(blocks[0], blocks[1]):
         block, rows = at(cache, index * cache.shape[1]), min(BLOCK, count - index * BLOCK)
         tangent_forward(net, direction, block, rows)

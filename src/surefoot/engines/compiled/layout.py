@@ -5,16 +5,17 @@ zero and gets a zero gradient, so it stays zero.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import Dense, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.engines.compiled import activations
 from surefoot.engines.compiled.intrinsics import REGISTERS
+from surefoot.engines.losses import READS
 from surefoot.maths.distributions import Head, spans
 
 # Samples pass through the network this many at a time, so activations stay in the cache.
@@ -25,9 +26,11 @@ DISCARD, WRITE, ADD = 0, 1, 2
 
 NO_CELL, GRU, LSTM = 0, 1, 2
 
-# A part with a recurrent cell starts with the layers from its input and from h to the gates. The
-# third layer reads h.
-INPUT_LAYER, HIDDEN_LAYER, HEAD_LAYER = 0, 1, 2
+# A recurrent cell is the layer from its input to the gates, then the one from h to the gates, at
+# this distance. The layer after them reads h.
+HIDDEN_LAYER, HEAD_LAYER = 1, 2
+
+ACTOR_INDEX = 0  # among the networks
 
 _LAYER_FIELDS = (
     "inputs",
@@ -51,20 +54,21 @@ _LAYER_FIELDS = (
 LAYER = np.dtype([(name, np.intp) for name in _LAYER_FIELDS], align=True)
 _HEAD_FIELDS = ("kind", "first", "last", "action_at", "mask_at")
 HEAD = np.dtype([(name, np.intp) for name in _HEAD_FIELDS], align=True)
+# A network's own layers are [first, last), and its parameters [start, end).
+NETWORK = np.dtype([(name, np.intp) for name in ("first", "last", "start", "end")], align=True)
 
-# One record of LAYER or HEAD inside compiled code, where fields read as attributes.
+# One record of a table inside compiled code, where fields read as attributes.
 TableRow = Any
 
 
 class Layout(NamedTuple):
     """The tables and sizes of one architecture."""
 
-    layers: Array  # trunk, then actor, then critic
+    layers: Array  # the trunk's, then each network's own
+    networks: Array
+    paths: dict[str, Array]  # the rows of `layers` from the observation to each network's outputs
     heads: Array  # each reads the actor's outputs [first, last)
-    actor_first: int  # index into `layers`
-    critic_first: int
     log_std_at: int  # in the parameters: one entry for each of the actor's outputs
-    critic_at: int  # the critic's parameters are those from here on
     positions: Array  # padded[positions] is the architecture's flat vector
     parameter_size: int
     transposed_size: int
@@ -99,7 +103,7 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
     parameters, transposed, block = _Cursor(), _Cursor(), _Cursor()
     positions = np.empty(architecture.size, np.intp)
     named = architecture.split(positions)
-    rows: list[dict[str, int]] = []
+    rows: dict[str, dict[str, int]] = {}  # by the layer's name
 
     def add(
         chain: list[Dense], source: dict[str, int], input_gradient: int, cell: int = NO_CELL
@@ -128,14 +132,14 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
                 "transposed_at": transposed.take(wt_size if backward and not narrow else 0),
                 "input_gradient": input_gradient,
                 "cell": cell,
-                "state_size": architecture.state_size if cell else 0,
+                "state_size": 0,
                 "next_state_at": 0,
             }
             outputs, inputs = np.ogrid[: layer.outputs, : layer.inputs]
             places = outputs * source_pitch + inputs if narrow else inputs * pitch + outputs
             named[f"{layer.name}.weight"][:] = source["weights_at"] + places
             named[f"{layer.name}.bias"][:] = source["bias_at"] + outputs.ravel()
-            rows.append(source)
+            rows[layer.name] = source
             input_gradient = WRITE
         return source
 
@@ -144,34 +148,40 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
         columns, pitch = row_sizes(read)[0], row_sizes(width)[1]
         return {"output_at": block.take(BLOCK * pitch), "columns": columns, "pitch": pitch}
 
-    def add_part(chain: list[Dense], source: dict[str, int], input_gradient: int) -> None:
-        if architecture.state_size:
-            cell = LSTM if architecture.network.cell == "lstm" else GRU
-            size, state_size = chain[HIDDEN_LAYER].inputs, architecture.state_size
-            add([chain[INPUT_LAYER]], source, input_gradient, cell)
-            hidden = add([chain[HIDDEN_LAYER]], slot(size, state_size), WRITE, cell)
-            hidden["next_state_at"] = slot(size, state_size)["output_at"]
-            chain, source, input_gradient = chain[HEAD_LAYER:], slot(size, size), WRITE
-        add(chain, source, input_gradient)
+    def table_of(layers: Iterable[str]) -> Array:
+        records = [tuple(rows[name][field] for field in _LAYER_FIELDS) for name in layers]
+        return np.array(records, LAYER)
 
-    width, shared = architecture.inputs, len(architecture.trunk)
+    width = architecture.inputs
     observations = {"output_at": block.take(BLOCK * width), "columns": width, "pitch": width}
     features = add(architecture.trunk, observations, DISCARD)
-    # The backward pass reaches the critic first, so the actor adds to what the critic wrote.
-    add_part(architecture.actor, features, ADD if shared else DISCARD)
-    critic_first, log_std_at = len(rows), parameters.take(architecture.outputs)
-    if "log_std" in named:
-        named["log_std"][:] = log_std_at + np.array(architecture.gaussian_outputs)
-    critic_at = parameters.size
-    add_part(architecture.critic, features, WRITE if shared else DISCARD)
+    networks: list[tuple[int, int, int, int]] = []
+    for name, (encoder, cell, head) in architecture.dense.items():
+        first, start = len(rows), parameters.size if networks else 0
+        source, input_gradient = (features, ADD) if encoder else (observations, DISCARD)
+        if cell:
+            spec = architecture.networks[name]
+            kind, size = LSTM if spec.cell == "lstm" else GRU, spec.cell_size
+            add(cell[:1], source, input_gradient, kind)
+            hidden = add(cell[1:], slot(size, spec.state_size), WRITE, kind)
+            hidden["state_size"] = spec.state_size
+            hidden["next_state_at"] = slot(size, spec.state_size)["output_at"]
+            source, input_gradient = slot(size, size), WRITE
+        add(head, source, input_gradient)
+        if name == ACTOR:
+            log_std_at = parameters.take(architecture.outputs)
+        networks.append((first, len(rows), start, parameters.size))
+    positions[architecture.log_std_span] = log_std_at + np.array(architecture.gaussian_outputs)
 
     return Layout(
-        layers=np.array([tuple(row[name] for name in _LAYER_FIELDS) for row in rows], LAYER),
+        layers=table_of(rows),
+        networks=np.array(networks, NETWORK),
+        paths={
+            name: table_of(layer.name for layer in network.layers)
+            for name, network in architecture.dense.items()
+        },
         heads=head_table(architecture.heads),
-        actor_first=shared,
-        critic_first=critic_first,
         log_std_at=log_std_at,
-        critic_at=critic_at,
         positions=positions,
         parameter_size=parameters.size,
         transposed_size=transposed.size,
@@ -203,14 +213,12 @@ def padded(layout: Layout, flat: Array) -> Array:
 
 
 class NetworkMemory(NamedTuple):
-    """A network's parameters and working memory, as the kernels take them."""
+    """A model's parameters and working memory, as the kernels take them."""
 
     layers: Array
+    networks: Array
     heads: Array
-    actor_first: int
-    critic_first: int
     log_std_at: int
-    critic_at: int
     parameters: Array
     gradient: Array  # laid out as the parameters
     transposed: Array
@@ -218,19 +226,18 @@ class NetworkMemory(NamedTuple):
     deltas: Array  # the loss's derivative by each activation
     zeros: Array  # a row as long as any
     one: Array
+    readings: Array  # float64: for each sample of a block, what terms read and the loss's slope
     variances: Array  # (3, outputs), float64: 1 / σ² now, and σ² and 1 / σ² before the update
 
 
 def allocate(architecture: DenseArchitecture, flat: Array) -> NetworkMemory:
-    """Working memory for a network with the given parameters."""
+    """Working memory for a model with the given parameters."""
     layout = layout_of(architecture)
     return NetworkMemory(
         layout.layers,
+        layout.networks,
         layout.heads,
-        layout.actor_first,
-        layout.critic_first,
         layout.log_std_at,
-        layout.critic_at,
         parameters=padded(layout, flat),
         gradient=aligned_zeros(layout.parameter_size),
         transposed=aligned_zeros(layout.transposed_size),
@@ -238,5 +245,6 @@ def allocate(architecture: DenseArchitecture, flat: Array) -> NetworkMemory:
         deltas=aligned_zeros(layout.block_size),
         zeros=aligned_zeros(int(layout.layers["pitch"].max())),
         one=np.ones(1, np.float32),
+        readings=np.zeros((2, len(READS), BLOCK)),
         variances=np.zeros((3, architecture.outputs)),
     )

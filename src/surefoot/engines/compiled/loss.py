@@ -1,107 +1,78 @@
-"""The loss of an `Objective` and its gradient, over any rows of a batch."""
+"""A list of terms and its gradient, over any rows of a batch.
+
+The terms are the rows of a table, so one compilation serves every loss.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from numpy import bool_, float64
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.engines.compiled import dense, heads
-from surefoot.engines.compiled.activations import clamp
 from surefoot.engines.compiled.intrinsics import at
-from surefoot.engines.compiled.layout import BLOCK, NetworkMemory
+from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, NetworkMemory
 from surefoot.engines.compiled.matrix import fill_zeros
-from surefoot.engines.protocol import Objective
+from surefoot.engines.losses import (
+    READS_ENTROPY,
+    READS_KL,
+    READS_OUTPUT,
+    READS_RATIO,
+    Term,
+    value_and_slope,
+)
 
-# Places in `means`, in the order of `Losses`.
-SURROGATE, KL, ENTROPY, CLIP_FRACTION, VALUE_LOSS = range(5)
+# `first` and `second` are rows of `LossData.arrays`. The first is used as (x - shift) · scale.
+_WHOLE_FIELDS = ("network", "reads", "branch", "first", "second", "standardise")
+_REAL_FIELDS = ("weight", "limit", "clip_range", "shift", "scale")
+TERM = np.dtype(
+    [(name, np.intp) for name in _WHOLE_FIELDS] + [(name, float) for name in _REAL_FIELDS],
+    align=True,
+)
+
+READING, SLOPE = 0, 1  # in `NetworkMemory.readings`
 
 
 class LossData(NamedTuple):
-    """The arrays of a `Batch` that the kernels read: contiguous, and float32 but for the masks."""
+    """A `Batch` and its terms, as kernels read them: contiguous, and float32 but for the masks."""
 
     observations: Array
     masks: Array
     actions: Array
-    advantages: Array
-    targets: Array
-    old_values: Array
     old_outputs: Array
     old_log_std: Array
+    terms: Array
+    arrays: Array  # the terms' own, one to a row
+
+
+def term_tables(terms: Sequence[Term], networks: list[str], count: int) -> tuple[Array, Array]:
+    """The `terms` and `arrays` of a `LossData` with `count` samples."""
+    records, arrays = [], [np.zeros(count, np.float32)]  # Row 0 stands in for a missing array.
+    for term in terms:
+        first, second, *_ = (*range(len(arrays), len(arrays) + len(term.arrays)), 0, 0)
+        arrays += term.arrays
+        network = networks.index(term.network)
+        whole = network, term.reads, term.branch, first, second, term.standardise
+        records.append((*whole, term.weight, term.limit, term.clip_range, 0.0, 1.0))
+    return np.array(records, TERM), np.array(arrays, np.float32)
 
 
 @inner
-def advantage_shift_and_scale(advantages: Array, rows: Array) -> tuple[float, float]:
-    """What standardises the advantages of these rows. A single one is left as it is."""
+def shift_and_scale(values: Array, rows: Array) -> tuple[float, float]:
+    """What standardises the values in these rows. A single one is left as it is."""
     count = len(rows)
     if count < 2:
         return 0.0, 1.0
     mean = squares = 0.0
     for i in range(count):
-        mean += advantages[rows[i]]
+        mean += values[rows[i]]
     mean /= count
     for i in range(count):
-        squares += (advantages[rows[i]] - mean) * (advantages[rows[i]] - mean)
+        squares += (values[rows[i]] - mean) * (values[rows[i]] - mean)
     return mean, 1 / (math.sqrt(squares / (count - 1)) + 1e-8)
-
-
-@inner
-def actor_loss(
-    net: NetworkMemory,
-    data: LossData,
-    rows: Array,
-    objective: Objective,
-    standardise: tuple[float, float],
-    share: float,
-    means: Array,
-) -> None:
-    """Add a block's terms to `means`, each sample weighing `share`, and set the actor's deltas."""
-    layer = net.layers[net.critic_first - 1]
-    fill_zeros(at(net.deltas, layer.output_at), len(rows) * layer.pitch)
-    for i in range(len(rows)):
-        row = rows[i]
-        new = at(net.activations, layer.output_at + i * layer.pitch)
-        old = at(data.old_outputs, row * layer.outputs)
-        action = at(data.actions, row * data.actions.shape[1])
-        heads.to_distribution(net.heads, new, data.masks, row)
-        log_ratio, kl, entropy = heads.compare(net, new, old, at(data.old_log_std, 0), action)
-
-        ratio = math.exp(log_ratio)
-        advantage = (data.advantages[row] - standardise[0]) * standardise[1]
-        held = clamp(ratio, 1 - objective.clip_range, 1 + objective.clip_range)
-        clipped = held * advantage < ratio * advantage
-        means[SURROGATE] += share * (held if clipped else ratio) * advantage
-        means[KL] += share * kl
-        means[ENTROPY] += share * entropy
-        means[CLIP_FRACTION] += share if held != ratio else 0.0
-
-        # ∇(r Â) = r Â ∇log π, and a clipped sample has no gradient.
-        on_log_prob = 0.0 if clipped else -share * ratio * advantage
-        weights = (on_log_prob, share * objective.kl_coef, -share * objective.ent_coef)
-        delta = at(net.deltas, layer.output_at + i * layer.pitch)
-        heads.differentiate(net, new, old, action, weights, delta)
-
-
-@inner
-def critic_loss(
-    net: NetworkMemory,
-    data: LossData,
-    rows: Array,
-    objective: Objective,
-    share: float,
-    means: Array,
-) -> None:
-    """Add a block's squared errors to `means`, and set the critic's deltas."""
-    layer = net.layers[len(net.layers) - 1]
-    values, deltas = at(net.activations, layer.output_at), at(net.deltas, layer.output_at)
-    for i in range(len(rows)):
-        value, old = float64(values[i * layer.pitch]), data.old_values[rows[i]]
-        held = clamp(value, old - objective.clip_range_vf, old + objective.clip_range_vf)
-        error = held - data.targets[rows[i]]
-        means[VALUE_LOSS] += share * error * error
-        clipped = abs(value - old) > objective.clip_range_vf
-        deltas[i * layer.pitch] = 0.0 if clipped else 2 * share * objective.vf_coef * error
 
 
 @inner
@@ -109,19 +80,94 @@ def begin_loss(
     net: NetworkMemory,
     data: LossData,
     rows: Array,
-    objective: Objective,
-    with_actor: bool,
+    networks: tuple[int, int],
+    backward: bool | bool_,
     means: Array,
-) -> tuple[float, float]:
-    """Clear the sums, and return what standardises the advantages."""
-    for term in range(len(means)):
-        means[term] = 0.0
-    if with_actor:
+) -> None:
+    """Clear the sums of these networks' terms, and find what all blocks of rows share."""
+    first, last = networks
+    for k in range(len(data.terms)):
+        term = data.terms[k]
+        if first <= term.network < last:
+            means[k] = 0.0
+            if term.standardise:
+                term.shift, term.scale = shift_and_scale(data.arrays[term.first], rows)
+    if first == ACTOR_INDEX:
         heads.prepare_variances(net, data.old_log_std)
         fill_zeros(at(net.gradient, net.log_std_at), len(data.old_log_std))
-        if objective.normalize_advantage:
-            return advantage_shift_and_scale(data.advantages, rows)
-    return 0.0, 1.0
+    if backward:
+        dense.transpose_weights(net, as_int(0), net.networks[ACTOR_INDEX].first)
+        dense.transpose_weights(net, net.networks[first].first, net.networks[last - 1].last)
+
+
+@inner
+def run_trunk(net: NetworkMemory, observations: Array, rows: Array) -> None:
+    """Put these rows in the block and run any trunk, whose deltas the networks then add to."""
+    block, trunk_end = at(net.activations, 0), net.networks[ACTOR_INDEX].first
+    dense.gather_observations(block, observations, rows)
+    if trunk_end:
+        dense.dense_forward(net.layers, as_int(0), trunk_end, net.parameters, block, len(rows))
+        features = net.layers[trunk_end - 1]
+        fill_zeros(at(net.deltas, features.output_at), len(rows) * features.pitch)
+
+
+@inner
+def add_terms(
+    net: NetworkMemory,
+    data: LossData,
+    network: int,
+    rows: Array,
+    share: float,
+    backward: bool | bool_,
+    means: Array,
+) -> None:
+    """Add a block to the means of one network's terms, and set the deltas of its outputs.
+
+    Each sample weighs `share`.
+    """
+    layer, table = net.layers[net.networks[network].last - 1], net.readings
+    for i in range(len(rows)):
+        new = at(net.activations, layer.output_at + i * layer.pitch)
+        if network == ACTOR_INDEX:
+            old = at(data.old_outputs, rows[i] * layer.outputs)
+            action = at(data.actions, rows[i] * data.actions.shape[1])
+            heads.to_distribution(net.heads, new, data.masks, rows[i])
+            log_ratio, kl, entropy = heads.compare(net, new, old, at(data.old_log_std, 0), action)
+            table[READING, READS_RATIO, i] = math.exp(log_ratio)
+            table[READING, READS_KL, i] = kl
+            table[READING, READS_ENTROPY, i] = entropy
+        table[READING, READS_OUTPUT, i] = new[0]
+        for reads in range(table.shape[1]):
+            table[SLOPE, reads, i] = 0.0
+
+    for k in range(len(data.terms)):
+        term = data.terms[k]
+        if term.network == network:
+            mean, weight, reads = means[k], share * term.weight, term.reads
+            for i in range(len(rows)):
+                first = (data.arrays[term.first, rows[i]] - term.shift) * term.scale
+                second = float64(data.arrays[term.second, rows[i]])
+                value, slope = value_and_slope(
+                    term, table[READING, reads, i], first, second, weight
+                )
+                mean += share * value
+                table[SLOPE, reads, i] += slope
+            means[k] = mean
+
+    if not backward:
+        return
+    fill_zeros(at(net.deltas, layer.output_at), len(rows) * layer.pitch)
+    for i in range(len(rows)):
+        delta = at(net.deltas, layer.output_at + i * layer.pitch)
+        if network == ACTOR_INDEX:
+            new = at(net.activations, layer.output_at + i * layer.pitch)
+            old = at(data.old_outputs, rows[i] * layer.outputs)
+            action = at(data.actions, rows[i] * data.actions.shape[1])
+            on_log_prob = table[SLOPE, READS_RATIO, i]
+            slopes = on_log_prob, table[SLOPE, READS_KL, i], table[SLOPE, READS_ENTROPY, i]
+            heads.differentiate(net, new, old, action, slopes, delta)
+        else:
+            delta[0] = table[SLOPE, READS_OUTPUT, i]
 
 
 @concurrent_kernel
@@ -129,29 +175,25 @@ def loss_and_gradient(
     net: NetworkMemory,
     data: LossData,
     rows: Array,
-    objective: Objective,
-    layers: tuple[int, int],
+    networks: tuple[int, int],
     backward: bool | bool_,
     means: Array,
 ) -> None:
-    """Put the loss's terms in `means` and, with `backward`, its gradient in `net.gradient`.
+    """Put the terms' means in `means` and, with `backward`, the gradient in `net.gradient`.
 
-    `layers` is the range to run: the actor's, the critic's or all.
+    `networks` is the range to run. The terms of the others are left alone.
     """
-    first, last = layers
-    with_actor, with_critic = first < net.critic_first, last > net.critic_first
     block, share = at(net.activations, 0), 1 / len(rows)
-    standardise = begin_loss(net, data, rows, objective, with_actor, means)
-    if backward:
-        dense.transpose_weights(net, first, last)
-
+    trunk_end = net.networks[ACTOR_INDEX].first
+    begin_loss(net, data, rows, networks, backward, means)
     for start in range(as_int(0), len(rows), BLOCK):
         some = rows[start : start + BLOCK]
-        dense.gather_observations(block, data.observations, some)
-        dense.dense_forward(net.layers, first, last, net.parameters, block, len(some))
-        if with_actor:
-            actor_loss(net, data, some, objective, standardise, share, means)
-        if with_critic:
-            critic_loss(net, data, some, objective, share, means)
+        run_trunk(net, data.observations, some)
+        for network in range(networks[1] - 1, networks[0] - 1, -1):
+            first, last = net.networks[network].first, net.networks[network].last
+            dense.dense_forward(net.layers, first, last, net.parameters, block, len(some))
+            add_terms(net, data, network, some, share, backward, means)
+            if backward:
+                dense.dense_backward(net, first, last, block, len(some), start > 0)
         if backward:
-            dense.dense_backward(net, first, last, block, len(some), start > 0)
+            dense.dense_backward(net, as_int(0), trunk_end, block, len(some), start > 0)

@@ -9,9 +9,15 @@ from surefoot.core.jit import inner
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.engines.compiled.adam import AdamMoments, StepSettings, adam_step, bound_log_std
 from surefoot.engines.compiled.intrinsics import at
-from surefoot.engines.compiled.layout import NetworkMemory, aligned_zeros, layout_of, row_sizes
+from surefoot.engines.compiled.layout import (
+    ACTOR_INDEX,
+    NetworkMemory,
+    aligned_zeros,
+    layout_of,
+    row_sizes,
+)
 from surefoot.engines.compiled.soap import SoapMemory, soap_step
-from surefoot.engines.protocol import ADAM_EPSILON, OptimizerConfig, OptimizerState, soap_shapes
+from surefoot.engines.optimizers import OptimizerState, soap_shapes
 
 SIDE = np.dtype([(name, np.intp) for name in ("size", "columns", "pitch", "at")], align=True)
 
@@ -24,7 +30,7 @@ class OptimizerMemory(NamedTuple):
 
 
 class CompiledOptimizer:
-    """An `Optimizer`, Adam or SOAP by `name`. Kernels step it, through `step_layers`."""
+    """An `Optimizer`, Adam or SOAP by `name`. Kernels step it, through `step_network`."""
 
     def __init__(self, architecture: DenseArchitecture, name: str) -> None:
         layout = layout_of(architecture)
@@ -33,9 +39,7 @@ class CompiledOptimizer:
 
         shapes, sides = soap_shapes(architecture, name), np.zeros((len(layout.layers), 2), SIDE)
         named_sides, floats = {}, 0
-        for index, layer in enumerate(
-            architecture.trunk + architecture.actor + architecture.critic
-        ):
+        for index, layer in enumerate(architecture.layers):
             if f"{layer.name}.weight" not in shapes:
                 continue
             ends = [("inputs", layer.inputs), ("outputs", layer.outputs)]
@@ -73,26 +77,21 @@ class CompiledOptimizer:
 
 
 @inner
-def step_layers(
-    net: NetworkMemory,
-    memory: OptimizerMemory,
-    layers: tuple[int, int],
-    config: OptimizerConfig,
-    norm_scale: float,
+def step_network(
+    net: NetworkMemory, memory: OptimizerMemory, network: int, step: StepSettings, thread: int
 ) -> None:
-    """Step these layers along the gradient, which clipping has given this scale."""
+    """Step a network along its gradient. The actor takes any trunk, and log σ, with it."""
     moments, soap = memory
-    actor = StepSettings(config.actor_rate, config.weight_decay, config.actor_epsilon, norm_scale)
-    critic = StepSettings(config.critic_rate, config.weight_decay, ADAM_EPSILON, norm_scale)
-    for index in range(layers[0], layers[1]):
-        layer, step = net.layers[index], actor if index < net.critic_first else critic
+    first = 0 if network == ACTOR_INDEX else net.networks[network].first
+    for index in range(first, net.networks[network].last):
+        layer = net.layers[index]
         start, end = layer.weights_at, layer.bias_at + layer.pitch
         if soap.sides[index, 0].size:
-            soap_step(net, moments, soap, index, step)
+            soap_step(net, moments, soap, index, step, thread)
             start = layer.bias_at
         adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
-    if layers[0] < net.critic_first:
-        start, end = net.log_std_at, net.critic_at
-        step = StepSettings(actor.rate, 0.0, actor.epsilon, norm_scale)
+    if network == ACTOR_INDEX:
+        start, end = net.log_std_at, net.networks[network].end
+        step = StepSettings(step.rate, 0.0, step.epsilon, step.norm_scale)
         adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
         bound_log_std(net)

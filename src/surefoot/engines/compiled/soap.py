@@ -24,7 +24,7 @@ from surefoot.engines.compiled.matrix import (
     store_transposed,
     transposed,
 )
-from surefoot.engines.protocol import SOAP_DECAY, SOAP_REFRESH_STEPS, SOAP_SHIFT
+from surefoot.engines.optimizers import SOAP_DECAY, SOAP_REFRESH_STEPS, SOAP_SHIFT
 
 # Products with a smaller entry of Q could be denormal.
 _NEGLIGIBLE_COSINE = float32(1e-10)
@@ -35,8 +35,8 @@ class SoapMemory(NamedTuple):
 
     sides: Array  # (layers, 2) records: each layer's left and right. Size 0 means plain Adam.
     matrices: Array  # of each side: its statistic, Q and Qᵀ
-    scratch: Array  # two rows for the actor's thread, two for the critic's, and one of zeros
-    orders: Array  # a row for each of the two threads
+    scratch: Array  # two rows for each of the two threads, and one of zeros
+    orders: Array  # a row for each thread
 
 
 class Side(NamedTuple):
@@ -187,10 +187,15 @@ def refresh_bases(
 
 @inner
 def soap_step(
-    net: NetworkMemory, moments: AdamMoments, soap: SoapMemory, index: int, step: StepSettings
+    net: NetworkMemory,
+    moments: AdamMoments,
+    soap: SoapMemory,
+    index: int,
+    step: StepSettings,
+    thread: int,
 ) -> None:
     """Step the weights of layer `index`. Their gradient is overwritten."""
-    start, thread = net.layers[index].weights_at, as_int(index >= net.critic_first)
+    start = net.layers[index].weights_at
     left, right = side_of(soap, soap.sides[index, 0]), side_of(soap, soap.sides[index, 1])
     room, zeros = soap.scratch.shape[1], repeated(at(soap.scratch, 4 * soap.scratch.shape[1]))
     own = at(soap.scratch, 2 * thread * room)

@@ -1,4 +1,4 @@
-"""The loss of a recurrent actor or critic, and its gradient by backpropagation through time.
+"""The loss of recurrent networks, and its gradient by backpropagation through time.
 
 A group of whole sequences is packed by time: all first steps, then all second steps, and so on.
 So there is no padding, each time step is one matrix product, and so is each weight's gradient.
@@ -15,6 +15,8 @@ from surefoot.engines.compiled import dense
 from surefoot.engines.compiled.cells import cell_forward, gru_backward, lstm_backward
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import (
+    ACTOR_INDEX,
+    ADD,
     BLOCK,
     GRU,
     HEAD_LAYER,
@@ -23,7 +25,7 @@ from surefoot.engines.compiled.layout import (
     TableRow,
     aligned_zeros,
 )
-from surefoot.engines.compiled.loss import LossData, actor_loss, begin_loss, critic_loss
+from surefoot.engines.compiled.loss import LossData, add_terms, begin_loss, run_trunk
 from surefoot.engines.compiled.matrix import (
     Matrix,
     copy,
@@ -33,7 +35,6 @@ from surefoot.engines.compiled.matrix import (
     row_major,
     transposed,
 )
-from surefoot.engines.protocol import Objective
 
 # A group has at most this many steps, unless one sequence is longer. That bounds the memory.
 GROUP_STEPS = 512
@@ -57,18 +58,20 @@ class Trace(NamedTuple):
 
 
 class SequenceData(NamedTuple):
-    """The actor's or the critic's part of a batch's `Memory`, and its working memory."""
+    """A batch's sequences, and one thread's working memory."""
 
     starts: Array
-    states: Array
+    states: Array  # (networks, N, the largest state)
     trace: Trace
 
 
 def allocate_trace(layers: Array, longest: int) -> Trace:
-    """Working memory for either cell of a network, and sequences of up to `longest` steps."""
-    steps, cell = max(longest, GROUP_STEPS), layers[HIDDEN_LAYER]
+    """Working memory for any cell of a model, and sequences of up to `longest` steps."""
+    steps, cells = max(longest, GROUP_STEPS), layers[layers["cell"] != 0]
+    inputs, states = cells[0::2]["source_pitch"].max(), cells[1::2]["source_pitch"].max()
+    gates = cells["pitch"].max()
     indices = [np.zeros(steps, np.intp) for _ in range(3)]
-    widths = [layers[0]["source_pitch"], *[cell["pitch"]] * 2, *[cell["source_pitch"]] * 3]
+    widths = [inputs, gates, gates, states, states, states]
     return Trace(*indices, *(aligned_zeros(steps * n).reshape(steps, n) for n in widths))
 
 
@@ -116,20 +119,23 @@ def pack(trace: Trace, starts: Array, rows: Array) -> int:
 
 @inner
 def forward_through_time(
-    net: NetworkMemory, first: int, observations: Array, own: SequenceData, longest: int
+    net: NetworkMemory, first: int, observations: Array, states: Array, trace: Trace, longest: int
 ) -> None:
     """Fill the trace. `first` is the cell's input layer."""
-    trace, inputs, cell = own.trace, net.layers[first], net.layers[first + HIDDEN_LAYER]
+    inputs, cell = net.layers[first], net.layers[first + HIDDEN_LAYER]
     count, parameters, start = trace.time_ends[longest - 1], net.parameters, as_int(0)
     for step in range(count):
-        copy(row_of(trace.inputs, step), row_of(observations, trace.rows[step]), inputs.inputs)
+        if step % BLOCK == 0:
+            run_trunk(net, observations, trace.rows[step : min(step + BLOCK, count)])
+        features = at(net.activations, inputs.source_at + step % BLOCK * inputs.source_pitch)
+        copy(row_of(trace.inputs, step), features, inputs.inputs)
     x, a = rows_from(trace.inputs, start), rows_from(trace.a, start)
     dense.apply_weights(inputs, a, dense.bias_of(inputs, parameters), x, parameters, count)
 
     for time in range(longest):
         end = trace.time_ends[time]
         for step in range(start, end):
-            stored = row_of(own.states, trace.rows[step])
+            stored = row_of(states, trace.rows[step])
             state = row_of(trace.new_states, trace.previous[step]) if time else stored
             copy(row_of(trace.states, step), state, cell.state_size)
         h, b = rows_from(trace.states, start), rows_from(trace.b, start)
@@ -178,49 +184,92 @@ def add_gradient(
         product(db, db if added else zeros, ones, deltas, as_int(1), layer.columns, rows)
 
 
+@inner
+def backward_through_trunk(
+    net: NetworkMemory, layer: TableRow, observations: Array, trace: Trace, count: int
+) -> None:
+    """Add to the trunk's gradient what reaches it through a cell's input `layer`: dX = da Wᵀ."""
+    dx, wt = dense.inputs_of(layer, at(net.deltas, 0)), dense.transposed_weights_of(layer, net)
+    block, trunk_end = at(net.activations, 0), net.networks[ACTOR_INDEX].first
+    for start in range(as_int(0), count, BLOCK):
+        some = trace.rows[start : min(start + BLOCK, count)]
+        run_trunk(net, observations, some)  # Its activations were not kept.
+        product(
+            dx, dx, rows_from(trace.a, start), wt, len(some), layer.source_columns, layer.outputs
+        )
+        dense.dense_backward(net, as_int(0), trunk_end, block, len(some), bool_(True))
+
+
+@inner
+def add_group(
+    net: NetworkMemory,
+    data: LossData,
+    sequences: SequenceData,
+    network: int,
+    longest: int,
+    share: float,
+    passes: tuple[bool | bool_, bool],
+    means: Array,
+) -> None:
+    """Add one network's terms over the packed group.
+
+    `passes` says whether to find the gradient, and whether to add it to an earlier group's.
+    """
+    (backward, accumulate), trace, block = passes, sequences.trace, at(net.activations, 0)
+    first, last = net.networks[network].first, net.networks[network].last
+    count, has_cell = trace.time_ends[longest - 1], net.layers[first].cell != 0
+    head_first = first + HEAD_LAYER if has_cell else first
+    head, trunk_end = net.layers[head_first], net.networks[ACTOR_INDEX].first
+    if has_cell:
+        states = sequences.states[network]
+        forward_through_time(net, first, data.observations, states, trace, longest)
+    for start in range(as_int(0), count, BLOCK):
+        some = trace.rows[start : min(start + BLOCK, count)]
+        if has_cell:
+            for i in range(len(some)):
+                h = at(block, head.source_at + i * head.source_pitch)
+                copy(h, row_of(trace.new_states, start + i), head.inputs)
+        else:
+            run_trunk(net, data.observations, some)
+        dense.dense_forward(net.layers, head_first, last, net.parameters, block, len(some))
+        add_terms(net, data, network, some, share, backward, means)
+        if not backward:
+            continue
+        dense.dense_backward(net, head_first, last, block, len(some), accumulate or start > 0)
+        if has_cell:
+            for i in range(len(some)):
+                d = row_of(trace.d_states, start + i)
+                fill_zeros(d, trace.d_states.shape[1])
+                copy(d, at(net.deltas, head.source_at + i * head.source_pitch), head.inputs)
+        else:
+            dense.dense_backward(net, as_int(0), trunk_end, block, len(some), bool_(True))
+    if backward and has_cell:
+        inputs, cell = net.layers[first], net.layers[first + HIDDEN_LAYER]
+        backward_through_time(net, cell, trace, longest)
+        add_gradient(net, inputs, trace.inputs, trace.a, count, accumulate)
+        add_gradient(net, cell, trace.states, trace.b, count, accumulate)
+        if inputs.input_gradient == ADD:
+            backward_through_trunk(net, inputs, data.observations, trace, count)
+
+
 @concurrent_kernel
 def sequence_loss(
     net: NetworkMemory,
     data: LossData,
-    own: SequenceData,
+    sequences: SequenceData,
     rows: Array,
-    objective: Objective,
-    layers: tuple[int, int],
+    networks: tuple[int, int],
     backward: bool | bool_,
     means: Array,
 ) -> None:
-    """`loss_and_gradient` for the layers of a recurrent actor or critic, and whole sequences."""
-    (first, last), trace = layers, own.trace
-    is_actor, block, share = first < net.critic_first, at(net.activations, 0), 1 / len(rows)
-    cell, head_first = net.layers[first + HIDDEN_LAYER], first + HEAD_LAYER
-    head = net.layers[head_first]
-    standardise = begin_loss(net, data, rows, objective, is_actor, means)
-    if backward:
-        dense.transpose_weights(net, first, last)
-
-    done = as_int(0)
+    """`loss_and_gradient` for a model with cells, and rows that are whole sequences."""
+    begin_loss(net, data, rows, networks, backward, means)
+    trunk_size = net.layers[net.networks[ACTOR_INDEX].first].weights_at
+    fill_zeros(at(net.gradient, 0), trunk_size)  # Each network adds to it.
+    done, share = as_int(0), 1 / len(rows)
     while done < len(rows):
-        count = group_end(own.starts, rows, done, len(trace.rows)) - done
-        longest = pack(trace, own.starts, rows[done : done + count])
-        forward_through_time(net, first, data.observations, own, longest)
-        for start in range(as_int(0), count, BLOCK):
-            some = trace.rows[start : min(start + BLOCK, count)]
-            for i in range(len(some)):
-                h = at(block, head.source_at + i * head.source_pitch)
-                copy(h, row_of(trace.new_states, start + i), cell.inputs)
-            dense.dense_forward(net.layers, head_first, last, net.parameters, block, len(some))
-            if is_actor:
-                actor_loss(net, data, some, objective, standardise, share, means)
-            else:
-                critic_loss(net, data, some, objective, share, means)
-            if backward:
-                dense.dense_backward(net, head_first, last, block, len(some), done + start > 0)
-                for i in range(len(some)):
-                    d = row_of(trace.d_states, start + i)
-                    fill_zeros(d, trace.d_states.shape[1])
-                    copy(d, at(net.deltas, head.source_at + i * head.source_pitch), cell.inputs)
-        if backward:
-            backward_through_time(net, cell, trace, longest)
-            add_gradient(net, net.layers[first], trace.inputs, trace.a, count, done > 0)
-            add_gradient(net, cell, trace.states, trace.b, count, done > 0)
-        done += count
+        end = group_end(sequences.starts, rows, done, len(sequences.trace.rows))
+        longest = pack(sequences.trace, sequences.starts, rows[done:end])
+        for network in range(networks[0], networks[1]):
+            add_group(net, data, sequences, network, longest, share, (backward, done > 0), means)
+        done = end

@@ -12,11 +12,11 @@ from torch import nn
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import (
-    ACTOR_GAIN,
-    CRITIC_GAIN,
+    ACTOR,
     Architecture,
     DenseArchitecture,
     InputUse,
+    NetworkSpec,
     Shapes,
     check_size,
     initialise_noise_and_cells,
@@ -73,61 +73,55 @@ class ModuleArchitecture(Architecture):
                 weight = named[f"{name}.weight"]
                 matrix = orthogonal(len(weight), weight[0].size, rng)
                 weight[:], named[f"{name}.bias"][:] = gain * matrix.reshape(weight.shape), 0
-        initialise_noise_and_cells(self.network, named, rng)
+        initialise_noise_and_cells(self, named, rng)
         return flat, {name: t.numpy().copy() for name, t in untrained(self.template).items()}
 
     def trace_inputs(self) -> InputUse:
         with seeded(0), torch.enable_grad():
-            return trace_inputs(self.template, self.layout, self.state_size)
+            return trace_inputs(self.template, self.layout)
 
     def _cnn(self, network: CNN) -> ActorCritic:
         width = network.cnn_features
-        critics = _within_limit(lambda: ImageTrunk(self.layout, width))
-        actors = critics if network._shared else copy.deepcopy(critics)
-        if network.critic_only:
-            actors = _within_limit(lambda: _actors_own_trunk(self.actor_layout, width))
-        ends = _actor_end(self, width), _critic_end(self, width)
-        return self._joined((actors, critics), (width, width), *ends)
+        trunk = _within_limit(lambda: ImageTrunk(self.layout, width))
+        networks = {}
+        for name, spec in self.networks.items():
+            own: nn.Module | None
+            if network.critic_only and not spec.sees_critic_only:
+                own = _within_limit(lambda: _actors_own_trunk(self.actor_layout, width))
+            else:
+                own = copy.deepcopy(trunk) if spec.encoder == "own" else None
+            networks[name] = _network(self, spec, width, own)
+        shared = trunk if network._shared else nn.Identity()
+        return ActorCritic(self, shared, networks, network.critic_only).eval()
 
     def _users(self, network: Network) -> ActorCritic:
         assert isinstance(network, Modules)
         trunk, actor, critic = _copies(network)
-        critics = trunk
-        if network.critic_only:  # The trunks get different inputs, so each sizes its lazy layers.
-            critics = copy.deepcopy(trunk)
-        actor_width, self.random_actor = self._try(self.actor_layout, trunk, "actor", actor)
-        if not (network._shared or network.critic_only):
-            critics = copy.deepcopy(trunk)
-        critic_width, self.random_critic = self._try(self.layout, critics, "critic", critic)
-        actor = _actor_end(self, actor_width) if actor is None else actor
-        critic = _critic_end(self, critic_width) if critic is None else critic
-        return self._joined((trunk, critics), (actor_width, critic_width), actor, critic)
+        # With other inputs, a copy of the trunk must size its lazy layers for itself.
+        original = copy.deepcopy(trunk) if network.critic_only else trunk
+        parts = {}
+        for name, spec in self.networks.items():
+            end = actor if name == ACTOR else copy.deepcopy(critic)
+            own = trunk if name == ACTOR or spec.encoder == "shared" else copy.deepcopy(original)
+            parts[name] = self._try(name, own, end), own if spec.encoder == "own" else None, end
+        networks = {name: _network(self, self.networks[name], *parts[name]) for name in parts}
+        shared = trunk if network._shared else nn.Identity()
+        return ActorCritic(self, shared, networks, network.critic_only).eval()
 
-    def _try(
-        self, layout: ObservationLayout, trunk: nn.Module | None, role: str, end: nn.Module | None
-    ) -> tuple[int, bool]:
-        """Run a user's modules. Returns the features' width, and whether either is random."""
-        features, random = trial.sample_batch(layout), False
+    def _try(self, name: str, trunk: nn.Module | None, end: nn.Module | None) -> int:
+        """Run a user's modules, and note whether either is random. Returns the features' width."""
+        spec, random = self.networks[name], False
+        features = trial.sample_batch(self.layout if spec.sees_critic_only else self.actor_layout)
         if trunk is not None:
             features, random = trial.run("trunk", trunk, features)
         width = flattened(features).shape[1]
-        if self.network.hidden_size:
-            features = torch.randn(trial.ROWS, self.network.hidden_size)
+        if spec.cell:
+            features = torch.randn(trial.ROWS, spec.cell_size)
         if end is not None:
-            random |= trial.run_end(role, end, features, self.outputs if role == "actor" else 1)
-        return width, random
-
-    def _joined(
-        self, trunks: tuple[Any, Any], widths: tuple[int, int], actor: nn.Module, critic: nn.Module
-    ) -> ActorCritic:
-        """`trunks` and `widths` are the actor's and the critic's."""
-        network, shared = self.network, nn.Identity()
-        if network._shared:
-            shared, trunks = trunks[0], (None, None)
-        actor = _part(network, trunks[0], widths[0], actor)
-        critic = _part(network, trunks[1], widths[1], critic)
-        noisy = len(self.gaussian_outputs)
-        return ActorCritic(shared, actor, critic, noisy, network.critic_only).eval()
+            random |= trial.run_end(name, end, features, spec.outputs)
+        if random:
+            self.random_networks |= {name}
+        return width
 
 
 def module_of(architecture: Architecture) -> ActorCritic:
@@ -135,21 +129,30 @@ def module_of(architecture: Architecture) -> ActorCritic:
     if isinstance(architecture, ModuleArchitecture):
         return copy.deepcopy(architecture.template)
     assert isinstance(architecture, DenseArchitecture)
-    network, critic_only = architecture.network, architecture.critic_only_inputs
-    widths = [architecture.inputs, *network.shared_layers]
-    actor_width, critic_width = widths[-1] - critic_only, widths[-1]
+    settings, networks = architecture.network, {}
     with seeded(0):
-        trunk = DenseLayers(widths, network.activation, None)
-        actor = _part(network, None, actor_width, _actor_end(architecture, actor_width))
-        critic = _part(network, None, critic_width, _critic_end(architecture, critic_width))
-    return ActorCritic(trunk, actor, critic, len(architecture.gaussian_outputs), critic_only).eval()
+        widths = [architecture.inputs, *settings.shared_layers]
+        trunk = DenseLayers(widths, settings.activation, None)
+        for name, (_, cell, head) in architecture.dense.items():
+            features = (cell or head)[0].inputs
+            networks[name] = _network(architecture, architecture.networks[name], features)
+    return ActorCritic(architecture, trunk, networks, architecture.critic_only_inputs).eval()
 
 
-def _part(network: Network, trunk: nn.Module | None, features: int, end: nn.Module) -> nn.Module:
-    """The actor or the critic: any trunk of its own, any cell, and its end."""
-    kind, size = network.cell, network.hidden_size
-    if kind and size:
-        cell: Any = _within_limit(lambda: Cell(kind, features, size))
+def _network(
+    architecture: Architecture,
+    spec: NetworkSpec,
+    features: int,
+    trunk: nn.Module | None = None,
+    end: nn.Module | None = None,
+) -> nn.Module:
+    """Any trunk of its own, any cell, and a user's `end` or else dense layers."""
+    if end is None:
+        widths = [spec.cell_size or features, *spec.layers, spec.outputs]
+        activation = architecture.network.activation
+        end = _within_limit(lambda: DenseLayers(widths, activation, spec.last_gain))
+    if kind := spec.cell:
+        cell: Any = _within_limit(lambda: Cell(kind, features, spec.cell_size))
         return RecurrentPart(nn.Identity() if trunk is None else trunk, cell, end)
     return end if trunk is None else nn.Sequential(trunk, end)
 
@@ -159,18 +162,6 @@ def _actors_own_trunk(layout: ObservationLayout, width: int) -> nn.Module:
     if any(map(is_convolved, layout.parts)):
         return ImageTrunk(layout, width)
     return DenseLayers([layout.width, width], "relu", None)
-
-
-def _actor_end(architecture: Architecture, features: int) -> nn.Module:
-    network = architecture.network
-    widths = [network.hidden_size or features, *network.actor_layers, architecture.outputs]
-    return _within_limit(lambda: DenseLayers(widths, network.activation, ACTOR_GAIN))
-
-
-def _critic_end(architecture: Architecture, features: int) -> nn.Module:
-    network = architecture.network
-    widths = [network.hidden_size or features, *network.critic_layers, 1]
-    return _within_limit(lambda: DenseLayers(widths, network.activation, CRITIC_GAIN))
 
 
 def _within_limit(build: Callable[[], nn.Module]) -> nn.Module:

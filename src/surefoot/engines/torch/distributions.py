@@ -1,4 +1,4 @@
-"""Action distributions on tensors, and the loss of an `Objective` for autograd to differentiate."""
+"""Action distributions on tensors."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from surefoot.engines.protocol import Objective
 from surefoot.maths.distributions import MASKED, HeadKind, HeadSpan
 
 _HALF_LOG_2_PI = math.log(2 * math.pi) / 2
@@ -91,36 +90,3 @@ def _log_probabilities(kind: HeadKind, outputs: Tensor) -> Tensor:
 
 def _total(terms: list[Tensor]) -> Tensor:
     return (terms[0] if len(terms) == 1 else torch.cat(terms, dim=1)).sum(dim=1)
-
-
-def standardised(advantages: Tensor, objective: Objective) -> Tensor:
-    """Advantages as the objective takes them. A single one is left as it is."""
-    if objective.normalize_advantage and len(advantages) > 1:
-        return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    return advantages
-
-
-def actor_loss(
-    old: TorchDistribution,
-    new: TorchDistribution,
-    actions: Tensor,
-    advantages: Tensor,
-    objective: Objective,
-) -> tuple[Tensor, list[Tensor]]:
-    """The actor's part of the loss, and its surrogate, KL, entropy and clip fraction."""
-    ratio = (log_prob(new, actions) - log_prob(old, actions)).exp()
-    held = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
-    surrogate = torch.minimum(ratio * advantages, held * advantages).mean()
-    with torch.set_grad_enabled(torch.is_grad_enabled() and objective.kl_coef != 0):
-        mean_kl = kl(old, new).mean()
-    with torch.set_grad_enabled(torch.is_grad_enabled() and objective.ent_coef != 0):
-        mean_entropy = entropy(new).mean()
-    loss = -surrogate + objective.kl_coef * mean_kl - objective.ent_coef * mean_entropy
-    return loss, [surrogate, mean_kl, mean_entropy, (held != ratio).float().mean()]
-
-
-def value_loss(values: Tensor, old: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-    """mean((V - target)²), with V held near its old value."""
-    if objective.clip_range_vf < math.inf:
-        values = old + (values - old).clamp(-objective.clip_range_vf, objective.clip_range_vf)
-    return torch.nn.functional.mse_loss(values, targets)

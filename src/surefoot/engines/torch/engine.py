@@ -2,11 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,28 +14,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import ACTOR, Architecture
+from surefoot.engines.losses import Term
+from surefoot.engines.optimizers import OptimizerConfig
 from surefoot.engines.protocol import (
-    ADAM_EPSILON,
     Batch,
-    Distribution,
     EpochReport,
-    Losses,
+    Means,
     Minibatches,
-    Objective,
-    OptimizerConfig,
     epoch_report,
+    named_means,
 )
 from surefoot.engines.torch import distributions, modules
-from surefoot.engines.torch.devices import limit_threads, seeded
-from surefoot.engines.torch.distributions import actor_loss, standardised, value_loss
-from surefoot.engines.torch.flat_module import (
-    FlatModule,
-    Inputs,
-    gradient_of,
-    to_numpy,
-)
-from surefoot.engines.torch.optimizer import ParameterGroup, TorchOptimizer
+from surefoot.engines.torch.devices import limit_threads
+from surefoot.engines.torch.flat_module import FlatModule, Inputs, gradient_of, to_numpy
+from surefoot.engines.torch.loss import TorchLoss
+from surefoot.engines.torch.optimizer import TorchOptimizer
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.spaces.observations import Observations
 
@@ -45,22 +38,8 @@ BLOCK_NUMBERS = 4_000_000
 STATISTICS_ROWS = 512
 
 
-class _Tensors(NamedTuple):
-    """A `Batch` on the device."""
-
-    inputs: Inputs
-    actions: Tensor
-    advantages: Tensor
-    targets: Tensor
-    old_values: Tensor
-    old: distributions.TorchDistribution
-
-    def old_of(self, rows: slice | Tensor) -> distributions.TorchDistribution:
-        return self.old._replace(outputs=self.old.outputs[rows])
-
-
 class TorchEngine:
-    """Any actor and critic with their optimiser. `Engine` documents the methods.
+    """Any networks with their optimiser. `Engine` documents the methods.
 
     The modules are in evaluation mode, except during a gradient step.
     """
@@ -80,18 +59,19 @@ class TorchEngine:
         self.module = self._model.module
         self._has_second_derivative = False  # until it has been tried
 
-    def parameters(self) -> Array:
-        return to_numpy(self._model.flat)
+    def parameters(self, network: str | None = None) -> Array:
+        flat = self._model.flat
+        return to_numpy(flat[self.architecture.spans[network]] if network else flat)
 
-    def actor_parameters(self) -> Array:
-        return to_numpy(self._model.flat[: self.architecture.actor_size])
-
-    def set_actor_parameters(self, parameters: Array) -> None:
-        self._model.flat[: self.architecture.actor_size] = self._model.tensor(parameters)
+    def set_parameters(self, network: str, parameters: Array) -> None:
+        self._model.flat[self.architecture.spans[network]] = self._model.tensor(parameters)
         self._bound_log_std()
 
+    def log_std(self) -> Array:
+        return to_numpy(self._model.log_std())
+
     def buffers(self) -> dict[str, Array]:
-        return {name: to_numpy(tensor) for name, tensor in modules.untrained(self.module).items()}
+        return self._model.buffers()
 
     @torch.no_grad()
     def track_statistics(self, observations: Observations) -> None:
@@ -100,61 +80,55 @@ class TorchEngine:
             some = observations.rows(slice(None, None, math.ceil(count / STATISTICS_ROWS)))
             for layer in layers:
                 layer.train()
-            model, inputs = self._model, self._model.inputs(some)
-            zeros = model.tensor(np.zeros((len(some.numbers), self.architecture.state_size)))
-            inputs = inputs._replace(actor_states=zeros, critic_states=zeros)
-            features = model.features(inputs)
-            model.run_actor(features, inputs)
-            model.run_critic(features, inputs)
+            self._model.run(list(self.architecture.networks), self._model.inputs(some, None, {}))
             self.module.eval()
 
     @torch.no_grad()
-    def values(self, observations: Observations) -> Array:
-        model, inputs = self._model, self._model.inputs(observations)
-        blocks = (inputs.rows(rows) for rows, _ in _blocks(inputs))
-        return to_numpy(torch.cat([model.values(model.features(some), some) for some in blocks]))
-
-    @torch.no_grad()
-    def distribution(self, observations: Observations) -> Distribution:
-        inputs = self._model.inputs(observations)
-        parts = [_policy(self._model, inputs.rows(rows)) for rows, _ in _blocks(inputs)]
-        outputs = torch.cat([part.outputs for part in parts])
-        return Distribution(to_numpy(outputs), to_numpy(parts[0].log_std))
-
-    @torch.no_grad()
-    def unroll_actor(
-        self, observations: Observations, starts: Array, states: Array
-    ) -> tuple[Distribution, Array]:
-        model = self._model
-        outputs, next_states = _unroll(model, model.run_actor, observations, starts, states)
-        policy = model.distribution_of(outputs, model.inputs(observations).masks)
-        return Distribution(to_numpy(policy.outputs), to_numpy(policy.log_std)), next_states
-
-    @torch.no_grad()
-    def unroll_critic(
-        self, observations: Observations, starts: Array, states: Array
+    def forward(
+        self,
+        network: str,
+        observations: Observations,
+        states: Array | None = None,
+        starts: Array | None = None,
     ) -> tuple[Array, Array]:
-        model = self._model
-        outputs, next_states = _unroll(model, model.run_critic, observations, starts, states)
-        return to_numpy(outputs.reshape(-1)), next_states
+        model, size = self._model, self.architecture.networks[network].state_size
+        after = np.zeros((len(observations.numbers), size), np.float32)
+        if states is not None:
+            after[:] = states
+        inputs = model.inputs(observations, starts, {network: after})
+        carried, parts = inputs.states.get(network), []
+        for rows, _ in _blocks(inputs):
+            if carried is not None and starts is not None and rows.start and not starts[rows.start]:
+                carried[rows.start] = carried[rows.start - 1]  # A sequence spans two blocks.
+            own, next_states = model.run([network], inputs.rows(rows))
+            parts.append(own[network])
+            if carried is not None:
+                carried[rows] = next_states[network]
+        outputs = torch.cat(parts)
+        if network == ACTOR:
+            outputs = model.distribution_of(outputs, inputs.masks).outputs
+        return to_numpy(outputs), after if carried is None else to_numpy(carried)
 
     @torch.no_grad()
-    def actor_losses(self, batch: Batch, objective: Objective) -> Losses:
-        shares = [terms for _, terms in self._actor_blocks(batch, objective)]
-        return Losses(*np.sum(shares, axis=0).tolist())
+    def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
+        loss, means = TorchLoss(self._model, batch, terms), np.zeros(len(terms))
+        for rows, share in _blocks(loss.inputs):
+            means += share * np.array(torch.stack(loss.of_block(rows)[1]).tolist())
+        return named_means(terms, means)
 
     @torch.enable_grad()
-    def actor_gradient(self, batch: Batch, objective: Objective) -> tuple[Losses, Array]:
-        means = np.zeros(len(Losses._fields))
-        gradient = np.zeros(self.architecture.actor_size, np.float32)
-        for loss, terms in self._actor_blocks(batch, objective):
-            means += terms
-            gradient += to_numpy(gradient_of(loss, self._model.actor_parameters))
-        return Losses(*means.tolist()), gradient
+    def gradient(self, batch: Batch, terms: Sequence[Term]) -> tuple[Means, Array]:
+        loss, means = TorchLoss(self._model, batch, terms), np.zeros(len(terms))
+        gradient = np.zeros(sum(parameter.numel() for parameter in loss.parameters), np.float32)
+        for rows, share in _blocks(loss.inputs):
+            total, own = loss.of_block(rows)
+            means += share * np.array(torch.stack(own).tolist())
+            gradient += to_numpy(gradient_of(share * total, loss.parameters))
+        return named_means(terms, means), gradient
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
-        inputs, parameters = self._model.inputs(observations), self._model.actor_parameters
-        blocks = list(_blocks(inputs))
+        inputs = self._model.inputs(observations, None, {})
+        blocks, parameters = list(_blocks(inputs)), self._model.parameters_of[ACTOR]
         if not self._has_second_derivative:
             _check_second_derivative(self._model, inputs.rows(slice(2)))
             self._has_second_derivative = True
@@ -175,155 +149,46 @@ class TorchEngine:
 
         return multiply
 
-    def critic_epoch(
-        self, batch: Batch, minibatches: Minibatches, config: OptimizerConfig
-    ) -> EpochReport:
-        return self._epoch(batch, minibatches, Objective(vf_coef=1.0), config, with_actor=False)
-
-    def epoch(
-        self, batch: Batch, minibatches: Minibatches, objective: Objective, config: OptimizerConfig
-    ) -> EpochReport:
-        return self._epoch(batch, minibatches, objective, config, with_actor=True)
-
     @torch.enable_grad()
-    def _epoch(
-        self,
-        batch: Batch,
-        minibatches: Minibatches,
-        objective: Objective,
-        config: OptimizerConfig,
-        *,
-        with_actor: bool,
+    def epoch(
+        self, batch: Batch, terms: Sequence[Term], minibatches: Minibatches, config: OptimizerConfig
     ) -> EpochReport:
-        model, parts = self._model, self.architecture.groups
-        actor = ParameterGroup(
-            parts["actor"], config.actor_rate, config.weight_decay, config.actor_epsilon
-        )
-        log_std = actor._replace(part=parts["log_std"], weight_decay=0.0)
-        critic = ParameterGroup(
-            parts["critic"], config.critic_rate, config.weight_decay, ADAM_EPSILON
-        )
-        groups, parameters = [critic], model.critic_parameters
-        if with_actor:
-            groups, parameters = [actor, log_std, critic], model.actor_parameters + parameters
-        order = torch.as_tensor(minibatches.order, device=model.device)
+        loss = TorchLoss(self._model, batch, terms)
+        rules = {name: config.rules[name] for name in loss.networks}
+        order = torch.as_tensor(minibatches.order, device=self._model.device)
         cuts = [order[start:end] for start, end in pairwise(minibatches.edges.tolist())]
-        means, norms = [], []
-        with _learning(self.module if with_actor else self.module.critic):
-            loss_of = self._minibatch_loss(batch, objective, with_actor)
-            first_seed = zlib.crc32(minibatches.order.tobytes(), self.optimizer.steps % 2**32)
+        first_seed = zlib.crc32(minibatches.order.tobytes(), self.optimizer.steps % 2**32)
+        means, auxiliaries, norms = [], [], []
+        with _learning(loss.modules):
             for seed, rows in enumerate(cuts, first_seed):
-                loss, terms = loss_of(rows, seed)
-                gradient = gradient_of(loss, parameters)
-                *measured, norm = torch.stack([*terms, gradient.norm()]).tolist()
+                total, own, extra = loss.of_minibatch(rows, seed)
+                gradient = gradient_of(total, loss.parameters)
+                *measured, auxiliary, norm = torch.stack([*own, extra, gradient.norm()]).tolist()
                 means.append(measured)
-                if Losses(*measured[:-1]).kl > config.max_kl:
+                auxiliaries.append(auxiliary)
+                if any(mean > term.limit for mean, term in zip(measured, terms, strict=True)):
                     break
                 norms.append(norm)
                 if math.isfinite(norm):
                     gradient *= min(1.0, config.max_grad_norm / (norm + 1e-6))
-                    self.optimizer.step(gradient, groups)
-                    if with_actor:
+                    self.optimizer.step(gradient, rules)
+                    if ACTOR in rules:
                         self._bound_log_std()
-        table = np.array(means)
-        report = epoch_report(table[:, :-1], np.array(norms), len(cuts))
-        return report._replace(auxiliary_loss=float(table[:, -1].mean()))
-
-    def _minibatch_loss(
-        self, batch: Batch, objective: Objective, with_actor: bool
-    ) -> Callable[[Tensor, int], tuple[Tensor, list[Tensor]]]:
-        """(rows, seed) -> the loss, and its terms: those of `Losses`, then the auxiliary one."""
-        model, data = self._model, self._tensors(batch)
-        auxiliary = modules.auxiliary_layers(self.module if with_actor else self.module.critic)
-        zero = torch.zeros((), device=model.device)
-        before = None
-        if with_actor and self.architecture.random_actor:
-            weights = batch.old_parameters, self.buffers()
-            before = FlatModule(self.architecture, *weights, str(model.device))
-            modules.enter_training(before.module)
-
-        def loss_of(rows: Tensor, seed: int) -> tuple[Tensor, list[Tensor]]:
-            inputs, old, loss, terms = data.inputs.rows(rows), data.old_of(rows), zero, [zero] * 4
-            if before:  # π_old and π get the same dropout masks, so only θ sets them apart.
-                with self._drawing(seed), torch.no_grad():
-                    old = _policy(before, inputs)
-            with self._drawing(seed):
-                features = model.features(inputs)
-                new = model.distribution(features, inputs) if with_actor else None
-                values = model.values(features, inputs)
-                extra = sum((layer.auxiliary_loss() for layer in auxiliary), zero)
-            if new:
-                advantages = standardised(data.advantages[rows], objective)
-                loss, terms = actor_loss(old, new, data.actions[rows], advantages, objective)
-            error = value_loss(values, data.old_values[rows], data.targets[rows], objective)
-            return loss + objective.vf_coef * error + extra, [*terms, error, extra]
-
-        return loss_of
-
-    def _actor_blocks(self, batch: Batch, objective: Objective) -> Iterator[tuple[Tensor, Array]]:
-        """Each block's share of the actor's loss and of its terms."""
-        data = self._tensors(batch)
-        advantages = standardised(data.advantages, objective)
-        for rows, share in _blocks(data.inputs):
-            old, new = data.old_of(rows), _policy(self._model, data.inputs.rows(rows))
-            loss, terms = actor_loss(old, new, data.actions[rows], advantages[rows], objective)
-            yield share * loss, share * np.array([*torch.stack(terms).tolist(), 0.0])
-
-    def _tensors(self, batch: Batch) -> _Tensors:
-        tensor = self._model.tensor
-        return _Tensors(
-            self._model.inputs(batch.observations, batch.memory),
-            tensor(batch.actions),
-            tensor(batch.advantages),
-            tensor(batch.targets),
-            tensor(batch.old_values),
-            distributions.TorchDistribution(self._model.spans, *map(tensor, batch.old)),
-        )
-
-    def _drawing(self, seed: int) -> AbstractContextManager[Any]:
-        random = self.architecture.random_actor or self.architecture.random_critic
-        return seeded(seed, self._model.device) if random else nullcontext()
+        report = epoch_report(terms, np.array(means), np.array(norms), len(cuts))
+        return report._replace(auxiliary_loss=float(np.mean(auxiliaries)))
 
     def _bound_log_std(self) -> None:
         if self.module.log_std is not None:
             self.module.log_std.data.clamp_(MIN_LOG_STD, MAX_LOG_STD)
 
 
-def _policy(model: FlatModule, inputs: Inputs) -> distributions.TorchDistribution:
-    return model.distribution(model.features(inputs), inputs)
-
-
-def _unroll(
-    model: FlatModule,
-    run: Callable[[Any, Inputs], tuple[Tensor, Tensor]],
-    observations: Observations,
-    starts: Array,
-    states: Array,
-) -> tuple[Tensor, Array]:
-    """The outputs of the actor or the critic, and its states. A sequence may span blocks."""
-    carried = model.tensor(states).clone()
-    inputs = model.inputs(observations)._replace(
-        starts=torch.as_tensor(starts, device=model.device),
-        actor_states=carried,
-        critic_states=carried,
-    )
-    parts = []
-    for rows, _ in _blocks(inputs):
-        if rows.start and not starts[rows.start]:
-            carried[rows.start] = carried[rows.start - 1]
-        some = inputs.rows(rows)
-        outputs, carried[rows] = run(model.features(some), some)
-        parts.append(outputs)
-    return torch.cat(parts), to_numpy(carried)
-
-
 def _kl_gradient(model: FlatModule, inputs: Inputs, share: float) -> Tensor:
     """∇ KL(π_old ‖ π) at π = π_old, with a graph, so that it can be differentiated again."""
     with sdpa_kernel(SDPBackend.MATH):  # The fused attention kernels have no second derivative.
-        new = _policy(model, inputs)
+        new = model.policy(inputs)
     old = new._replace(outputs=new.outputs.detach(), log_std=new.log_std.detach())
     kl = share * distributions.kl(old, new).mean()
-    return gradient_of(kl, model.actor_parameters, create_graph=True)
+    return gradient_of(kl, model.parameters_of[ACTOR], create_graph=True)
 
 
 @torch.enable_grad()

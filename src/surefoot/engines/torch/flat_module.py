@@ -1,16 +1,15 @@
 """A module on a device with its parameters in one flat tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefoot.core.arrays import Array
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import CNN
-from surefoot.engines.protocol import Memory
 from surefoot.engines.torch.assembly import ModuleArchitecture, module_of
 from surefoot.engines.torch.distributions import TorchDistribution, from_outputs
 from surefoot.engines.torch.modules import structured, trainable, untrained
@@ -19,22 +18,23 @@ from surefoot.spaces.observations import Observations
 
 
 class Inputs(NamedTuple):
-    """`Observations` on the device, and for a recurrent network what its `Memory` has of them."""
+    """`Observations` on the device, with the `starts` and `states` of any cells."""
 
     numbers: Tensor
     pixels: Tensor
     masks: Tensor
-    starts: Tensor | None = None
-    actor_states: Tensor | None = None
-    critic_states: Tensor | None = None
+    starts: Tensor | None
+    states: dict[str, Tensor]
 
     def rows(self, index: slice | Tensor) -> "Inputs":
-        def select(part: Any) -> Any:
+        def select(part: Tensor) -> Tensor:
             if isinstance(index, slice):
                 return part[index]
             return part.index_select(0, index)  # ten times as fast as []
 
-        return Inputs._make(None if part is None else select(part) for part in self)
+        starts = None if self.starts is None else select(self.starts)
+        states = {name: select(part) for name, part in self.states.items()}
+        return Inputs(select(self.numbers), select(self.pixels), select(self.masks), starts, states)
 
 
 class FlatModule:
@@ -50,12 +50,12 @@ class FlatModule:
         self.architecture, self.device = architecture, torch.device(device)
         self.module = module_of(architecture).to(self.device)
         self.flat = self.tensor(parameters).clone()
-        named, start = trainable(self.module), 0
-        for parameter in named.values():
+        self.parameters_of: dict[str, list[Any]] = {name: [] for name in architecture.networks}
+        start = 0
+        for name, parameter in trainable(self.module).items():
             parameter.data = self.flat[start : start + parameter.numel()].view(parameter.shape)
             start += parameter.numel()
-        self.actor_parameters = [p for name, p in named.items() if not name.startswith("critic.")]
-        self.critic_parameters = [p for name, p in named.items() if name.startswith("critic.")]
+            self.parameters_of[architecture.owner_of(name)].append(parameter)
         for name, tensor in untrained(self.module).items():
             tensor.data = torch.tensor(buffers[name], dtype=tensor.dtype, device=self.device)
         self.spans = list(spans(architecture.heads))
@@ -66,48 +66,53 @@ class FlatModule:
         """An array as float32 on the device."""
         return torch.as_tensor(np.ascontiguousarray(array, np.float32), device=self.device)
 
-    def inputs(self, observations: Observations, memory: Memory | None = None) -> Inputs:
-        states = (memory.starts, memory.actor.before, memory.critic.before) if memory else ()
-        parts = (*observations, *states)
-        return Inputs(*(torch.as_tensor(part, device=self.device) for part in parts))
+    def buffers(self) -> dict[str, Array]:
+        """A copy of what it holds besides its parameters."""
+        return {name: to_numpy(tensor) for name, tensor in untrained(self.module).items()}
 
-    def features(self, inputs: Inputs) -> Any:
-        """What the actor and the critic read."""
+    def inputs(
+        self, observations: Observations, starts: Array | None, states: Mapping[str, Array]
+    ) -> Inputs:
+        numbers, pixels, masks = (torch.as_tensor(x, device=self.device) for x in observations)
+        tensors = {name: self.tensor(own) for name, own in states.items() if own.shape[1]}
+        marks = None if starts is None else torch.as_tensor(starts, device=self.device)
+        return Inputs(numbers, pixels, masks, marks, tensors)
+
+    def run(self, networks: Sequence[str], inputs: Inputs) -> tuple[dict[str, Tensor], ...]:
+        """These networks' outputs, and each cell's state after each row."""
+        observation: Any = inputs.numbers
         if isinstance(self.architecture, ModuleArchitecture):
             layout, own = self.architecture.layout, isinstance(self.architecture.network, CNN)
-            batch = structured(layout, inputs.numbers, inputs.pixels, scaled=not own)
-            return self.module.trunk(batch)
-        return self.module.trunk(inputs.numbers)
+            observation = structured(layout, inputs.numbers, inputs.pixels, scaled=not own)
+        seen, rows = self.module.inputs_of(observation), len(inputs.numbers)
+        outputs, next_states = {}, {}
+        for name in networks:
+            network, spec = self.module.get_submodule(name), self.architecture.networks[name]
+            if not spec.cell:
+                outputs[name] = network(seen[name]).reshape(rows, -1)
+                continue
+            states = inputs.states.get(name)
+            if states is None:
+                states = inputs.numbers.new_zeros(rows, spec.state_size)
+            result, next_states[name] = network(seen[name], states, inputs.starts)
+            outputs[name] = result.reshape(rows, -1)
+        return outputs, next_states
 
-    def distribution(self, features: Any, inputs: Inputs) -> TorchDistribution:
-        outputs, _ = self.run_actor(features, inputs)
-        return self.distribution_of(outputs, inputs.masks)
+    def log_std(self) -> Tensor:
+        """With an entry for each of the actor's outputs."""
+        log_std: Tensor = self._zeros if self.module.log_std is None else self.module.log_std
+        if len(log_std) < len(self._zeros):
+            return self._zeros.index_copy(0, self._gaussian, log_std)
+        return log_std
 
     def distribution_of(self, outputs: Tensor, masks: Tensor) -> TorchDistribution:
         """π, from the actor's means and logits."""
-        log_std: Tensor = self._zeros if self.module.log_std is None else self.module.log_std
-        if len(log_std) < len(self._zeros):
-            log_std = self._zeros.index_copy(0, self._gaussian, log_std)
-        return from_outputs(self.spans, outputs.reshape(len(masks), -1), log_std, masks)
+        return from_outputs(self.spans, outputs, self.log_std(), masks)
 
-    def values(self, features: Any, inputs: Inputs) -> Tensor:
-        return self.run_critic(features, inputs)[0].reshape(-1)
-
-    def run_actor(self, features: Any, inputs: Inputs) -> tuple[Tensor, Any]:
-        """Its outputs, and any cell's state after each row."""
-        seen = self.module.for_actor(features)
-        return self._run(self.module.actor, seen, inputs.actor_states, inputs.starts)
-
-    def run_critic(self, features: Any, inputs: Inputs) -> tuple[Tensor, Any]:
-        """The same for the critic."""
-        return self._run(self.module.critic, features, inputs.critic_states, inputs.starts)
-
-    def _run(self, part: nn.Module, features: Any, states: Any, starts: Any) -> tuple[Tensor, Any]:
-        if not self.architecture.state_size:
-            return part(features), None
-        assert states is not None
-        outputs, next_states = part(features, states, starts)
-        return outputs, next_states
+    def policy(self, inputs: Inputs) -> TorchDistribution:
+        """π in these states."""
+        outputs, _ = self.run([ACTOR], inputs)
+        return self.distribution_of(outputs[ACTOR], inputs.masks)
 
 
 def gradient_of(scalar: Tensor, parameters: list[Any], **options: Any) -> Tensor:

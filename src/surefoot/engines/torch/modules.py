@@ -1,52 +1,64 @@
 """The modules that networks are assembled from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.engines.architecture import HIDDEN_GAIN
+from surefoot.engines.architecture import ACTOR, CRITIC, HIDDEN_GAIN, Architecture
 from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import nest
 
 
 class ActorCritic(nn.Module):
-    """A whole network. Without a shared trunk, `trunk` passes the observation on.
+    """A whole model, with each network as an attribute. Without a shared trunk, `trunk` is empty.
 
     `critic_only` has the keys of a dict, or the number of a matrix's last columns, that the actor
     does not get.
     """
 
+    actor: nn.Module
+    critic: nn.Module
+
     def __init__(
         self,
+        architecture: Architecture,
         trunk: nn.Module,
-        actor: nn.Module,
-        critic: nn.Module,
-        gaussian_outputs: int,
-        critic_only: tuple[str, ...] | int = (),
+        networks: Mapping[str, nn.Module],
+        critic_only: tuple[str, ...] | int,
     ) -> None:
         super().__init__()
-        self.trunk, self.actor, self.critic, self.critic_only = trunk, actor, critic, critic_only
-        self.log_std = nn.Parameter(torch.zeros(gaussian_outputs)) if gaussian_outputs else None
+        self.specs, self.trunk, self.critic_only = architecture.networks, trunk, critic_only
+        for name, network in networks.items():
+            self.add_module(name, network)
+        noisy = len(architecture.gaussian_outputs)
+        self.log_std = nn.Parameter(torch.zeros(noisy)) if noisy else None
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
         """The means and logits, and the values."""
-        features = self.trunk(observation)
-        return self.actor(self.for_actor(features)), self.critic(features).reshape(-1)
+        inputs = self.inputs_of(observation)
+        return self.actor(inputs[ACTOR]), self.critic(inputs[CRITIC]).reshape(-1)
 
-    def for_actor(self, features: Any) -> Any:
-        """The features without those that are only the critic's."""
+    def inputs_of(self, observation: Any) -> dict[str, Any]:
+        """What each network reads. The trunk is run once for all."""
+        features, inputs = self.trunk(observation), {}
+        for name, spec in self.specs.items():
+            seen = features if spec.encoder == "shared" else observation
+            inputs[name] = seen if spec.sees_critic_only else self._without_critic_only(seen)
+        return inputs
+
+    def _without_critic_only(self, observation: Any) -> Any:
         if not self.critic_only:
-            return features
+            return observation
         if isinstance(self.critic_only, int):
-            return features[:, : -self.critic_only]
-        return {key: part for key, part in features.items() if key not in self.critic_only}
+            return observation[:, : -self.critic_only]
+        return {key: part for key, part in observation.items() if key not in self.critic_only}
 
 
-def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+def trainable(module: ActorCritic) -> dict[str, nn.Parameter]:
     """The parameters that gradients move, in the order of the flat vector."""
-    order = ("trunk", "actor", "log_std", "critic")
+    order = ("trunk", ACTOR, "log_std", *module.specs)
     named = [(name, p) for name, p in module.named_parameters() if p.requires_grad]
     return dict(sorted(named, key=lambda item: order.index(item[0].split(".")[0])))
 

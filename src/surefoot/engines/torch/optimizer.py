@@ -5,31 +5,24 @@ longer on a small network's dozen tensors than the backward pass does.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.engines.architecture import Architecture
-from surefoot.engines.protocol import (
+from surefoot.engines.architecture import ACTOR, Architecture
+from surefoot.engines.optimizers import (
     ADAM_BETAS,
     SOAP_DECAY,
     SOAP_REFRESH_STEPS,
     SOAP_SHIFT,
     OptimizerState,
+    StepRule,
     soap_shapes,
 )
 from surefoot.engines.torch.flat_module import to_numpy
-
-
-class ParameterGroup(NamedTuple):
-    """One of the architecture's `groups`, and how it is stepped."""
-
-    part: slice
-    rate: float
-    weight_decay: float
-    epsilon: float
 
 
 class Eigenbasis:
@@ -75,7 +68,7 @@ class TorchOptimizer:
     """An `Optimizer`, Adam or SOAP by `name`. SOAP keeps both moments in rotated coordinates."""
 
     def __init__(self, architecture: Architecture, parameters: Tensor, name: str) -> None:
-        self._parameters, self.steps = parameters, 0
+        self._architecture, self._parameters, self.steps = architecture, parameters, 0
         self._first, self._second = torch.zeros_like(parameters), torch.zeros_like(parameters)
         self._matrices: list[SoapMatrix] = []
         self._sides: dict[str, Eigenbasis] = {}
@@ -100,10 +93,11 @@ class TorchOptimizer:
         for key, side in self._sides.items():
             side.statistic[:], side.q[:] = torch.tensor(state.soap[key])
 
-    def step(self, gradient: Tensor, groups: list[ParameterGroup]) -> None:
-        """Step consecutive groups, which `gradient` covers together. It is overwritten."""
+    def step(self, gradient: Tensor, rules: Mapping[str, StepRule]) -> None:
+        """Step neighbouring networks, which `gradient` covers together. It is overwritten."""
         beta1, beta2 = ADAM_BETAS
-        start, stop = groups[0].part.start, groups[-1].part.stop
+        groups = self._groups(rules)
+        start, stop = groups[0][0].start, groups[-1][0].stop
         matrices = [matrix for matrix in self._matrices if start <= matrix.start < stop]
         for matrix in matrices:
             g = matrix.view(gradient, start)
@@ -116,14 +110,14 @@ class TorchOptimizer:
         second = self._second[start:stop].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         correction = math.sqrt(1 - beta2**self.steps)
         spread = second.sqrt()
-        places = [slice(part.start - start, part.stop - start) for part, *_ in groups]
-        for group, own in zip(groups, places, strict=True):
-            spread[own] += group.epsilon * correction
+        places = [slice(part.start - start, part.stop - start) for part, _ in groups]
+        for (_, rule), own in zip(groups, places, strict=True):
+            spread[own] += rule.epsilon * correction
         for matrix in matrices:  # Their quotient is taken first, and then rotated back.
             above, below = matrix.view(first, start), matrix.view(spread, start)
             above.copy_(matrix.rotated_back(above / below))
             below.fill_(1.0)
-        for (part, rate, weight_decay, _), own in zip(groups, places, strict=True):
+        for (part, (rate, weight_decay, _)), own in zip(groups, places, strict=True):
             if weight_decay:
                 self._parameters[part] *= 1 - rate * weight_decay
             size = rate * correction / (1 - beta1**self.steps)
@@ -132,6 +126,14 @@ class TorchOptimizer:
         if self.steps % SOAP_REFRESH_STEPS == 0:
             for matrix in matrices:
                 self._refresh(matrix)
+
+    def _groups(self, rules: Mapping[str, StepRule]) -> list[tuple[slice, StepRule]]:
+        """The spans of the flat vector, each with its rule. log σ does not decay."""
+        groups = [(self._architecture.spans[name], rule) for name, rule in rules.items()]
+        if ACTOR in rules:
+            log_std, rule = self._architecture.log_std_span, rules[ACTOR]
+            groups[:1] = (slice(0, log_std.start), rule), (log_std, rule._replace(weight_decay=0.0))
+        return groups
 
     def _refresh(self, matrix: SoapMatrix) -> None:
         """The first moment moves into the new bases. The second stays with its eigenvectors."""

@@ -1,4 +1,4 @@
-"""A recurrent actor or critic, with the equations of PyTorch's GRU and LSTM."""
+"""A recurrent network, with the equations of PyTorch's GRU and LSTM."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class Cell(nn.Module):
         self.input, self.hidden = nn.Linear(inputs, gates), nn.Linear(size, gates)
 
     def forward(self, x: Tensor, states: Tensor, starts: Tensor | None = None) -> Tensor:
-        """The state after each row, as in `Engine.unroll_actor`. Without `starts`, all start."""
+        """The state after each row, as in `Engine.forward`. Without `starts`, all start."""
         if starts is None:
             return self._step(self.input(x), states)
         rows, counts = _by_time(starts)
@@ -53,7 +53,7 @@ def _by_time(starts: Tensor) -> tuple[Tensor, list[int]]:
 
 
 class RecurrentPart(nn.Module):
-    """An actor or a critic: its own trunk if it has one, a cell, and a head that reads h."""
+    """A network: its own trunk if it has one, a cell, and a head that reads h."""
 
     def __init__(self, trunk: nn.Module, cell: Cell, head: nn.Module) -> None:
         super().__init__()

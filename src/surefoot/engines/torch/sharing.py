@@ -64,10 +64,10 @@ class InputRecorder(TorchFunctionMode):
         return x.detach()
 
 
-def trace_inputs(network: ActorCritic, layout: ObservationLayout, state_size: int) -> InputUse:
+def trace_inputs(network: ActorCritic, layout: ObservationLayout) -> InputUse:
     """Which observed numbers reach the same weights, and which are indices."""
     try:
-        layers, has_gradient = _first_layers(copy.deepcopy(network), layout, state_size)
+        layers, has_gradient = _first_layers(copy.deepcopy(network), layout)
     except RuntimeError:  # The module does what has no gradient, such as calling .numpy().
         layers, has_gradient = [], np.ones(layout.size, bool)
     groups = _sharing_groups(layers, layout)
@@ -133,7 +133,7 @@ def _features_of_rows(layout: ObservationLayout, unknown: Array) -> Iterator[Arr
 
 
 def _first_layers(
-    network: ActorCritic, layout: ObservationLayout, state_size: int
+    network: ActorCritic, layout: ObservationLayout
 ) -> tuple[list[LayerInput], Array]:
     """What the first layers read, and for each observed number whether it has any gradient.
 
@@ -153,11 +153,12 @@ def _first_layers(
     continuous = layout.input_at[layout.continuous]
     numbers[:, continuous] = torch.empty(trial.ROWS, len(continuous)).uniform_(*_PROBE_RANGE)
     observation = structured(layout, numbers.requires_grad_().clone(), pixels)
-    states = [torch.zeros(trial.ROWS, state_size)] if state_size else []
+    outputs = []
     with recorder:
-        features = network.trunk(observation)
-        actor_outputs = network.actor(network.for_actor(features), *states)
-        outputs = actor_outputs, network.critic(features, *states)
+        for name, seen in network.inputs_of(observation).items():
+            size = network.specs[name].state_size
+            states = [torch.zeros(trial.ROWS, size)] if size else []
+            outputs.append(network.get_submodule(name)(seen, *states))
 
     inputs = recorder.inputs
     has_gradient = np.zeros(layout.size, bool)

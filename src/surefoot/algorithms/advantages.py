@@ -1,0 +1,113 @@
+"""A rollout as an algorithm gets it, and GAE for each of its reward channels."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.engines.losses import Regression
+from surefoot.engines.protocol import Batch, Engine
+from surefoot.maths.returns import generalized_advantages, td_errors
+from surefoot.spaces import Observations
+
+REWARD = "reward"  # the channel of the environment's own reward
+
+
+class RewardChannel(NamedTuple):
+    """One kind of reward, and what its critic makes of it. The arrays are (N,)."""
+
+    critic: str  # the network that estimates its return
+    rewards: Array  # scaled
+    old_values: Array  # V before the update
+    advantages: Array = np.empty(0)  # These two come from `compute_advantages`.
+    targets: Array = np.empty(0)
+
+
+class Experience(NamedTuple):
+    """A rollout of N steps in K segments, as the networks see it."""
+
+    batch: Batch
+    channels: Mapping[str, RewardChannel]
+    terminated: Array  # (N,)
+    segment_ends: Array  # (K,): one past each segment's last step
+    final_observations: Observations  # what each segment's last step returned
+    gamma: float
+    gae_lambda: float
+
+
+class Unrolled(NamedTuple):
+    """A network's pass through a rollout. Without a cell, its states have no columns."""
+
+    outputs: Array  # (N, outputs)
+    states: Array  # (N, state_size): before each step
+    final_states: Array  # (K, state_size): after each segment's last step
+
+
+def first_rows(segment_ends: Array) -> Array:
+    """The first step of each segment."""
+    return np.concatenate([[0], segment_ends[:-1]])
+
+
+def unroll_segments(
+    engine: Engine, network: str, observations: Observations, ends: Array, first_states: Array
+) -> Unrolled:
+    """Run a network through each whole segment, from its row of `first_states`."""
+    firsts, count = first_rows(ends), ends[-1]
+    starts = np.zeros(count, bool)
+    states = np.zeros((count, first_states.shape[1]), np.float32)
+    starts[firsts], states[firsts] = True, first_states
+    outputs, after = engine.forward(network, observations, states, starts)
+    states[1:] = after[:-1]
+    states[firsts] = first_states
+    return Unrolled(outputs, states, after[ends - 1])
+
+
+def compute_advantages(
+    engine: Engine, experience: Experience, passes: Mapping[str, Unrolled], critic_target: str
+) -> Experience:
+    """Add Â and the critic's targets to each channel. `passes` are the critics' as they are now."""
+    ends, gamma, channels = experience.segment_ends, experience.gamma, {}
+    for name, channel in experience.channels.items():
+        outputs, _, final_states = passes[channel.critic]
+        finals, _ = engine.forward(channel.critic, experience.final_observations, final_states)
+        values = outputs[:, 0]
+        next_values = np.roll(values, -1)
+        next_values[ends - 1] = finals[:, 0]
+        with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
+            errors = td_errors(channel.rewards, values, next_values, experience.terminated, gamma)
+            advantages = generalized_advantages(errors, ends, gamma * experience.gae_lambda)
+            targets = values + (advantages if critic_target == "gae" else errors)
+            channels[name] = channel._replace(
+                advantages=advantages.astype(np.float32), targets=targets.astype(np.float32)
+            )
+    return experience._replace(channels=channels)
+
+
+def recompute_advantages(engine: Engine, experience: Experience, critic_target: str) -> Experience:
+    """The same once the critics have changed, and with them the states of their cells."""
+    batch, ends = experience.batch, experience.segment_ends
+    passes, states = {}, dict(batch.states)
+    for critic in (channel.critic for channel in experience.channels.values()):
+        first_states = states[critic][first_rows(ends)]
+        passes[critic] = unroll_segments(engine, critic, batch.observations, ends, first_states)
+        states[critic] = passes[critic].states
+    experience = experience._replace(batch=batch._replace(states=states))
+    return compute_advantages(engine, experience, passes, critic_target)
+
+
+def value_losses(
+    experience: Experience, weight: float = 1.0, clip_range: float = np.inf
+) -> list[Regression]:
+    """(V - target)² for each channel. Each is reported under its critic's name."""
+    return [
+        Regression(
+            name=channel.critic,
+            network=channel.critic,
+            weight=weight,
+            targets=channel.targets,
+            old_values=channel.old_values,
+            clip_range=clip_range,
+        )
+        for channel in experience.channels.values()
+    ]
