@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -12,7 +15,22 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
+def pytest_collection_finish():
+    """Numba makes many objects, and each search for garbage would go through every module."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     """Each test's working folder is its `tmp_path`."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def _one_core(monkeypatch):
+    """A run with default settings then has one worker, which changes no result.
+
+    With two, its threads wait for each other by spinning, on cores that other tests are using.
+    """
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)

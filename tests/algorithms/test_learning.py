@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers.envs import TAXI
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 
@@ -13,8 +13,8 @@ import surefoot as sf
     ("algorithm", "settings"),
     [
         pytest.param(sf.PPO(), {}, id="ppo"),
-        pytest.param(sf.PPO(objective="fixed_kl", kl_coef=3), {}, id="fixed_kl"),
-        pytest.param(sf.PPO(objective="adaptive_kl"), {}, id="adaptive_kl"),
+        pytest.param(sf.PPO(objective="fixed_kl", kl_coef=3), {"network": NARROW}, id="fixed_kl"),
+        pytest.param(sf.PPO(objective="adaptive_kl"), {"network": NARROW}, id="adaptive_kl"),
         pytest.param(sf.PPO(), {"network": sf.MLP(shared_layers=(64, 64))}, id="trunk"),
         pytest.param(sf.PPO(), {"preset": "textbook", "steps": 100_000}, id="textbook"),
         pytest.param(sf.TRPO(), {}, id="trpo"),
@@ -43,7 +43,7 @@ def test_discrete_observations():
         env, space = gym.make("FrozenLake-v1", is_slippery=False), gym.spaces.Discrete(16, start=5)
         return gym.wrappers.TransformObservation(env, lambda state: state + 5, space)
 
-    assert sf.evaluate(train(shifted, steps=30_000).policy, shifted).mean == 1
+    assert sf.evaluate(train(shifted, network=NARROW, steps=30_000).policy, shifted).mean == 1
 
 
 def test_walker_improves_on_real_mujoco(tmp_path):

@@ -165,7 +165,8 @@ def test_users_text_stays_text_under_the_progress_bar(capsys, monkeypatch, tmp_p
     ("form", "processes"), [("--no-compile-env", 2), ("", 0 if HAS_TWINS else 2)]
 )
 def test_ctrl_c_saves_the_run_and_ends_the_workers(form, processes, tmp_path):
-    command = f"train CartPole-v1 --steps 1e9 --workers 2 --eval-episodes 1 --out run {form}"
+    command = "train CartPole-v1 --steps 1e9 --workers 2 --eval-every 6k --eval-episodes 1 "
+    command += f"--out run {form}"
     with subprocess.Popen(
         [sys.executable, "-m", "surefoot", *command.split()],
         stdout=subprocess.PIPE,

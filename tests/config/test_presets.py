@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers.envs import Constant
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 from surefoot.algorithms import ALGORITHMS
@@ -187,7 +187,7 @@ def test_the_steering_rule(factor, kl, expected):
 @pytest.mark.parametrize("desired", [0.002, 0.03])
 def test_steering_brings_the_kl_of_a_real_run_near_the_desired_one(desired):
     seen, ppo = Recorder(), sf.PPO(desired_kl=desired, n_steps=64, max_std_ratio=None)
-    train("Hopper-v5", ppo, steps=20_000, hooks=seen)
+    train("Hopper-v5", ppo, network=NARROW, steps=20_000, hooks=seen)
     assert desired / 1.5 < np.median(seen.metric("kl")[-20:]) < desired * 1.5
 
 

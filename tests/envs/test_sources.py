@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers.envs import TAXI, Constant, Counter, Faulty, ShortOrLong
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 from surefoot.cli import main
@@ -61,7 +61,7 @@ def test_an_async_vector_environment(mode):
         return AsyncVectorEnv([lambda: gym.make(TAXI)] * 2, autoreset_mode=mode, context="fork")
 
     seen = Recorder()
-    train(env, steps=900, eval_every=900, eval_episodes=1, hooks=seen)
+    train(env, network=NARROW, steps=900, eval_every=900, eval_episodes=1, hooks=seen)
     assert {-1, -10} & set(seen.rollouts[0].rewards) == {-1}  # a masked move would cost 10
 
 

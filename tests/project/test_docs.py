@@ -18,7 +18,7 @@ from helpers.envs import TAXI
 
 import surefoot as sf
 from surefoot.algorithms import ALGORITHMS
-from surefoot.cli import app_for
+from surefoot.cli import app_for, main
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -78,6 +78,7 @@ def test_the_architecture_page_names_real_files_and_has_the_layers_of_the_import
     assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == layers[1:]
 
 
+@pytest.mark.usefixtures("_one_core")
 def test_the_examples_run():
     names = {}
     pages = "../README environments compiled-environments networks memory sb3 python trpo"
@@ -87,6 +88,7 @@ def test_the_examples_run():
     assert names["run"].steps < 100_000  # the hook stopped it
 
 
+@pytest.mark.usefixtures("_one_core")
 def test_the_example_with_its_own_network_learns():
     score = runpy.run_path(ROOT / "examples/own_network.py", run_name="__main__")["score"]
     assert score.mean > 300
@@ -94,15 +96,22 @@ def test_the_example_with_its_own_network_learns():
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_tutorial_does_what_it_says(tmp_path):
+@pytest.mark.usefixtures("_one_core")
+def test_the_tutorial_does_what_it_says(tmp_path, capsys):
+    """A block of nothing but `surefoot` commands runs in this process, which saves their starts."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
     printed = ""
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text("docs/tutorial.md"), re.DOTALL):
-        if language == "sh":
-            printed += subprocess.check_output(["sh", "-ec", block], **options)
-        else:
+        lines = block.splitlines()
+        if language != "sh":
             (tmp_path / block.split()[1]).write_text(block)
+        elif all(line.startswith("surefoot ") for line in lines):
+            for line in lines:
+                assert main(shlex.split(line)[1:]) == 0
+            printed += capsys.readouterr().out
+        else:
+            printed += subprocess.check_output(["sh", "-ec", block], **options)
 
     with (tmp_path / "runs/plain/metrics.csv").open() as file:
         *_, last = csv.DictReader(file)

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 from helpers import ROOT, compiled_envs
 from helpers.compiled_envs import FAULT_AT, Cart, Echo, Ring
 from helpers.processes import environment
-from helpers.runs import Interrupt, Recorder, train, weights
+from helpers.runs import NARROW, Interrupt, Recorder, train, weights
 
 import surefoot as sf
 from surefoot.rollout.buffer import SegmentEnd
@@ -83,7 +83,9 @@ def test_the_first_of_thousands_of_environments_are_those_of_a_small_run():
 def test_a_time_limit_bootstraps():
     """A reward of 1 for ever is worth 10. The 7 steps of an episode alone are worth at most 5.2."""
     algorithm = sf.PPO(gamma=0.9, n_steps=64, learning_rate=3e-3)
-    run = train(Echo, algorithm, env_kwargs={"action_space": MultiBinary(2)}, steps=12_000)
+    run = train(
+        Echo, algorithm, network=NARROW, env_kwargs={"action_space": MultiBinary(2)}, steps=12_000
+    )
     assert run.policy.value(np.zeros((2, 1))) == pytest.approx(10, abs=1)
 
 
@@ -287,6 +289,7 @@ def test_a_compiled_form_that_differs_is_not_used(capsys):
 
 
 @pytest.mark.parametrize("name", ["crane", "inventory", "maze"])
+@pytest.mark.usefixtures("_one_core")
 def test_an_example_runs_compiled_and_learns_its_task(name, capsys):
     names = runpy.run_path(ROOT / f"examples/compiled_{name}.py", run_name="__main__")
     assert "The environment runs compiled" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from helpers.envs import Bandit, Constant, Sampled
-from helpers.runs import Recorder, shaken, train
+from helpers.runs import NARROW, Recorder, shaken, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -117,7 +117,12 @@ def test_every_part_of_a_dict_action_is_learnt(algorithm):
     def env():
         return Bandit(observations, actions, draw, pay)
 
-    assert sf.evaluate(train(env, algorithm, steps=20_000).policy, env, episodes=40).mean > 2.8
+    assert (
+        sf.evaluate(
+            train(env, algorithm, network=NARROW, steps=20_000).policy, env, episodes=40
+        ).mean
+        > 2.8
+    )
 
 
 def test_bits_are_sampled_as_log_prob_says():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 from helpers.envs import Constant, Cue
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -158,7 +158,13 @@ def test_the_default_waits_for_the_larger_reward(kwargs, capsys):
 )
 def test_rollouts_grow_to_hold_rare_rewards_unless_their_length_is_given(given, longest):
     seen, ppo = Recorder(), sf.PPO(n_epochs=1, **given)
-    train(lambda: NowOrLater(steps=600), ppo, steps=256 + 3 * 2048 + 12_288, hooks=seen)
+    train(
+        lambda: NowOrLater(steps=600),
+        ppo,
+        network=NARROW,
+        steps=256 + 3 * 2048 + 12_288,
+        hooks=seen,
+    )
     assert [len(seen.rollouts[index]) for index in (1, -1)] == [2048, longest]
 
 
@@ -169,8 +175,14 @@ def test_a_resumed_run_has_the_same_statistics(tmp_path):
                 event.stop()
 
     options = {"algorithm": sf.PPO(n_steps=50, n_epochs=1), "steps": 4000}
-    whole = train(lambda: NowOrLater(2.5, terminates=False), **options)
-    train(lambda: NowOrLater(2.5, terminates=False), **options, out=tmp_path, hooks=Stop())
+    whole = train(lambda: NowOrLater(2.5, terminates=False), network=NARROW, **options)
+    train(
+        lambda: NowOrLater(2.5, terminates=False),
+        network=NARROW,
+        **options,
+        out=tmp_path,
+        hooks=Stop(),
+    )
     resumed = sf.resume(tmp_path, env=lambda: NowOrLater(2.5, terminates=False), verbose=False)
     assert np.array_equal(weights(whole.policy), weights(resumed.policy))
 

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers.envs import Constant, Faulty
-from helpers.runs import Recorder, train, weights
+from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 
@@ -29,7 +29,9 @@ def test_the_seed_alone_decides_the_weights(env, algorithm, compile_env):
     def trained(**settings):
         settings["compile_env"] = compile_env
         return weights(
-            train(env, algorithm, steps=5000, n_envs=3, eval_episodes=2, **settings).policy
+            train(
+                env, algorithm, network=NARROW, steps=5000, n_envs=3, eval_episodes=2, **settings
+            ).policy
         )
 
     alone = trained(seed=7)
