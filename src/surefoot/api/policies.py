@@ -33,8 +33,6 @@ from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import Evaluation, Evaluator, replay_if_long, summarise
 from surefoot.training import run_folder
 
-Show = Callable[[Any, ExitStack], Any]  # from an environment to one that shows its episodes
-
 
 def load(
     path: PathLike, *, network: Any = None, engine: str = "auto", device: str = "cpu"
@@ -71,13 +69,7 @@ def evaluate(
     """
     keys = INFO_KEYS.read("info_keys", info_keys)
     factory = factory_for(policy, env, env_kwargs, wrappers, frame_stack, keys)
-
-    def follow(made: Any, _stack: ExitStack) -> Any:
-        follow_body(made, factory.kwargs)
-        return made
-
-    show = follow if factory.kwargs.get("render_mode") == "human" else None
-    return _score(policy, factory, episodes, seed, max_steps, deterministic, show)
+    return _score(policy, factory, episodes, seed, max_steps, deterministic)
 
 
 def _score(
@@ -87,7 +79,7 @@ def _score(
     seed: int,
     cap: int | None,
     deterministic: bool | None,
-    show: Show | None,
+    show: Callable[[Any, ExitStack], Any] | None = None,
 ) -> Evaluation:
     """Play the episodes in the factory's environment, or in what `show` makes of it."""
     count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
@@ -99,10 +91,12 @@ def _score(
         made = factory.open(stack)
         acting = replace(state, observations=actor_of(policy).observations)
         check_spaces(acting, factory.label, spaces_of(made, factory))
+        if has_window := factory.kwargs.get("render_mode") == "human":
+            follow_body(made, factory.kwargs)
         evaluator = Evaluator(factory, [show(made, stack) if show else made])
         play = partial(evaluator.play, actor_of(policy))
         played = play(until)
-        if not show:
+        if not (show or has_window):
             played = replay_if_long(play, until, played, state.longest_episode)[0]
     evaluation = summarise(played, cap, factory.info_keys)
     warn_of_absent_keys(key for key in factory.info_keys if f"{key}_sum" not in evaluation.info)
@@ -111,17 +105,16 @@ def _score(
 
 def _played_as(policy: Policy, deterministic: bool | None) -> PolicyState:
     """The policy's data, with a `deterministic` argument in place of its own."""
-    state = state_of(checked_policy(policy))
+    state = _checked_state(policy)
     if deterministic is None:
         return state
     return replace(state, deterministic=SWITCH.read("deterministic", deterministic))
 
 
-def checked_policy(policy: object) -> Policy:
-    """A `policy` argument."""
+def _checked_state(policy: object) -> PolicyState:
     if not isinstance(policy, Policy):
         raise SettingError(f"policy must be a Policy, such as surefoot.load(path), not {policy!r}.")
-    return policy
+    return state_of(policy)
 
 
 def factory_for(
@@ -133,10 +126,10 @@ def factory_for(
     info_keys: tuple[str, ...] = (),
 ) -> EnvFactory:
     """The environment to play a policy in: what was given, over what the policy records."""
-    checked_policy(policy)
+    state = _checked_state(policy)
     kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
-    recorded = NO_WRAPPERS if is_vector(env) else state_of(policy).wrapping
-    trained_on = state_of(policy).env
+    recorded = NO_WRAPPERS if is_vector(env) else state.wrapping
+    trained_on = state.env
     if env is None:
         named = trained_on.id if trained_on and trained_on.is_id else None
         env = recorded_id(named, "policy", recorded.wrappers if wrappers is None else ())
