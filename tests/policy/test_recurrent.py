@@ -13,7 +13,9 @@ from helpers.compiled_envs import Cart
 from helpers.envs import Constant, Counter, Cue, Sampled
 from helpers.exports import named
 from helpers.runs import Interrupt, Recorder, shaken, train, weights
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributions import Normal
 
 import surefoot as sf
 from surefoot.cli import main
@@ -199,14 +201,97 @@ def test_step_takes_a_batch_and_leaves_the_given_state_alone(network):
     assert (drawn[0] != drawn[2]).any()
 
 
-def test_it_never_acts_without_its_memory():
+@pytest.mark.parametrize(
+    "network", [small(), small("lstm", shared_layers=[3]), small(trunk=nn.Linear(4, 3))]
+)
+def test_value_and_log_prob_are_those_that_the_learner_computes(network, experiences):
+    settings = {"n_envs": 2, "rescale_actions": False, "norm_reward": False, "compile_env": False}
+    ppo, seen = sf.PPO(n_steps=7, n_epochs=1, **NO_LIMITS), Recorder()
+    start = shaken(train(Cart, ppo, network=network, steps=60, **settings).policy)
+    experiences.clear()
+    train(Cart, ppo, start_from=start, steps=70, hooks=seen, **settings)
+
+    carried = {}
+    for event, experience in zip(seen.of(sf.RolloutEvent), experiences, strict=True):
+        rollout, policy, values, log_probs = event.rollout, event.policy, [], []
+        rows = np.split(np.arange(len(rollout)), rollout.segment_ends[:-1])
+        for env, own, is_first in zip(
+            rollout.segment_envs, rows, rollout.segment_is_first, strict=True
+        ):
+            state, critic_state = (None, None) if is_first else carried[env]
+            for observation, action in zip(
+                rollout.observations[own], rollout.actions[own], strict=True
+            ):
+                log_prob, state = policy.log_prob(observation, action, state)
+                value, critic_state = policy.value(observation, critic_state=critic_state)
+                log_probs.append(log_prob)
+                values.append(value)
+            carried[env] = state, critic_state
+        means, log_std = map(torch.tensor, experience.batch.old)
+        expected = Normal(means, log_std.exp()).log_prob(torch.tensor(rollout.actions)).sum(dim=1)
+        np.testing.assert_allclose(log_probs, expected, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(values, experience.channels["reward"].old_values, atol=1e-4)
+    assert not all(rollout.segment_is_first.all() for rollout in seen.rollouts[1:])
+
+
+@pytest.mark.parametrize("engine", ["compiled", "torch"])
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_value_and_log_prob_of_a_batch_follow_pytorchs_own_cell(cell, engine, tmp_path):
+    network = small(cell, actor_layers=[], critic_layers=[])
+    settings = {"norm_obs": False, "rescale_actions": False, "compile_env": False}
+    shaken(train(Cart, network=network, steps=100, **settings).policy).save(tmp_path / "policy")
+    policy, tensors = sf.load(tmp_path / "policy", engine=engine), load_file(tmp_path / "policy")
+    rng = torch.Generator().manual_seed(0)
+    observations, actions = torch.randn(5, 3, 4, generator=rng), torch.rand(5, 3, 2, generator=rng)
+
+    def outputs_of(part):
+        own = getattr(nn, cell.upper())(4, 6)
+        own.load_state_dict(
+            {
+                f"{kind}_{theirs}_l0": tensors[f"{part}.cell.{ours}.{kind}"]
+                for kind in ("weight", "bias")
+                for theirs, ours in (("ih", "input"), ("hh", "hidden"))
+            }
+        )
+        hidden = own(observations)[0].detach()
+        return hidden @ tensors[f"{part}.head.0.weight"].T + tensors[f"{part}.head.0.bias"]
+
+    values = outputs_of("critic")[..., 0] * policy._state.value_scale
+    log_probs = Normal(outputs_of("actor"), tensors["log_std"].exp()).log_prob(actions).sum(dim=2)
+    state = critic_state = None
+    for t, (observation, action) in enumerate(
+        zip(observations.numpy(), actions.numpy(), strict=True)
+    ):
+        after_step = policy.step(observation, state)[1]
+        log_prob, state = policy.log_prob(observation, action, state)
+        value, critic_state = policy.value(observation, critic_state=critic_state)
+        np.testing.assert_allclose(log_prob, log_probs[t], rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(value, values[t], rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(state, after_step, atol=1e-5)
+
+
+def test_an_mlp_takes_a_state_too_and_has_none_to_return():
+    policy, observation = train(Cart, steps=10, compile_env=False).policy, np.ones(4)
+    value, critic_state = policy.value(observation, critic_state=None)
+    log_prob, state = policy.log_prob(observation, [0, 1], None)
+    assert (value, log_prob) == (policy.value(observation), policy.log_prob(observation, [0, 1]))
+    assert critic_state.shape == state.shape == (0,)
+
+
+def test_it_never_answers_without_its_memory():
     policy, observation = train(Cart, network=small(), steps=10).policy, np.zeros(4)
-    for call in (policy.predict, policy.value, partial(policy.log_prob, action=[0, 0])):
-        with pytest.raises(sf.SettingError, match=r"recurrent.*policy\.step"):
+    log_prob = partial(policy.log_prob, action=[0, 0])
+    for call, name in ((policy.predict, "step"), (policy.value, "value"), (log_prob, "log_prob")):
+        with pytest.raises(sf.SettingError, match=rf"recurrent.*policy\.{name}\("):
             call(observation)
     for state in (np.zeros(5), np.zeros((1, 6)), np.full(6, np.nan), True, "start", ({}, 1)):
-        with pytest.raises(sf.SettingError, match=r"state must be .* shape \(6,\)"):
-            policy.step(observation, state)
+        for call, name in (
+            (policy.step, "state"),
+            (log_prob, "state"),
+            (policy.value, "critic_state"),
+        ):
+            with pytest.raises(sf.SettingError, match=r"state must be .* shape \(6,\)"):
+                call(observation, **{name: state})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import reprlib
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from gymnasium.spaces import Space
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike, as_path
+from surefoot.core.settings import NOT_GIVEN
 from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
 from surefoot.maths.distributions import MASKED, log_probabilities
@@ -70,8 +72,10 @@ class Policy:
 
         With None, the policy's own `deterministic` decides.
         """
-        self._refuse_if_recurrent("predict")
-        return self._act(*self._read(observation, action_masks), None, deterministic, rng)
+        self._refuse_if_recurrent("action, state = policy.step(observation, state)")
+        return self.step(
+            observation, deterministic=deterministic, action_masks=action_masks, rng=rng
+        )[0]
 
     def step(
         self,
@@ -88,22 +92,49 @@ class Policy:
         a row of zeros starts an episode. Without a recurrent cell it has no columns.
         """
         raw, single = self._read(observation, action_masks)
-        rows, size = len(raw.numbers), self._actor.state_size
-        state = _new_state(state, (size,) if single else (rows, size))
-        return self._act(raw, single, state.reshape(rows, size), deterministic, rng), state
+        states = self._read_state(ACTOR, state, len(raw.numbers), single)
+        if deterministic is None:
+            deterministic = self.deterministic
+        generator = None if deterministic else np.random.default_rng(rng)
+        act, env_actions = self._actor.bind(raw, generator, states=states)
+        if len(raw.numbers):
+            self._actor.check(raw, act(0, len(raw.numbers)))
+        if single:
+            return self._state.actions.reader(env_actions)(0), states[0]
+        return self._state.actions.batch_reader(env_actions)(slice(None)), states
 
-    def value(self, observation: Any) -> Any:
-        """The critic's estimate of the discounted return, in the environment's reward units."""
-        self._refuse_if_recurrent("value")
+    def value(self, observation: Any, *, critic_state: Array | None = NOT_GIVEN) -> Any:
+        """The critic's estimate of the discounted return, in the environment's reward units.
+
+        Given a `critic_state`, it returns the value and the next such state. That works as the
+        state of `step` does, but is another array, since the critic has a cell of its own.
+        """
+        if critic_state is NOT_GIVEN:
+            self._refuse_if_recurrent(
+                "value, critic_state = policy.value(observation, critic_state=critic_state)"
+            )
+            return self.value(observation, critic_state=None)[0]
         raw, single = self._state.observations.read(observation)
-        outputs, _ = self._critic.engine.forward(CRITIC, self._critic.inputs(raw))
-        values = outputs[:, 0].astype(np.float64)
-        values *= self._state.value_scale
-        return float(values[0]) if single else values
+        states = self._read_state(CRITIC, critic_state, len(raw.numbers), single)
+        outputs, states = self._critic.engine.forward(CRITIC, self._critic.inputs(raw), states)
+        values = outputs[:, 0].astype(np.float64) * self._state.value_scale
+        return (float(values[0]), states[0]) if single else (values, states)
 
-    def log_prob(self, observation: Any, action: Any, *, action_masks: Any = None) -> Any:
-        """log π(action | observation). For a Box: the density before clipping, in its units."""
-        self._refuse_if_recurrent("log_prob")
+    def log_prob(
+        self,
+        observation: Any,
+        action: Any,
+        state: Array | None = NOT_GIVEN,
+        *,
+        action_masks: Any = None,
+    ) -> Any:
+        """log π(action | observation). For a Box: the density before clipping, in its units.
+
+        Given the `state` that `step` takes with this observation, it returns the next state too.
+        """
+        if state is NOT_GIVEN:
+            self._refuse_if_recurrent("log_p, state = policy.log_prob(observation, action, state)")
+            return self.log_prob(observation, action, None, action_masks=action_masks)[0]
         raw, single = self._read(observation, action_masks)
         layout = self._state.actions
         samples = layout.samples_of(action)
@@ -113,12 +144,13 @@ class Policy:
             for row, flags in enumerate(raw.masks):
                 if describe_invalid_mask(layout, flags):
                     self._actor.check(raw, row)
-        outputs, _ = self._actor.engine.forward(ACTOR, self._actor.inputs(raw))
+        states = self._read_state(ACTOR, state, len(samples), single)
+        outputs, states = self._actor.engine.forward(ACTOR, self._actor.inputs(raw), states)
         densities = log_probabilities(layout.heads, outputs, self._actor.log_std, samples)
         if raw.masks.size:
             densities[densities < MASKED / 2] = -np.inf
         densities -= np.log(layout.scale).sum()
-        return float(densities[0]) if single else densities
+        return (float(densities[0]), states[0]) if single else (densities, states)
 
     def torch_module(self) -> Any:
         """A copy of the network as a PyTorch module, with `trunk`, `actor`, `critic` and `log_std`.
@@ -151,31 +183,28 @@ class Policy:
         sees_more = self._state.architecture.network.critic_only
         return Actor(self._state, self._backend) if sees_more else self._actor
 
-    def _refuse_if_recurrent(self, method: str) -> None:
+    def _refuse_if_recurrent(self, instead: str) -> None:
         if self._actor.state_size:
             raise SettingError(
-                f"This policy is recurrent, and {method} would leave out its memory. To act, use "
-                "action, state = policy.step(observation, state), with state=None at the start of "
-                "each episode."
+                f"This policy is recurrent, so it needs its memory of the episode. Use {instead}, "
+                "and begin each episode with a state of None."
             )
 
-    def _act(
-        self,
-        raw: Observations,
-        single: bool,
-        states: Array | None,
-        deterministic: bool | None,
-        rng: np.random.Generator | None,
-    ) -> Any:
-        if deterministic is None:
-            deterministic = self.deterministic
-        generator = None if deterministic else np.random.default_rng(rng)
-        act, env_actions = self._actor.bind(raw, generator, states=states)
-        if len(raw.numbers):
-            self._actor.check(raw, act(0, len(raw.numbers)))
-        if single:
-            return self._state.actions.reader(env_actions)(0)
-        return self._state.actions.batch_reader(env_actions)(slice(None))
+    def _read_state(self, network: str, given: Any, rows: int, single: bool) -> Array:
+        """A copy of a state argument, as (rows, the size of that network's state)."""
+        size = self._state.architecture.networks[network].state_size
+        if given is None:
+            return np.zeros((rows, size), np.float32)
+        shape = (size,) if single else (rows, size)
+        with suppress(TypeError, ValueError):
+            state = np.array(given, np.float32, order="C")
+            if state.shape == shape and np.isfinite(state).all():
+                return state.reshape(rows, size)
+        raise SettingError(
+            f"The {network}'s state must be finite numbers of shape {shape}, not "
+            f"{reprlib.repr(given)}. Give the one that was returned last, or None at an episode's "
+            "start."
+        )
 
     def _read(self, observation: Any, mask: Any) -> tuple[Observations, bool]:
         raw, single = self._actor.observations.read(observation)
@@ -197,22 +226,6 @@ class Policy:
         if layout.mask_key is not None:
             masks &= raw.masks
         return raw._replace(masks=masks), single
-
-
-def _new_state(given: Any, shape: tuple[int, ...]) -> Array:
-    """A copy of the `state` argument, for acting to replace."""
-    if given is None:
-        return np.zeros(shape, np.float32)
-    try:
-        state = np.array(given, np.float32, order="C")
-    except (TypeError, ValueError):
-        state = None
-    if state is None or state.shape != shape or not np.isfinite(state).all():
-        raise SettingError(
-            f"state must be finite numbers of shape {shape}, not {reprlib.repr(given)}. Give the "
-            "state that step returned last, or None at an episode's start."
-        )
-    return state
 
 
 def state_of(policy: Policy) -> PolicyState:
