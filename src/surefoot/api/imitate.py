@@ -12,7 +12,7 @@ import numpy as np
 
 from surefoot.algorithms import PPO
 from surefoot.config.plan import Plan, make_plan
-from surefoot.config.run import RandomStreams
+from surefoot.config.run import RandomStreams, RunSettings
 from surefoot.core import settings
 from surefoot.envs.factory import EnvLike, time_limit
 from surefoot.policy.actor import Actor
@@ -59,15 +59,7 @@ def imitate(
     The actor is fitted over `steps` steps of `env`, and the critic over as many again. Give the
     `gamma` that you will train with, if that is not the default.
     """
-    given = settings.without_none(
-        steps=steps,
-        seed=seed,
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        frame_stack=frame_stack,
-        action_masks=action_masks,
-        rescale_actions=rescale_actions,
-    )
+    given = settings.passed(RunSettings, locals())
     algorithm = PPO(**settings.without_none(gamma=gamma))
     plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, network)
     streams = RandomStreams(plan.config.run.seed)

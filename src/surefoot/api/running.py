@@ -57,7 +57,7 @@ def run_training(
 ) -> Run:
     """Train from `start`. `claim` takes the folder, once nothing else can refuse the run."""
     config, signals = plan.config, SignalHandler()
-    start = start._replace(hooks=[hook.first_state() for hook in user_hooks])
+    start = start._replace(hooks=[hook.first_state for hook in user_hooks])
     first_policy = plan.policy
     if isinstance(config.run.deterministic, bool):
         first_policy = replace(first_policy, deterministic=config.run.deterministic)

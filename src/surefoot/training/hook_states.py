@@ -71,10 +71,8 @@ class TrackedHook(hooks.Hook):
     """
 
     def __init__(self, hook: hooks.Hook, source: str | None = None) -> None:
-        self.name = type(hook).__name__
         self._hook = hook
-        self._source = source
-        self._earlier = HookState(self.name, source, {}, [], False, [])
+        self.first_state = HookState(type(hook).__name__, source, {}, [], False, [])
         self._at_start: dict[str, bytes] = {}  # pickled, since arrays do not compare with ==
         self._changed: set[str] = set()
         self._unsavable: set[str] = set()  # containers, which would be slow to try every time
@@ -85,14 +83,10 @@ class TrackedHook(hooks.Hook):
 
     def continue_from(self, earlier: HookState) -> None:
         """Have the hook take this state when the run starts."""
-        self._earlier = earlier
+        self.first_state = earlier._replace(source=self.first_state.source)
         self._changed = set(earlier.attributes)
         self._made_calls = earlier.made_calls
         self._start_calls = list(earlier.start_calls)
-
-    def first_state(self) -> HookState:
-        """The state before the run starts."""
-        return self._earlier._replace(source=self._source)
 
     def state(self) -> HookState:
         """A copy of the state as it is now."""
@@ -104,15 +98,16 @@ class TrackedHook(hooks.Hook):
         attributes = {name: value for name, value in copies.items() if name in self._changed}
         unsaved = [name for name in data if name not in copies]
         self._unsavable |= {name for name in unsaved if isinstance(data[name], list | dict | set)}
-        calls = list(self._start_calls)
-        return HookState(self.name, self._source, attributes, unsaved, self._made_calls, calls)
+        first, calls = self.first_state, list(self._start_calls)
+        return HookState(first.name, first.source, attributes, unsaved, self._made_calls, calls)
 
     def on_start(self, event: hooks.StartEvent) -> None:
         self._run = event._run
-        if self._earlier.made_calls and self._earlier.unsaved:
+        first = self.first_state
+        if first.made_calls and first.unsaved:
             warnings.warn(
-                f"The hook {self.name} could not be saved whole, because these are not plain data: "
-                f"{', '.join(self._earlier.unsaved)}. If they had changed, the run will differ "
+                f"The hook {first.name} could not be saved whole, because these are not plain "
+                f"data: {', '.join(first.unsaved)}. If they had changed, the run will differ "
                 "from an unbroken one.",
                 stacklevel=1,
             )
@@ -146,11 +141,11 @@ class TrackedHook(hooks.Hook):
 
     def call(self, call: EnvCall) -> list[Any]:
         """`Event.call`. To set up the environments a second time would undo the later calls."""
-        if self._starting and call in self._earlier.start_calls:
+        if self._starting and call in self.first_state.start_calls:
             return [None] * self._starting.settings["n_envs"]
         self._made_calls = True
         results = self._run.call(call)
-        is_first_start = self._starting is not None and not self._earlier.made_calls
+        is_first_start = self._starting is not None and not self.first_state.made_calls
         if is_first_start and all(result is None for result in results):
             self._start_calls.append(call)
         return results
@@ -162,7 +157,7 @@ class TrackedHook(hooks.Hook):
     def _restore_attributes(self) -> None:
         """A container is filled in place, since other code may hold it too."""
         present = _data_of(self._hook)
-        for name, value in copy.deepcopy(self._earlier.attributes).items():
+        for name, value in copy.deepcopy(self.first_state.attributes).items():
             old = present.get(name)
             if isinstance(old, list | deque) and isinstance(old, type(value)):
                 old.clear()
@@ -209,7 +204,7 @@ def continue_hooks(given: Sequence[TrackedHook], stored: Sequence[HookState]) ->
     """Give each hook the first state left of its class's name. Returns the states left over."""
     left = list(stored)
     for hook in given:
-        if state := next((one for one in left if one.name == hook.name), None):
+        if state := next((one for one in left if one.name == hook.first_state.name), None):
             hook.continue_from(state)
             left.remove(state)
     return left
