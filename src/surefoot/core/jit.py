@@ -143,6 +143,13 @@ def _compile_inner(function: F, options: dict[str, Any]) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function))
 
 
+@inner
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    """x held within [low, high]. NaN stays NaN."""
+    x = low if x < low else x
+    return high if x > high else x
+
+
 class _CompilationNotice(event.Listener):  # type: ignore[misc]
     """Explains the pause, once, when a kernel is not in the cache."""
 

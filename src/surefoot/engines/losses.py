@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import inlined
+from surefoot.core.jit import clamp, inlined
 from surefoot.engines.architecture import ACTOR
-from surefoot.engines.compiled.activations import clamp
 
 # What a term can read: r = π(a|s) / π_old(a|s), KL(π_old ‖ π), π's entropy, or a network's output.
 READS = READS_RATIO, READS_KL, READS_ENTROPY, READS_OUTPUT = range(4)

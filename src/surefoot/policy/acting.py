@@ -5,8 +5,7 @@ import math
 from numpy import float64
 
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
-from surefoot.core.jit import as_int, inlined, inner, kernel
-from surefoot.engines.compiled.activations import clamp
+from surefoot.core.jit import as_int, clamp, inlined, inner, kernel
 from surefoot.engines.compiled.forward import load_state, step_forward, store_state
 from surefoot.engines.compiled.heads import apply_mask, sample
 from surefoot.engines.compiled.intrinsics import Pointer, at

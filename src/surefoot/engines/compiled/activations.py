@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import float32
 
-from surefoot.core.jit import inner
+from surefoot.core.jit import clamp, inner
 from surefoot.engines.compiled.intrinsics import Pointer
 
 LINEAR, TANH, RELU, LEAKY_RELU, ELU = range(5)
@@ -19,13 +19,6 @@ _LEAK = float32(0.01)
 _SATURATED = float32(8.7)
 _P1, _P2, _P3, _P4 = map(float32, (1.340321518e-1, 3.521938760e-3, 2.104376234e-5, 1.396208318e-8))
 _Q1, _Q2, _Q3, _Q4 = map(float32, (4.673653976e-1, 2.597722564e-2, 3.328757018e-4, 8.023895096e-7))
-
-
-@inner
-def clamp(x: Any, low: Any, high: Any) -> Any:
-    """x held within [low, high]. NaN stays NaN."""
-    x = low if x < low else x
-    return high if x > high else x
 
 
 @inner

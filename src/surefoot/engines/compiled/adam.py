@@ -6,8 +6,7 @@ from typing import NamedTuple
 from numpy import float32
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import inlined, inner
-from surefoot.engines.compiled.activations import clamp
+from surefoot.core.jit import clamp, inlined, inner
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import NetworkMemory
 from surefoot.engines.optimizers import ADAM_BETAS
