@@ -4,8 +4,11 @@ Kernels share most of their inner functions, and a process compiles each of thos
 process compiles them all much sooner than pytest's would, each on its own and often side by side.
 """
 
+import gc
+
 import surefoot as sf
 
+gc.set_threshold(20_000)  # Numba makes many objects, and few become garbage.
 for algorithm in (sf.PPO(), sf.TRPO()):
     for compile_env in (True, False):
         sf.train(

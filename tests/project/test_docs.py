@@ -98,7 +98,7 @@ def test_the_example_with_its_own_network_learns():
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 @pytest.mark.usefixtures("_one_core")
 def test_the_tutorial_does_what_it_says(tmp_path, capsys):
-    """A block of nothing but `surefoot` commands runs in this process, which saves their starts."""
+    """Blocks that need no shell run in this process, which saves the start of each command."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
     printed = ""
@@ -109,9 +109,11 @@ def test_the_tutorial_does_what_it_says(tmp_path, capsys):
         elif all(line.startswith("surefoot ") for line in lines):
             for line in lines:
                 assert main(shlex.split(line)[1:]) == 0
-            printed += capsys.readouterr().out
+        elif block.startswith("python "):
+            runpy.run_path(block.removeprefix("python ").strip(), run_name="__main__")
         else:
             printed += subprocess.check_output(["sh", "-ec", block], **options)
+    printed += capsys.readouterr().out
 
     with (tmp_path / "runs/plain/metrics.csv").open() as file:
         *_, last = csv.DictReader(file)
