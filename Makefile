@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: walker test lint engine floors peers benchmark returns suite paper
+.PHONY: walker test lint engine bytecode floors peers benchmark returns suite paper
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
 walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
@@ -14,9 +14,9 @@ walker: .venv/has-surefoot
 	$(BIN)/surefoot train Walker2d-v5 --out "$(OUT)" $(FLAGS)
 	$(BIN)/surefoot eval "$(OUT)"
 
-# One core compiles the engine, while the other installs the tests' packages and lints.
+# One core compiles the engine, while the other installs the tests' packages, lints and imports.
 test: .venv/has-surefoot
-	$(MAKE) --no-print-directory --jobs 2 engine lint
+	$(MAKE) --no-print-directory --jobs 2 engine lint bytecode
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 lint: .venv/has-test
@@ -27,6 +27,10 @@ lint: .venv/has-test
 
 engine: .venv/has-surefoot
 	OMP_NUM_THREADS=1 $(BIN)/python -P tests/helpers/compile_kernels.py
+
+# Python compiles what the tests import, or each of pytest's processes would. They report any error.
+bytecode: .venv/has-test
+	-$(BIN)/pytest --collect-only > /dev/null
 
 # Run the tests in a second environment, with each dependency at its lowest version. Use Python
 # 3.11: the oldest versions have no wheels for later ones.
