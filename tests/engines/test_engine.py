@@ -51,6 +51,12 @@ def test_forward_pass(Engine, problem):
     oracle.assert_close(ours, oracle.log_prob(dists, batch.actions))
 
 
+@oracle.each_engine
+def test_an_empty_batch_has_no_outputs(Engine):
+    engine, nothing = Engine(SMALL, np.zeros(SMALL.size)), oracle.as_observations(np.zeros((0, 5)))
+    assert engine.forward(ACTOR, nothing)[0].shape == (0, 3)
+
+
 @given(oracle.problems(), objectives)
 def test_losses_and_gradients(problem, objective):
     architecture, old, new, batch = problem

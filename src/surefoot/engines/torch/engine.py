@@ -91,8 +91,10 @@ class TorchEngine:
         states: Array | None = None,
         starts: Array | None = None,
     ) -> tuple[Array, Array]:
-        model, size = self._model, self.architecture.networks[network].state_size
-        after = np.zeros((len(observations.numbers), size), np.float32)
+        model, spec = self._model, self.architecture.networks[network]
+        after = np.zeros((len(observations.numbers), spec.state_size), np.float32)
+        if not len(after):
+            return np.zeros((0, spec.outputs), np.float32), after
         if states is not None:
             after[:] = states
         inputs = model.inputs(observations, starts, {network: after})
