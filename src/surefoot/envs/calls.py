@@ -16,7 +16,7 @@ _RESERVED = ("step", "reset", "close", "start", "advance")
 
 
 class EnvCall(NamedTuple):
-    """The arguments are JSON text, so each environment gets its own copy of them."""
+    """A checkpoint has it as a list. The arguments are JSON, so each environment gets a copy."""
 
     name: str
     arguments: str
@@ -27,10 +27,6 @@ class EnvCall(NamedTuple):
         """Call this function with the arguments."""
         positional, keywords = from_json(self.arguments)
         return method(*positional, **keywords)
-
-    def as_list(self) -> list[Any]:
-        """As a checkpoint stores it. `EnvCall(*stored)` reads that."""
-        return [self.name, self.arguments, self.evaluation, self.may_fail]
 
 
 class CallFailure(NamedTuple):

@@ -92,17 +92,14 @@ class RunEvaluator:
             policy, episodes = self._choose_actions(policy, episodes, was_sampling)
         return Outcome(policy, episodes, made_trial)
 
-    def summarise(self, episodes: list[Episode], progress: Progress) -> Evaluation:
-        """The figures of some episodes."""
-        evaluation = summarise(episodes, self._run.eval_max_steps, self._run.info_keys)
+    def score(self, policy: PolicyState, episodes: list[Episode], progress: Progress) -> BestPolicy:
+        """The policy with the figures of its episodes, as a candidate for the best."""
+        run = self._run
+        evaluation = summarise(episodes, run.eval_max_steps, run.info_keys)
         if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
-            return replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
-        return evaluation
-
-    def score_of(self, evaluation: Evaluation) -> Score:
-        """What the run compares of it."""
-        has_own_cap = self._run.eval_max_steps is not None
-        return self._run.criterion.score_of(evaluation, has_own_cap=has_own_cap)
+            evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
+        score = run.criterion.score_of(evaluation, has_own_cap=run.eval_max_steps is not None)
+        return BestPolicy(Policy(policy), score, progress.steps, evaluation)
 
     def under_cap_of(self, policy: PolicyState, best: BestPolicy, progress: Progress) -> BestPolicy:
         """The best policy, evaluated again if its episodes had less room than this policy's."""
@@ -111,8 +108,9 @@ class RunEvaluator:
         if self._run.eval_max_steps or not has_grown:
             return best
         state = replace(old, longest_episode=policy.longest_episode)
-        evaluation = self.summarise(self._play(state, self._seeds), progress)
-        return BestPolicy(Policy(state), self.score_of(evaluation), best.steps, evaluation)
+        return self.score(state, self._play(state, self._seeds), progress)._replace(
+            steps=best.steps
+        )
 
     def _play(self, policy: PolicyState, seeds: Sequence[int]) -> list[Episode]:
         until = Episodes(seeds, policy.deterministic, self._run.eval_max_steps)

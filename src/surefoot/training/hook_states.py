@@ -8,6 +8,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from surefoot.core.plain_data import from_json, storable_copies, to_json
@@ -19,7 +20,7 @@ E = TypeVar("E", bound=hooks.Event)
 
 
 class HookState(NamedTuple):
-    """One hook between two updates."""
+    """One hook between two updates. A checkpoint has its fields by these names."""
 
     name: str  # of its class
     source: str | None  # as in file.py:Class, if it was given so
@@ -33,17 +34,7 @@ def stored_hooks(states: Sequence[HookState] | None) -> StoredData:
     """The hooks' piece of a checkpoint."""
     if states is None:
         return StoredData({}, {})
-    entries = [
-        {
-            "name": hook.name,
-            "source": hook.source,
-            "attributes": to_json(hook.attributes),
-            "unsaved": hook.unsaved,
-            "made_calls": hook.made_calls,
-            "start_calls": [call.as_list() for call in hook.start_calls],
-        }
-        for hook in states
-    ]
+    entries = [hook._asdict() | {"attributes": to_json(hook.attributes)} for hook in states]
     return StoredData({}, {"hooks": json_tensor(entries)})
 
 
@@ -51,17 +42,12 @@ def read_hook_states(checkpoint: StoredData) -> list[HookState] | None:
     """The inverse of `stored_hooks`. None if the checkpoint is from before hooks were stored."""
     if "hooks" not in checkpoint.tensors:
         return None
-    return [
-        HookState(
-            name=entry["name"],
-            source=entry["source"],
-            attributes=dict(from_json(entry["attributes"])),
-            unsaved=entry["unsaved"],
-            made_calls=entry["made_calls"],
-            start_calls=[EnvCall(*call) for call in entry["start_calls"]],
-        )
-        for entry in json.loads(checkpoint.tensors["hooks"].tobytes())
-    ]
+    states = []
+    for entry in json.loads(checkpoint.tensors["hooks"].tobytes()):
+        entry["attributes"] = dict(from_json(entry["attributes"]))
+        entry["start_calls"] = [EnvCall(*call) for call in entry["start_calls"]]
+        states.append(HookState(**entry))
+    return states
 
 
 class TrackedHook(hooks.Hook):
@@ -79,7 +65,6 @@ class TrackedHook(hooks.Hook):
         self._made_calls = False
         self._start_calls: list[EnvCall] = []
         self._starting: hooks.StartEvent | None = None  # during `on_start`
-        self._run: hooks.RunControls
 
     def continue_from(self, earlier: HookState) -> None:
         """Have the hook take this state when the run starts."""
@@ -102,7 +87,6 @@ class TrackedHook(hooks.Hook):
         return HookState(first.name, first.source, attributes, unsaved, self._made_calls, calls)
 
     def on_start(self, event: hooks.StartEvent) -> None:
-        self._run = event._run
         first = self.first_state
         if first.made_calls and first.unsaved:
             warnings.warn(
@@ -131,20 +115,12 @@ class TrackedHook(hooks.Hook):
     def on_end(self, event: hooks.EndEvent) -> None:
         self._hook.on_end(self._through_this(event))
 
-    def stop(self) -> None:
-        """`Event.stop`."""
-        self._run.stop()
-
-    def record(self, name: str, value: float) -> None:
-        """`Event.record`."""
-        self._run.record(name, value)
-
-    def call(self, call: EnvCall) -> list[Any]:
+    def _call(self, run: hooks.RunControls, call: EnvCall) -> list[Any]:
         """`Event.call`. To set up the environments a second time would undo the later calls."""
         if self._starting and call in self.first_state.start_calls:
             return [None] * self._starting.settings["n_envs"]
         self._made_calls = True
-        results = self._run.call(call)
+        results = run.call(call)
         is_first_start = self._starting is not None and not self.first_state.made_calls
         if is_first_start and all(result is None for result in results):
             self._start_calls.append(call)
@@ -152,7 +128,7 @@ class TrackedHook(hooks.Hook):
 
     def _through_this(self, event: E) -> E:
         """The event, with its calls passing through this object."""
-        return replace(event, _run=self)
+        return replace(event, _run=event._run._replace(call=partial(self._call, event._run)))
 
     def _restore_attributes(self) -> None:
         """A container is filled in place, since other code may hold it too."""

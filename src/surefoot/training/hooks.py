@@ -1,8 +1,8 @@
 """Hooks, and the events that the training loop sends them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from surefoot.core.validators import SWITCH
 from surefoot.envs.calls import EnvCall, make_call
@@ -13,14 +13,12 @@ from surefoot.training.evaluator import BestPolicy
 from surefoot.training.progress import Progress
 
 
-class RunControls(Protocol):
-    """What a hook can ask of the training loop."""
+class RunControls(NamedTuple):
+    """What an event's methods of the same names ask of the training loop."""
 
-    def stop(self) -> None: ...
-
-    def record(self, name: str, value: float) -> None: ...
-
-    def call(self, call: EnvCall) -> list[Any]: ...
+    stop: Callable[[], None]
+    record: Callable[[str, float], None]
+    call: Callable[[EnvCall], list[Any]]
 
 
 @dataclass(frozen=True)

@@ -107,9 +107,7 @@ class TrainingLoop:
             else:
                 self._update(buffer, spent / config.run.steps)
                 self._evaluate_if_due()
-                event = hooks.RoundEvent(*self._event_fields(), self.progress)
-                for hook in self._hooks:
-                    hook._on_round(event)
+                self._send("_on_round", hooks.RoundEvent, self.progress)
         self._evaluate_if_due()  # for a run that was stopped before an update
 
     @property
@@ -133,11 +131,8 @@ class TrainingLoop:
         info = {f"{key}_{kind}": math.nan for key in keys for kind in ("sum", "last")}
         if infos:
             info |= means_of(infos.finished, keys)
-        event = hooks.RolloutEvent(
-            *self._event_fields(), buffer, mean_return, seconds, success_rate, info
-        )
-        for hook in self._hooks:
-            hook.on_rollout(event)
+        figures = mean_return, seconds, success_rate, info
+        self._send("on_rollout", hooks.RolloutEvent, buffer, *figures)
         return buffer
 
     def _update(self, buffer: RolloutBuffer, spent: float) -> None:
@@ -145,9 +140,7 @@ class TrainingLoop:
         metrics = self._learner.update(buffer, spent)
         self.policy = Policy(self._learner.policy_state)
         self.progress = self.progress._replace(updates=self.progress.updates + 1)
-        event = hooks.UpdateEvent(*self._event_fields(), metrics, perf_counter() - began)
-        for hook in self._hooks:
-            hook.on_update(event)
+        self._send("on_update", hooks.UpdateEvent, metrics, perf_counter() - began)
 
     def _evaluate_if_due(self) -> None:
         every, steps = self._config.run.eval_every, self.progress.steps
@@ -167,27 +160,27 @@ class TrainingLoop:
             self._learner.policy_state, self.progress, is_last=self._finished
         )
         self._learner.policy_state = state
-        self.policy = Policy(state)
-        evaluation = evaluator.summarise(episodes, self.progress)
-        score = evaluator.score_of(evaluation)
+        latest = evaluator.score(state, episodes, self.progress)
+        self.policy = latest.policy
 
-        best = None
+        best = latest
         if self.best and self.progress.best:
-            best = evaluator.under_cap_of(state, self.best, self.progress)
-        is_best = best is None or self._config.run.criterion.is_as_good(score, best.score)
-        if best is None or is_best:
-            best = BestPolicy(self.policy, score, self.progress.steps, evaluation)
+            earlier = evaluator.under_cap_of(state, self.best, self.progress)
+            if not self._config.run.criterion.is_as_good(latest.score, earlier.score):
+                best = earlier
         new_best = None if best is self.best else best
         self.best = best
         self.progress = self.progress._replace(
             evaluated_at=self.progress.steps, best=best.score, made_trial=made_trial
         )
-        seconds = perf_counter() - began
-        event = hooks.EvaluationEvent(
-            *self._event_fields(), evaluation, best.score.mean_return, is_best, seconds, new_best
-        )
+        figures = latest.evaluation, best.score.mean_return, best is latest, perf_counter() - began
+        self._send("on_evaluation", hooks.EvaluationEvent, *figures, new_best)
+
+    def _send(self, method: str, kind: type[hooks.Event], *fields: Any) -> None:
+        """Call this method of each hook, with an event that has these fields of its own."""
+        event = kind(*self._event_fields(), *fields)
         for hook in self._hooks:
-            hook.on_evaluation(event)
+            getattr(hook, method)(event)
 
     def _end(self, started: Sequence[hooks.Hook], error: BaseException | None) -> None:
         event, self._has_ended = hooks.EndEvent(*self._event_fields(), error), True
@@ -195,6 +188,7 @@ class TrainingLoop:
             for hook in reversed(started):
                 each.callback(hook.on_end, event)
 
-    def _event_fields(self) -> tuple[int, int, float, Policy, Any]:
+    def _event_fields(self) -> tuple[int, int, float, Policy, hooks.RunControls]:
         elapsed = perf_counter() - self._began
-        return self.progress.steps, self._config.run.steps, elapsed, self.policy, self
+        controls = hooks.RunControls(self.stop, self.record, self.call)
+        return self.progress.steps, self._config.run.steps, elapsed, self.policy, controls

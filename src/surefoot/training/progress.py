@@ -5,13 +5,70 @@ import math
 import statistics
 from typing import NamedTuple
 
+import numpy as np
+
 from surefoot.config.criterion import Score
 from surefoot.config.run import Config, RunSettings
+from surefoot.core.arrays import Array
+from surefoot.envs import infos
 from surefoot.envs.calls import EnvCall
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.container import StoredData, join_pieces, json_tensor
 from surefoot.rollout.buffer import RolloutBuffer
-from surefoot.training.recent_infos import RECENT_EPISODES, RecentInfos, infos_after, read_infos
+
+RECENT_EPISODES = 100
+PRIMING_STEPS = 256
+
+
+class RecentInfos(NamedTuple):
+    """What the infos of the latest training episodes said, as the summaries of `envs/infos.py`."""
+
+    finished: Array  # of the latest episodes
+    unfinished: Array  # of each environment's episode so far
+    seen: Array  # for success and then each key: whether any step has had it
+
+    def success_rate(self) -> float | None:
+        """None until an episode has reported its success or failure."""
+        return infos.success_rate_of(self.finished) if self.seen[0] else None
+
+    def stored(self) -> StoredData:
+        """Its piece of a checkpoint."""
+        tensors = {"infos.finished": self.finished, "infos.unfinished": self.unfinished}
+        return StoredData({"infos_seen": self.seen.tolist()}, tensors)
+
+
+def _read_infos(checkpoint: StoredData) -> RecentInfos | None:
+    """The inverse of `RecentInfos.stored`, or None if the run has had nothing to tell."""
+    header, tensors = checkpoint
+    if "infos_seen" not in header:
+        return None
+    seen = np.array(header["infos_seen"], bool)
+    return RecentInfos(tensors["infos.finished"], tensors["infos.unfinished"], seen)
+
+
+def _infos_after(
+    before: RecentInfos | None,
+    rollout: RolloutBuffer,
+    keys: tuple[str, ...],
+    n_envs: int,
+    earlier_episodes: int,
+) -> RecentInfos | None:
+    """With a rollout's steps included. None as long as there is nothing to tell."""
+    ended = rollout.ends_an_episode()
+    has_success = not np.isnan(rollout.infos[rollout.segment_ends[ended] - 1, 0]).all()
+    if before is None:
+        if not (keys or has_success):
+            return None
+        silent = infos.no_summaries(min(earlier_episodes, RECENT_EPISODES), keys)
+        before = RecentInfos(
+            silent, infos.no_summaries(n_envs, keys), np.zeros(1 + len(keys), bool)
+        )
+
+    summaries, unfinished = rollout.info_summaries(before.unfinished), before.unfinished.copy()
+    unfinished[rollout.seats[~ended]] = summaries[~ended]
+    finished = np.concatenate([before.finished, summaries[ended]])[-RECENT_EPISODES:]
+    has_keys = ~np.isnan(rollout.infos[:, 1:]).all(axis=0)
+    return RecentInfos(finished, unfinished, before.seen | np.append(has_success, has_keys))
 
 
 class Progress(NamedTuple):
@@ -36,7 +93,7 @@ class Progress(NamedTuple):
             episodes=self.episodes + len(returns),
             returns=(*self.returns, *returns)[-RECENT_EPISODES:],
             lengths=(*self.lengths, *rollout.episode_lengths.tolist())[-RECENT_EPISODES:],
-            infos=infos_after(self.infos, rollout, run.info_keys, run.n_envs, self.episodes),
+            infos=_infos_after(self.infos, rollout, run.info_keys, run.n_envs, self.episodes),
         )
 
     @property
@@ -59,8 +116,7 @@ class Progress(NamedTuple):
             "recent_returns": self.returns,
             "made_trial": self.made_trial,
         }
-        calls = [call.as_list() for call in self.calls]
-        own = StoredData(header, {"calls": json_tensor(calls)} if calls else {})
+        own = StoredData(header, {"calls": json_tensor(self.calls)} if self.calls else {})
         return join_pieces(own, self.infos.stored()) if self.infos else own
 
 
@@ -76,13 +132,10 @@ def read_progress(checkpoint: StoredData) -> Progress:
         lengths=header["lengths"],
         evaluated_at=header["evaluated_at"],
         best=None if header["best_mean"] is None else Score(None, header["best_mean"]),
-        infos=read_infos(checkpoint),
+        infos=_read_infos(checkpoint),
         calls=tuple(EnvCall(*call) for call in calls),
         made_trial=header.get("made_trial", False),
     )
-
-
-PRIMING_STEPS = 256
 
 
 def priming_steps(config: Config) -> int:

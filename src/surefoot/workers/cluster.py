@@ -87,7 +87,7 @@ def _unreachable(address: str, error: Exception) -> SettingError:
     )
 
 
-def _reply(handle: Callable[[server.Request], Any], request: bytes) -> bytes:
+def _reply(handle: Callable[[server.WorkerCall], Any], request: bytes) -> bytes:
     try:
         return server.encode_message(handle(pickle.loads(request)))
     except Exception as error:
@@ -159,7 +159,7 @@ class RayHandle:
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
 
-    def send(self, request: server.Request) -> None:
+    def send(self, request: server.WorkerCall) -> None:
         message = server.encode_message(request)
         if not self._prepared:
             self._jobs.put(self._actor.prepare.remote(message))

@@ -23,7 +23,7 @@ from surefoot.rollout.evaluation import Episode
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.workers.evaluation_env import Carryover, Share
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.server import Request, WorkerCall, WorkerStatus
+from surefoot.workers.server import WorkerCall, WorkerStatus
 
 SECONDS_TO_START = 120.0
 LEAST_SECONDS_TO_CLOSE = 5.0
@@ -34,7 +34,7 @@ class WorkerHandle(Protocol):
 
     replies_sent: int  # so far, heartbeats too
 
-    def send(self, request: Request) -> None:
+    def send(self, request: WorkerCall) -> None:
         """Ask for work, without waiting."""
 
     def kill_and_explain(self, *, hung: bool) -> str:
@@ -143,14 +143,11 @@ class WorkerPool:
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
         if self._evaluator:
             self._evaluator.call(policy, call)
-        results = {}
-        for worker in self._workers:
-            self._send(worker, WorkerCall(LocalWorker.call, policy, (policy, call)))
-        for _ in self._workers:
-            worker, results[worker] = self._receive()
-            failed = first_failure(results[worker]) is not None
-            worker.env_calls += (call._replace(may_fail=failed),)
-        return [result for worker in self._workers for result in results[worker]]
+        request = WorkerCall(LocalWorker.call, policy, (policy, call))
+        results = self._ask(dict.fromkeys(self._workers, request))
+        for worker, own in zip(self._workers, results, strict=True):
+            worker.env_calls += (call._replace(may_fail=first_failure(own) is not None),)
+        return [result for own in results for result in own]
 
     def snapshots(self) -> EnvSnapshots:
         return {i: snapshot for worker in self._workers for i, snapshot in worker.snapshots.items()}
@@ -178,10 +175,9 @@ class WorkerPool:
 
     def _send(self, worker: _Worker, call: WorkerCall) -> None:
         worker.call, worker.silence = call, 0.0
-        restore = None
         if worker.is_replacement and call.method is not LocalWorker.restore:
-            restore = worker.restoring(call.policy)
-        worker.handle.send(Request(call, restore))
+            call = call._replace(restore=worker.restoring(call.policy))
+        worker.handle.send(call)
         worker.is_replacement = False
 
     def _receive(self) -> tuple[_Worker, Any]:

@@ -18,7 +18,7 @@ from surefoot.envs.checks import sendable_error
 from surefoot.rollout import heartbeat
 from surefoot.rollout.collector import Seeds
 from surefoot.workers.pool import Replies
-from surefoot.workers.server import Request, WorkerServer, WorkerStatus, encode_message
+from surefoot.workers.server import WorkerCall, WorkerServer, WorkerStatus, encode_message
 
 # A worker is a fresh interpreter. It neither forks nor imports the user's main module, so it
 # starts alike on every system, from a script without a `__main__` guard and from a notebook.
@@ -119,7 +119,7 @@ class ProcessHandle:
         threading.Thread(target=self._write_requests, daemon=True).start()
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
-    def send(self, request: Request) -> None:
+    def send(self, request: WorkerCall) -> None:
         self._outbox.put(pickle.dumps(encode_message(request)))  # It is decoded on another thread.
 
     def kill_and_explain(self, *, hung: bool) -> str:

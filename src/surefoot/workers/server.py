@@ -30,9 +30,12 @@ class WorkerCall(NamedTuple):
     method: Callable[..., Any]
     policy: PolicyState
     arguments: tuple[Any, ...]
+    restore: "WorkerCall | None" = None  # which a worker that replaces another runs first
 
     def run(self, worker: LocalWorker) -> tuple[Any, EnvSnapshots | None]:
         """Its result, and the snapshots after it if it has moved the training environments on."""
+        if self.restore:
+            self.restore.run(worker)
         result = self.method(worker, *self.arguments)
         if self.method is LocalWorker.call:
             result = _sendable_results(result, self.arguments[1])
@@ -47,13 +50,6 @@ def _sendable_results(results: list[Any], call: EnvCall) -> list[Any]:
         problem = f"The result of {call.name} cannot leave its worker ({error})."
         return [CallFailure(EnvError(f"{problem} Return plain data."))]
     return results
-
-
-class Request(NamedTuple):
-    """A call as it is sent. A worker that replaces another first restores its environments."""
-
-    call: WorkerCall
-    restore: WorkerCall | None
 
 
 class WorkerStatus(Enum):
@@ -99,20 +95,18 @@ class WorkerServer:
         except Exception as error:
             self._error = sendable_error(error)
 
-    def prepare(self, request: Request) -> WorkerStatus:
+    def prepare(self, request: WorkerCall) -> WorkerStatus:
         """Do the last slow part of starting, before the first request is answered."""
         with suppress(Exception):  # `answer` will meet the same fault, and report it.
-            warm_up(request.call.policy, *self._factories)
+            warm_up(request.policy, *self._factories)
         return WorkerStatus.READY
 
-    def answer(self, request: Request) -> Any:
+    def answer(self, request: WorkerCall) -> Any:
         """The result, or an error that can be sent."""
         if self._worker is None:
             return self._error
         try:
-            if request.restore:
-                request.restore.run(self._worker)
-            return request.call.run(self._worker)
+            return request.run(self._worker)
         except Exception as error:
             return sendable_error(error)
 
