@@ -40,7 +40,7 @@ from surefoot.envs.compiled.record import (
     TIME_LIMIT_AT,
     record_layout,
 )
-from surefoot.envs.compiled.self_type import make_self_type
+from surefoot.envs.compiled.self_type import make_self_class
 from surefoot.envs.compiled.translation import Translation, is_constant
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.spaces.actions import ActionLayout
@@ -83,17 +83,9 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
             follow_python(function, key)
     if digest not in _compiled:
         refused = {name: advice_on(f"self.{name}", values[name]) for name in values.keys() - given}
-        methods, properties = translation.methods, translation.properties
-        self_type = make_self_type(
-            f"Env_{digest}",
-            layout,
-            frozen,
-            refused,
-            methods,
-            properties,
-            frozenset(numpys),
-            OPTIONS,
-        )
+        methods = translation.methods
+        self_class = make_self_class(f"Env_{digest}", methods, translation.properties, OPTIONS)
+        self_type = self_class(layout, frozen, refused, numpys)
         has_masks = callable(getattr(env, "action_masks", None))
         template = _fill_template(env, self_type, mask_size if has_masks else 0)
         template.__qualname__ += f"_{digest}"

@@ -28,10 +28,6 @@ class LineError(EnvError):
         super().__init__(f"{message}\n{_WAY_OUT}" if key else message)
 
 
-def first_line_of(key: str) -> int:
-    return FUNCTIONS[key].co_firstlineno
-
-
 def cannot_compile(code: CodeType, line: int, cause: str) -> EnvError:
     """The error for one line of the user's code."""
     return EnvError(f"Cannot compile {_describe_line(code, line)}\n{cause}\n{_WAY_OUT}")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numba
@@ -21,6 +21,8 @@ from numba.extending import (
 
 from surefoot.envs.compiled.record import RecordLayout
 
+Functions = Mapping[str, Callable[..., Any]]
+
 
 class SelfType(types.Type):  # type: ignore[misc]
     """`frozen` has the attributes that are part of the code, such as tuples and strings.
@@ -29,34 +31,28 @@ class SelfType(types.Type):  # type: ignore[misc]
     `numpy_constants` names the numbers in the record that are NumPy's and not Python's.
     """
 
-    numpy_constants: frozenset[str] = frozenset()
-
     def __init__(
-        self, name: str, layout: RecordLayout, frozen: Mapping[str, Any], refused: Mapping[str, str]
+        self,
+        layout: RecordLayout,
+        frozen: Mapping[str, Any],
+        refused: Mapping[str, str],
+        numpy_constants: Sequence[str],
     ) -> None:
         self.layout, self.frozen, self.refused = layout, frozen, refused
+        self.numpy_constants = numpy_constants
         self.fields = {field.name: field for field in (*layout.state, *layout.constants)}
         self.tables = {table.name: table for table in layout.tables}
-        super().__init__(name)
+        super().__init__(type(self).__name__)
 
 
-def make_self_type(
-    name: str,
-    layout: RecordLayout,
-    frozen: Mapping[str, Any],
-    refused: Mapping[str, str],
-    methods: Mapping[str, Callable[..., Any]],
-    properties: Mapping[str, Callable[..., Any]],
-    numpy_constants: frozenset[str],
-    options: dict[str, Any],
-) -> SelfType:
-    """A type of its own for one version of one class. `name` must tell it from all others."""
-    cls = type(name, (SelfType,), {"numpy_constants": numpy_constants})
+def make_self_class(name: str, methods: Functions, properties: Functions, options: Any) -> Any:
+    """A subclass for one version of one environment. `name` must tell it from all others."""
+    cls = type(name, (SelfType,), {})
     register_model(cls)(models.OpaqueModel)
     for overload, functions in ((overload_method, methods), (overload_attribute, properties)):
         for attribute, function in functions.items():
             overload(cls, attribute, jit_options=options, strict=False)(_returning(function))
-    return cls(name, layout, frozen, refused)  # type: ignore[no-any-return]
+    return cls
 
 
 def _returning(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from surefoot.envs.compiled.language import numbers
-from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Scalar, Value
 from surefoot.envs.compiled.language.numbers import Kind, kinds_of, machine_type, name_of
 from surefoot.envs.compiled.language.scalars import convert, plain_number
 from surefoot.envs.compiled.line_errors import ONE_NUMBER
@@ -65,9 +65,7 @@ def empty(emitter: Emitter, shape: Sequence[Any], kind: Kind) -> Value:
     )
 
 
-def elementwise(
-    emitter: Emitter, rule: Callable[..., Any], *operands: Value, out: Value | None = None
-) -> Value:
+def elementwise(emitter: Emitter, rule: Rule, *operands: Value, out: Value | None = None) -> Value:
     """Apply a rule for `Scalar`s to numbers, arrays, tuples and lists, as a ufunc is applied."""
     operands = tuple(x if kinds_of(x.type) else as_array(emitter, x) for x in operands)
     shapes = [shape_of(emitter, x) for x in operands if is_array(x)]
@@ -79,7 +77,7 @@ def elementwise(
     return _new_array(emitter, rule, operands, shapes, _result_kind(rule, operands))
 
 
-def fill(emitter: Emitter, out: Value, rule: Callable[..., Any], *operands: Value) -> Value:
+def fill(emitter: Emitter, out: Value, rule: Rule, *operands: Value) -> Value:
     """Write the rule's results into `out`, which no operand may overlap unless it is `out`."""
     builder, shape, kind = emitter.builder, shape_of(emitter, out), element_kind(out.type)
     for operand in filter(is_array, operands):
@@ -100,15 +98,16 @@ def fill(emitter: Emitter, out: Value, rule: Callable[..., Any], *operands: Valu
     return out
 
 
-def astype(emitter: Emitter, array: Value, kind: Kind) -> Value:
-    """A copy."""
-    return fill(emitter, empty(emitter, shape_of(emitter, array), kind), lambda _, x: x, array)
+def copy_of(emitter: Emitter, array: Value, kind: Kind | None = None) -> Value:
+    """A new array, of this kind or else of the same."""
+    result = empty(emitter, shape_of(emitter, array), kind or element_kind(array.type))
+    return fill(emitter, result, lambda _, x: x, array)
 
 
 def as_array(emitter: Emitter, value: Value, kind: Kind | None = None) -> Value:
     """`np.asarray`: an array that has the right dtype is not copied."""
     if is_array(value):
-        return value if kind in (None, element_kind(value.type)) else astype(emitter, value, kind)
+        return value if kind in (None, element_kind(value.type)) else copy_of(emitter, value, kind)
     kind = kind or numbers.common_kind(_kinds_within(value.type))
     shape = _nested_shape(emitter, value)
     result = empty(emitter, shape, kind)
@@ -152,16 +151,13 @@ def _unshared(emitter: Emitter, operand: Value, out: Value) -> Value:
         return operand
     context, builder = emitter.context, emitter.builder
 
-    def copy(emitter: Emitter, array: Value) -> Value:
-        return astype(emitter, array, element_kind(array.type))
-
     def emit() -> Any:
         extents = [end for array in (operand, out) for end in _extent(emitter, array)]
         chosen = cgutils.alloca_once_value(builder, operand.llvm)
         overlaps = extents_may_overlap(context, builder, *extents)
         with builder.if_else(overlaps, likely=False) as (shared, apart):
             with shared:
-                builder.store(Emitter(builder, context).run(copy, [operand]).llvm, chosen)
+                builder.store(Emitter(builder, context).run(copy_of, [operand]).llvm, chosen)
             with apart:
                 context.nrt.incref(builder, *operand)
         return builder.load(chosen)
@@ -193,12 +189,7 @@ def _positions(emitter: Emitter, shape: Sequence[Any]) -> Iterator[list[Any]]:
 
 def _address(emitter: Emitter, array: Value, position: Sequence[Any]) -> Any:
     members = _members(emitter, array)
-    shape, strides = (
-        cgutils.unpack_tuple(emitter.builder, x) for x in (members.shape, members.strides)
-    )
-    return cgutils.get_item_pointer2(
-        emitter.context, emitter.builder, members.data, shape, strides, array.type.layout, position
-    )
+    return cgutils.get_item_pointer(emitter.context, emitter.builder, array.type, members, position)
 
 
 def _element(emitter: Emitter, operand: Value, position: Sequence[Any]) -> Value | Scalar:
@@ -226,7 +217,7 @@ def _new_array(emitter: Emitter, rule: Any, operands: Any, shapes: Any, kind: Ki
     return fill(emitter, empty(emitter, shape[::-1], kind), rule, *operands)
 
 
-def _result_kind(rule: Callable[..., Any], operands: Sequence[Value]) -> Kind:
+def _result_kind(rule: Rule, operands: Sequence[Value]) -> Kind:
     scratch = Emitter()
     stand_ins = [
         Scalar(element_kind(x.type), scratch.unknown(x.type.dtype).llvm, x.type.ndim > 0)

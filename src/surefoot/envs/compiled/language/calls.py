@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -11,7 +10,7 @@ from numba import types
 
 from surefoot.envs.compiled.language import numbers, numpy_calls, python_calls
 from surefoot.envs.compiled.language.arrays import is_array
-from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Value, no_such_function
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Value, no_such_function
 from surefoot.envs.compiled.language.numbers import family, kinds_of, name_of
 from surefoot.envs.compiled.language.random_calls import call_random_method
 from surefoot.envs.compiled.language.scalars import plain_number
@@ -121,7 +120,7 @@ def holds_numpy_or_huge_number(constant: Any) -> bool:
     return is_huge or isinstance(constant, np.generic)
 
 
-def _follow(emitter: Emitter, rule: Callable[..., Any], name: str, given: Any, named: Any) -> Any:
+def _follow(emitter: Emitter, rule: Rule, name: str, given: Any, named: Any) -> Any:
     """A rule takes the arguments that the function does, and gets None as None."""
 
     def prepared(value: Value) -> Value | None:

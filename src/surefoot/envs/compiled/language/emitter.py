@@ -23,6 +23,8 @@ from surefoot.envs.compiled.line_errors import LineError, Place
 # An index is checked, and no sum is reordered or fused, as in Python.
 OPTIONS = {"boundscheck": True, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
+Rule = Callable[..., Any]
+
 
 class Value(NamedTuple):
     """Anything that compiled code holds."""
@@ -69,7 +71,7 @@ class Emitter:
         self._place = place
         self._temporaries: list[Value] = []
 
-    def run(self, rule: Callable[..., Any], arguments: Sequence[Value]) -> Value:
+    def run(self, rule: Rule, arguments: Sequence[Value]) -> Value:
         """The rule's result, with a reference of its own. Its temporary arrays are freed."""
         result = rule(self, *arguments)
         result = self.constant(None) if result is None else self.held(result)
@@ -176,7 +178,7 @@ class Emitter:
         self.fail_if(self.builder.not_(optional.valid), "A value is None.")
         return Value(value.type.type, optional.data)
 
-    def for_each_kind(self, rule: Callable[..., Any], *values: Value | Scalar) -> Value:
+    def for_each_kind(self, rule: Rule, *values: Value | Scalar) -> Value:
         """Apply a rule to `Scalar`s, in a branch for each mix of kinds that the values may have.
 
         A mix that the rule refuses is an error if it comes up, or now if there is no other.
@@ -305,7 +307,7 @@ class Operation(types.Callable, types.Dummy):  # type: ignore[misc]
 
     _count = itertools.count()
 
-    def __init__(self, rule: Callable[..., Any], *options: Any, place: Place = ()) -> None:
+    def __init__(self, rule: Rule, *options: Any, place: Place = ()) -> None:
         self._rule, self._options, self._place = rule, options, place
         self._signatures: dict[tuple[Any, ...], Any] = {}
         super().__init__(f"operation{next(self._count)}")

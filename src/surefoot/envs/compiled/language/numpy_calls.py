@@ -1,7 +1,6 @@
 """NumPy's functions, and the methods of arrays."""
 
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from numba import types
 
 from surefoot.envs.compiled.language import arrays, loops, numbers, sums
 from surefoot.envs.compiled.language.arrays import as_array, element_kind, elementwise, is_array
-from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Scalar, Value
 from surefoot.envs.compiled.language.numbers import Kind, family, kinds_of, machine_type
 from surefoot.envs.compiled.language.operators import call_ufunc, dot, operate
 from surefoot.envs.compiled.language.python_calls import round_to_digits
@@ -30,8 +29,6 @@ from surefoot.envs.compiled.language.values import (
     dtype_kind,
     plain,
 )
-
-Rule = Callable[..., Any]
 
 # These take an array, and then only sizes, axes and the like. They move or pick its elements, so
 # Numba's are right for every dtype.
@@ -86,10 +83,8 @@ def call_array_method(emitter: Emitter, name: str, owner: Value, *given: Any, **
 
 
 def _array(emitter: Emitter, object: Value, dtype: Value | None = None) -> Value:
-    kind = dtype_kind(dtype)
-    if is_array(object):
-        return arrays.astype(emitter, object, kind or element_kind(object.type))
-    return as_array(emitter, object, kind)
+    make = arrays.copy_of if is_array(object) else as_array
+    return make(emitter, object, dtype_kind(dtype))
 
 
 def _asarray(emitter: Emitter, a: Value, dtype: Value | None = None) -> Value:

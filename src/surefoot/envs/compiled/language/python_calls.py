@@ -4,7 +4,6 @@ import cmath
 import heapq
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from numba import types
 
 from surefoot.envs.compiled.language import loops, scalars
 from surefoot.envs.compiled.language.arrays import is_array, require_number
-from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
+from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Scalar, Value
 from surefoot.envs.compiled.language.numbers import family
 from surefoot.envs.compiled.language.operators import UFUNCS, key_for, operate, operate_in_place
 from surefoot.envs.compiled.language.scalars import apply_ufunc, convert, holds, literal
@@ -26,8 +25,6 @@ from surefoot.envs.compiled.language.values import (
     fitted,
     plain,
 )
-
-Rule = Callable[..., Any]
 
 # These take floats and give a float. Python raises where the C library gives a NaN or an infinity.
 _REAL_FUNCTIONS = """
@@ -197,13 +194,9 @@ def _with_item(function: Any, emitter: Emitter, heap: Value, item: Value) -> Val
     return emitter.call(function, heap, fitted(emitter, item, heap.type.dtype))
 
 
-def _numbas(function: Any, prepare: Rule) -> Rule:
+def _numbas(function: Any, prepare: Rule = lambda _, x: x) -> Rule:
     """Numba's own function, which is right once `prepare` has converted each argument."""
     return lambda emitter, *given: emitter.call(function, *(prepare(emitter, x) for x in given))
-
-
-def _unchanged(_emitter: Emitter, value: Value) -> Value:
-    return value
 
 
 RULES: dict[Any, Rule] = {
@@ -212,9 +205,9 @@ RULES: dict[Any, Rule] = {
     float: lambda emitter, x: as_float(emitter, x),
     list: _list,
     set: lambda emitter, values: emitter.call(loops.as_set, values),
-    tuple: _numbas(tuple, _unchanged),
+    tuple: _numbas(tuple),
     slice: _slice,
-    len: _numbas(len, _unchanged),
+    len: _numbas(len),
     range: _numbas(range, as_index),
     numba.prange: _numbas(range, as_index),
     numba.literal_unroll: as_iterable,
@@ -248,7 +241,7 @@ for _function in (math.degrees, math.radians, math.isnan, math.isinf, math.isfin
 for _other in (complex, str, ord, chr, math.frexp, *filter(callable, vars(cmath).values())):
     RULES[_other] = _numbas(_other, plain)
 for _function in (heapq.heapify, heapq.heappop):
-    RULES[_function] = _numbas(_function, _unchanged)
+    RULES[_function] = _numbas(_function)
 for _function in (heapq.heappush, heapq.heappushpop, heapq.heapreplace):
     RULES[_function] = partial(_with_item, _function)
 

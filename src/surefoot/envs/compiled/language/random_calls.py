@@ -152,18 +152,11 @@ def _integers(
         if "f" in (family(low.kind), family(high.kind)):
             raise Refusal("rng.integers takes ints. Convert its bounds with int().")
         low, high = convert(emitter, low, int), convert(emitter, high, int)
-        is_empty = emitter.builder.select(
-            is_closed.llvm,
-            *(apply_ufunc(emitter, u, low, high).llvm for u in (np.greater, np.greater_equal)),
-        )
+        builder, is_open = emitter.builder, emitter.builder.not_(is_closed.llvm)
+        beyond, touching = (apply_ufunc(emitter, u, low, high).llvm for u in (np.greater, np.equal))
+        is_empty = builder.or_(beyond, builder.and_(is_open, touching))
         emitter.fail_if(is_empty, "rng.integers needs low < high", ValueError)
-        last = Scalar(
-            int,
-            emitter.builder.sub(
-                high.llvm,
-                emitter.builder.zext(emitter.builder.not_(is_closed.llvm), high.llvm.type),
-            ),
-        )
+        last = Scalar(int, builder.sub(high.llvm, builder.zext(is_open, high.llvm.type)))
         for bound in (low, last):
             convert(emitter, bound, kind)
         arguments = count or emitter.constant(None), emitter.constant(kind), emitter.constant(True)
@@ -205,8 +198,7 @@ def _permutation(emitter: Emitter, rng: Value, x: Value) -> Value:
     if kinds_of(x.type):
         items = emitter.call(np.arange, as_index(emitter, x))
     else:
-        items = as_array(emitter, x)
-        items = arrays.astype(emitter, items, element_kind(items.type))
+        items = arrays.copy_of(emitter, as_array(emitter, x))
     _shuffle(emitter, rng, items)
     return items
 

@@ -23,16 +23,16 @@ from surefoot.envs.compiled.language import (
     python_calls,
     values,
 )
-from surefoot.envs.compiled.language.emitter import Emitter, Operation, Value
+from surefoot.envs.compiled.language.emitter import Emitter, Operation, Rule, Value
 from surefoot.envs.compiled.language.values import Library, is_library_function
-from surefoot.envs.compiled.line_errors import first_line_of
+from surefoot.envs.compiled.line_errors import FUNCTIONS
 
 _UNKNOWN = object()
 _DISPLAYS: dict[type, str] = {list: "build_list", set: "build_set", dict: "build_map"}
 
 # Numba learns the type of an empty list or set from these calls, so they stay its own. Each
 # argument passes through a rule first.
-_ADDING_METHODS: dict[str, list[Callable[..., Any]]] = {
+_ADDING_METHODS: dict[str, list[Rule]] = {
     "append": [values.as_item],
     "insert": [values.as_index, values.as_item],
     "extend": [python_calls.RULES[list]],
@@ -318,7 +318,8 @@ class _Rewriter:
 
     def _apply(self, rule: Any, *options: Any, on: list[Any], starred: Any = None) -> Any:
         """Add a call of the rule to the block, and return the variable that has its result."""
-        place = (self._key, self._loc.line - first_line_of(self._key)) if self._key else ()
+        key = self._key
+        place = (key, self._loc.line - FUNCTIONS[key].co_firstlineno) if key else ()
         operation = Operation(rule, *options, place=place)
         function = self._assign(ir.Global("operation", operation, self._loc))
         return self._assign(ir.Expr.call(function, [function, *on], (), self._loc, starred))

@@ -176,9 +176,9 @@ def fused_multiply_add(emitter: Emitter, *operands: Any) -> Any:
     return emitter.builder.call(function, operands)
 
 
-def plain_number(emitter: Emitter, value: Value, kind: Kind, *, wraps: bool = False) -> Scalar:
+def plain_number(emitter: Emitter, value: Value, kind: Kind) -> Scalar:
     """A number of any kinds, converted to one."""
-    converted = emitter.for_each_kind(lambda e, x: convert(e, x, kind, wraps=wraps).plain, value)
+    converted = emitter.for_each_kind(lambda e, x: convert(e, x, kind).plain, value)
     return Scalar(kind, converted.llvm)
 
 

@@ -190,12 +190,9 @@ class Walker2d(_Upright):
         super().__init__(real)
         self.min_angle, self.max_angle = map(float, real._healthy_angle_range)
 
-    def stands(self) -> Any:
+    def is_healthy(self) -> Any:
         height, angle = self.qpos[1], self.qpos[2]
         return self.min_z < height < self.max_z and self.min_angle < angle < self.max_angle
-
-    def is_healthy(self) -> Any:
-        return self.stands()
 
     def observe(self) -> Any:
         return self.qpos[self.hidden :], _clip_into(self.scratch, self.qvel, -10.0, 10.0)
@@ -210,7 +207,8 @@ class Hopper(Walker2d):
 
     def is_healthy(self) -> Any:
         has_calm_angles = _all_within(self.qpos[2:], self.low, self.high)
-        return self.stands() and has_calm_angles and _all_within(self.qvel, self.low, self.high)
+        is_calm = has_calm_angles and _all_within(self.qvel, self.low, self.high)
+        return Walker2d.is_healthy(self) and is_calm
 
 
 class Ant(_Upright):
@@ -279,16 +277,11 @@ class _HumanoidBody(_NoisyStart):
         return joints, (self.inertias, self.body_velocities, self.motor_forces, self.body_forces)
 
 
-class Humanoid(_HumanoidBody):
+class Humanoid(_HumanoidBody, _Upright):
     """Its speed is that of its centre of mass."""
-
-    x: float
 
     def __init__(self, real: Any) -> None:
         super().__init__(real, real._contact_cost_weight, real._contact_cost_range)
-        self.speed_weight = float(real._forward_reward_weight)
-        self.bonus, self.ends = float(real._healthy_reward), bool(real._terminate_when_unhealthy)
-        self.min_z, self.max_z = map(float, real._healthy_z_range)
         self.masses, self.centres = self.model.body_mass, self.data.xipos
         self.total_mass = float(self.masses.sum())
 
@@ -296,22 +289,18 @@ class Humanoid(_HumanoidBody):
         super().put_state_into(real)
         real.data.xipos[:, 0] = self.x  # so that its centre of mass is there
 
-    def started(self) -> None:
-        self.x = self.measure_x()
-
     def measure_x(self) -> float:
         moment = 0.0
         for body in range(len(self.masses)):
             moment += self.masses[body] * self.centres[body, 0]
         return moment / self.total_mass
 
-    def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
-        self.simulate(action)
-        before, self.x = self.x, self.measure_x()
-        healthy = self.min_z < self.qpos[2] < self.max_z
-        reward = self.speed_weight * ((self.x - before) / self.dt) + healthy * self.bonus
+    def is_healthy(self) -> Any:
+        return self.min_z < self.qpos[2] < self.max_z
+
+    def cost(self, action: Any) -> Any:
         control, contact = self.costs()
-        return reward - (control + contact), self.ends and not healthy
+        return control + contact
 
 
 class HumanoidStandup(_HumanoidBody):
