@@ -131,22 +131,17 @@ def _actor(
     def linear(layer: Dense, inputs: Array) -> Any:
         return inputs @ constants[f"{c_name(layer)}_weight"] + constants[f"{c_name(layer)}_bias"]
 
-    def run(layers: list[Dense], x: Array) -> Array:
-        for layer in layers:
+    step = _gru_step if architecture.network.cell == "gru" else lstm_step
+    actor = architecture.dense[ACTOR]
+    for layer in actor.layers:
+        if layer in actor.cell[1:]:  # from h to the gates; `x` is what the input adds to them
+            state = step(x, linear(layer, state[:, : layer.inputs]), state)
+            x = state[:, : layer.inputs]
+        else:
             x = linear(layer, x)
-            if layer.hidden:
-                x = ACTIVATIONS[architecture.network.activation](x)
-        return x
-
-    encoder, cell, head = architecture.dense[ACTOR]
-    x = run(encoder, x)
-    if cell:
-        from_input, from_hidden = cell
-        step = _gru_step if architecture.network.cell == "gru" else lstm_step
-        h = slice(0, from_hidden.inputs)
-        state = step(linear(from_input, x), linear(from_hidden, state[:, h]), state)
-        x = state[:, h]
-    return run(head, x), state
+        if layer.hidden:
+            x = ACTIVATIONS[architecture.network.activation](x)
+    return x, state
 
 
 def _sigmoid(x: Array) -> Any:

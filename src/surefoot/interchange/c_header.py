@@ -21,6 +21,12 @@ from surefoot.spaces.tree import Leaf
 
 MAX_PARAMETERS = 5_000_000  # about 70 MB of text
 
+_COMMENTS = (  # on the three groups of constants
+    "The normaliser. A mean is the sum of two numbers, since one float may be too coarse.",
+    "The actor. Each weight matrix has a row for each input.",
+    "From the actor's outputs to the action space.",
+)
+
 
 def c_header(policy: PolicyState) -> str:
     """The header's text, once its arithmetic has been checked against `predict`."""
@@ -35,25 +41,14 @@ def c_header(policy: PolicyState) -> str:
             f"The actor has {size:,} parameters, and the limit for a C header "
             f"is {MAX_PARAMETERS:,}. Export it to an .onnx file."
         )
-    types = _narrowest_types(architecture, policy)
+    types, constants = _narrowest_form(architecture, policy)
     network, kinds = architecture.network, sorted({head.kind for head in architecture.heads})
     noise = [c_functions.UNIFORM, *(c_functions.NOISE[kind] for kind in kinds)]
     parts = [
         c_functions.INCLUDES,
         c_functions.DOUBLE_CHECKS if "double" in types else "",
         _sizes_and_types(policy, types),
-        _arrays(
-            "The normaliser. A mean is the sum of two numbers, since one float may be too coarse.",
-            c_arithmetic.observation_constants(policy, types),
-        ),
-        _arrays(
-            "The actor. Each weight matrix has a row for each input.",
-            c_arithmetic.actor_constants(architecture, policy),
-        ),
-        _arrays(
-            "From the actor's outputs to the action space.",
-            c_arithmetic.action_constants(policy, types),
-        ),
+        *map(_arrays, _COMMENTS, constants),
         c_functions.FINITE[types.observation],
         c_functions.encode(types.observation),
         c_functions.READ_MASK if policy.actions.mask_key else "",
@@ -73,18 +68,18 @@ def c_header(policy: PolicyState) -> str:
     )
 
 
-def _narrowest_types(architecture: DenseArchitecture, policy: PolicyState) -> Types:
-    """float for the observation and for the action, unless it would not act as `predict` does."""
-    check = ExportCheck(policy)
-    for observation, action in itertools.product(("float", "double"), repeat=2):
-        types = Types(observation, action)
-        constants = c_arithmetic.observation_constants(policy, types)
-        constants |= c_arithmetic.actor_constants(architecture, policy)
-        constants |= c_arithmetic.action_constants(policy, types)
-        answers = c_arithmetic.policy_act(policy, constants, check.raw, check.states)
+def _narrowest_form(
+    architecture: DenseArchitecture, policy: PolicyState
+) -> tuple[Types, list[Constants]]:
+    """The types and the constants in them: float, unless it would not act as `predict` does."""
+    check, actor = ExportCheck(policy), c_arithmetic.actor_constants(architecture, policy)
+    for types in itertools.starmap(Types, itertools.product(("float", "double"), repeat=2)):
+        inputs = c_arithmetic.observation_constants(policy, types)
+        actions = c_arithmetic.action_constants(policy, types)
+        answers = c_arithmetic.policy_act(policy, inputs | actor | actions, check.raw, check.states)
         mismatch = check.describe_mismatch(answers)
         if not mismatch:
-            return types
+            return types, [inputs, actor, actions]
     raise SettingError(
         f"The C header would not act as predict does, so it was not written: {mismatch}. Export "
         "the policy to an .onnx file."

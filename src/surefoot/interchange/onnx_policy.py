@@ -232,24 +232,18 @@ def _dense_actor(
         weight, bias = named[f"{layer.name}.weight"], named[f"{layer.name}.bias"]
         return graph.apply("Gemm", inputs, weight, bias, transB=1)
 
-    def run(layers: list[Dense], x: str) -> str:
-        for layer in layers:
+    step = _gru_step if architecture.network.cell == "gru" else _lstm_step
+    actor, next_state = architecture.dense[ACTOR], []
+    for layer in actor.layers:
+        if layer in actor.cell[1:]:  # from h to the gates; `x` is what the input adds to them
+            from_h = linear(layer, graph.columns(cell_state, range(layer.inputs)))
+            next_state = [step(graph, layer.inputs, x, from_h, cell_state)]
+            x = graph.columns(next_state[0], range(layer.inputs))
+        else:
             x = linear(layer, x)
-            if layer.hidden:
-                x = graph.apply(_OPERATORS[architecture.network.activation], x)
-        return x
-
-    encoder, cell, head = architecture.dense[ACTOR]
-    x = run(encoder, x)
-    next_state = []
-    if cell:
-        from_input, from_hidden = cell
-        h = slice(0, from_hidden.inputs)
-        a, b = linear(from_input, x), linear(from_hidden, graph.columns(cell_state, h))
-        step = _gru_step if architecture.network.cell == "gru" else _lstm_step
-        next_state = [step(graph, from_hidden.inputs, a, b, cell_state)]
-        x = graph.columns(next_state[0], h)
-    return [run(head, x), *next_state]
+        if layer.hidden:
+            x = graph.apply(_OPERATORS[architecture.network.activation], x)
+    return [x, *next_state]
 
 
 def _gru_step(graph: Graph, size: int, a: str, b: str, h: str) -> str:
