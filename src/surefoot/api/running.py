@@ -31,7 +31,8 @@ from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.progress import Progress
 from surefoot.training.signals import SignalHandler
 from surefoot.training.workers import start_workers
-from surefoot.workers.local import LocalWorker, Workers, warm_up
+from surefoot.workers.local import LocalWorker, warm_up
+from surefoot.workers.pool import Workers
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,14 @@ def decide_actions(
     run = replace(run, eval_episodes=DECIDING_EPISODES, eval_max_steps=cap)
     with closing(LocalWorker(plan.factory, {}, plan.factory)) as worker:
         worker.restore(state_of(policy), {}, progress.calls)
-        state = RunEvaluator(run, worker).evaluate(state_of(policy), progress, is_last=True).policy
-    if state.deterministic == policy.deterministic:
+        scored, _ = RunEvaluator(run, worker).evaluate(state_of(policy), progress, is_last=True)
+    if scored.policy.deterministic == policy.deterministic:
         return policy
     if folder and saved:
-        marked = replace(saved.learner.policy_state, deterministic=state.deterministic)
+        marked = replace(saved.learner.policy_state, deterministic=scored.policy.deterministic)
         learner = saved.learner._replace(policy_state=marked)
         write_checkpoint(folder / run_folder.LAST, saved._replace(learner=learner))
-    return Policy(state)
+    return scored.policy
 
 
 def _restore_envs(workers: Workers, plan: Plan, start: TrainState) -> None:

@@ -21,7 +21,7 @@ from surefoot.training.learner import Learner
 from surefoot.training.origin import RunOrigin, read_origin
 from surefoot.training.progress import Progress, read_progress
 from surefoot.training.run_folder import BEST, CONFIG, LAST
-from surefoot.workers.local import Workers
+from surefoot.workers.pool import Workers
 
 SECONDS_BETWEEN_SAVES = 5.0
 LEAST_TRAINING_PER_SAVE = 100  # A network that is slow to save is saved less often,

@@ -23,7 +23,7 @@ from surefoot.rollout.evaluation import (
     summarise,
 )
 from surefoot.training.progress import Progress
-from surefoot.workers.local import Workers
+from surefoot.workers.pool import Workers
 
 # The likeliest and the sampled actions are compared over at least so many episodes each.
 DECIDING_EPISODES = 10
@@ -55,14 +55,6 @@ class BestPolicy(NamedTuple):
         return cls(Policy(file.policy_state), score, int(header["steps"]))
 
 
-class Outcome(NamedTuple):
-    """An evaluation's episodes, and the policy with what they showed about it."""
-
-    policy: PolicyState
-    episodes: list[Episode]
-    made_trial: bool  # whether the run has had its one trial of a long episode by now
-
-
 class RunEvaluator:
     """Plays the run's evaluation episodes in `workers`. Their seeds are the same each time."""
 
@@ -73,8 +65,10 @@ class RunEvaluator:
         self._deciding_seeds = streams.evaluation(max(run.eval_episodes, DECIDING_EPISODES))
         self._seeds = self._deciding_seeds[: run.eval_episodes]
 
-    def evaluate(self, policy: PolicyState, progress: Progress, *, is_last: bool) -> Outcome:
-        """Play the episodes, and find out on the way how this policy is best played."""
+    def evaluate(
+        self, policy: PolicyState, progress: Progress, *, is_last: bool
+    ) -> tuple[BestPolicy, bool]:
+        """The scored policy, marked with how it is best played, and `progress.made_trial` now."""
         was_sampling = not policy.deterministic
         policy = replace(policy, deterministic=self._run.deterministic is not False)
         episodes = self._play(policy, self._seeds)
@@ -90,16 +84,7 @@ class RunEvaluator:
         is_open = self._run.deterministic == "auto"
         if is_open and (was_sampling or _sampling_may_help(episodes, progress, is_last)):
             policy, episodes = self._choose_actions(policy, episodes, was_sampling)
-        return Outcome(policy, episodes, made_trial)
-
-    def score(self, policy: PolicyState, episodes: list[Episode], progress: Progress) -> BestPolicy:
-        """The policy with the figures of its episodes, as a candidate for the best."""
-        run = self._run
-        evaluation = summarise(episodes, run.eval_max_steps, run.info_keys)
-        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
-            evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
-        score = run.criterion.score_of(evaluation, has_own_cap=run.eval_max_steps is not None)
-        return BestPolicy(Policy(policy), score, progress.steps, evaluation)
+        return self._score(policy, episodes, progress), made_trial
 
     def under_cap_of(self, policy: PolicyState, best: BestPolicy, progress: Progress) -> BestPolicy:
         """The best policy, evaluated again if its episodes had less room than this policy's."""
@@ -108,9 +93,17 @@ class RunEvaluator:
         if self._run.eval_max_steps or not has_grown:
             return best
         state = replace(old, longest_episode=policy.longest_episode)
-        return self.score(state, self._play(state, self._seeds), progress)._replace(
-            steps=best.steps
-        )
+        episodes = self._play(state, self._seeds)
+        return self._score(state, episodes, progress)._replace(steps=best.steps)
+
+    def _score(self, policy: PolicyState, played: list[Episode], progress: Progress) -> BestPolicy:
+        """The policy with the figures of its episodes, as a candidate for the best."""
+        run = self._run
+        evaluation = summarise(played, run.eval_max_steps, run.info_keys)
+        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
+            evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
+        score = run.criterion.score_of(evaluation, has_own_cap=run.eval_max_steps is not None)
+        return BestPolicy(Policy(policy), score, progress.steps, evaluation)
 
     def _play(self, policy: PolicyState, seeds: Sequence[int]) -> list[Episode]:
         until = Episodes(seeds, policy.deterministic, self._run.eval_max_steps)

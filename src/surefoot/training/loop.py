@@ -11,7 +11,7 @@ from surefoot.config.run import Config
 from surefoot.core.errors import SettingError
 from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.envs.infos import means_of
-from surefoot.policy.policy import Policy
+from surefoot.policy.policy import Policy, state_of
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.collector import Steps
 from surefoot.training import hooks
@@ -19,7 +19,8 @@ from surefoot.training.evaluator import BestPolicy, RunEvaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
-from surefoot.workers.local import RolloutSource, Workers
+from surefoot.workers.local import RolloutSource
+from surefoot.workers.pool import Workers
 
 
 class TrainingLoop:
@@ -156,12 +157,11 @@ class TrainingLoop:
         assert self._workers is not None
         began = perf_counter()
         evaluator = RunEvaluator(self._config.run, self._workers)
-        state, episodes, made_trial = evaluator.evaluate(
+        latest, made_trial = evaluator.evaluate(
             self._learner.policy_state, self.progress, is_last=self._finished
         )
-        self._learner.policy_state = state
-        latest = evaluator.score(state, episodes, self.progress)
         self.policy = latest.policy
+        self._learner.policy_state = state = state_of(latest.policy)
 
         best = latest
         if self.best and self.progress.best:

@@ -15,8 +15,8 @@ from surefoot.envs.factory import EnvFactory
 from surefoot.policy.state import PolicyState
 from surefoot.rollout.threads import ThreadSettings
 from surefoot.workers import cluster
-from surefoot.workers.local import LocalWorker, Workers
-from surefoot.workers.pool import Launch, RestartPolicy, WorkerPool
+from surefoot.workers.local import LocalWorker
+from surefoot.workers.pool import Launch, RestartPolicy, WorkerPool, Workers
 from surefoot.workers.process import ProcessHandle
 from surefoot.workers.server import pack_factories
 

@@ -1,4 +1,4 @@
-"""The interface to whatever steps the environments, and its in-process form."""
+"""A worker: some of a run's environments, their collector, and an evaluation environment."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,34 +26,8 @@ class RolloutSource(Protocol):
         """The steps of all environments, in their order."""
 
 
-class Workers(RolloutSource, Protocol):
-    """Results depend on the environments' seeds alone, never on how the work is shared out."""
-
-    size: int  # processes or threads
-
-    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
-        """One episode for each seed, as a new evaluation environment gives them in turn."""
-
-    def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
-        """Each training environment's result or `CallFailure`, in order."""
-
-    def snapshots(self) -> EnvSnapshots:
-        """Where each environment is."""
-
-    def restore(
-        self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
-    ) -> list[int]:
-        """Take new environments there, through the run's calls so far.
-
-        Returns those that had to give up their episodes.
-        """
-
-    def close(self) -> None:
-        """Close the environments and end the processes."""
-
-
 class LocalWorker:
-    """`Workers` in this process.
+    """Results depend on the environments' seeds alone, never on how the work is shared out.
 
     An actor on an `accelerator` acts for all environments at once, as for a vector environment.
     Compiled environments are shared among `threads`.
@@ -87,6 +61,7 @@ class LocalWorker:
             return self._collector.collect(actor, until)
 
     def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
+        """One episode for each seed, as a new evaluation environment gives them in turn."""
         carryover = self.find_carryover(policy, until)
         return self.play(policy, Share(until, slice(0, len(until.seeds)), True, carryover))
 
@@ -99,17 +74,20 @@ class LocalWorker:
         return self._evaluation.play(Actor(policy, self._backend), share)
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
+        """Each training environment's result or `CallFailure`, in order."""
         if call.evaluation:
             self._evaluation.calls.append(call)
         with self._code.own_imports():
             return self._collector.call(call)
 
     def snapshots(self) -> EnvSnapshots:
+        """Where each environment is."""
         return self._collector.snapshots()
 
     def restore(
         self, policy: PolicyState, snapshots: EnvSnapshots, calls: Sequence[EnvCall]
     ) -> list[int]:
+        """Take new environments there, through the run's calls. Returns those that start anew."""
         self._evaluation.calls = [call for call in calls if call.evaluation]
         with self._code.own_imports():
             return self._collector.restore(Actor(policy, self._backend), snapshots, calls)

@@ -82,7 +82,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """`Workers` in other processes. A ready evaluation environment stays here, in `evaluator`."""
+    """`LocalWorker`s in other processes. A ready evaluation environment stays in `evaluator`."""
 
     def __init__(
         self,
@@ -240,6 +240,9 @@ class WorkerPool:
         worker.call_failed |= collecting
         if worker.call:
             self._send(worker, worker.call)
+
+
+Workers = LocalWorker | WorkerPool  # A run calls the same methods of either.
 
 
 def _close_workers(workers: Sequence[_Worker], timeout: float | None) -> None:
