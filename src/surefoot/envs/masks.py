@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from surefoot.core.arrays import Array
+from surefoot.core.errors import DataError
 from surefoot.envs.factory import unwrapped
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.masks import MaskError, flat_mask
+from surefoot.spaces.masks import flat_mask
 
 METHOD, INFO_KEY = "action_masks", "action_mask"
 
@@ -32,9 +33,9 @@ def mask_in_info(info: Any) -> Any:
     return info[INFO_KEY]
 
 
-def missing_mask() -> MaskError:
+def missing_mask() -> DataError:
     """The error for a policy that needs masks, in a state that has none."""
-    return MaskError(f"environment gave no action mask, by {METHOD}() or in info[{INFO_KEY!r}]")
+    return DataError(f"environment gave no action mask, by {METHOD}() or in info[{INFO_KEY!r}]")
 
 
 def mask_reader(env: Any, layout: ActionLayout) -> Callable[[Any], Array] | None:

@@ -29,11 +29,6 @@ class EnvName(NamedTuple):
     is_id: bool = True  # If not, `id` is the bare name of a class or a function.
     unstored: tuple[str, ...] = ()  # the names of the other keyword arguments
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether this is all that it takes to make the environment again."""
-        return self.is_id and not self.unstored
-
     def as_json(self) -> "EnvName | None":
         """With its tuples as lists, or None unless JSON can hold all its keyword arguments."""
         if not self.unstored and _is_json(self.kwargs):

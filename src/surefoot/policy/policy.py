@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Space
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import SettingError
+from surefoot.core.errors import DataError, SettingError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import NOT_GIVEN
 from surefoot.engines.architecture import ACTOR, CRITIC
@@ -20,7 +20,7 @@ from surefoot.maths.distributions import MASKED, log_probabilities
 from surefoot.policy.actor import Actor
 from surefoot.policy.file import PolicyFile, write_policy_file
 from surefoot.policy.state import PolicyState
-from surefoot.spaces.masks import MaskError, describe_invalid_mask, flat_mask
+from surefoot.spaces.masks import describe_invalid_mask, flat_mask
 from surefoot.spaces.observations import Observations
 
 
@@ -48,7 +48,7 @@ class Policy:
     def env_id(self) -> str | None:
         """The id it was trained on, or None if an id and JSON kwargs cannot make that again."""
         env = self._state.env
-        return env.id if env and env.is_complete else None
+        return env.id if env and env.is_id and not env.unstored else None
 
     @property
     def env_kwargs(self) -> dict[str, Any]:
@@ -220,7 +220,7 @@ class Policy:
             return raw, single
         try:
             flags = flat_mask(layout, mask, () if single else (len(raw.numbers),))
-        except MaskError as error:
+        except DataError as error:
             raise SettingError(f"The {error}.") from None
         masks = np.array(flags, order="C", ndmin=2)
         if layout.mask_key is not None:

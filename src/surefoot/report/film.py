@@ -43,14 +43,11 @@ class Camera(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _shoot(self) -> None:
-        frame = _picture(self.env.render())
-        width = self._width or frame.width
-        size = [side + side % 2 for side in (width, max(1, frame.height * width // frame.width))]
-        self._sink(frame.resize((size[0], size[1]), Image.Resampling.LANCZOS))  # H.264 needs even
+        self._sink(picture_of(self.env.render(), self._width))
 
 
-def _picture(rendered: Any) -> Image.Image:
-    """What `render` returned. Floats that are all within [0, 1] are shares of full brightness."""
+def picture_of(rendered: Any, width: int | None = None) -> Image.Image:
+    """What `render` returned, as a frame. Floats that are all within [0, 1] are shares of 255."""
     pixels = np.asarray(rendered)
     is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
     if not (is_image and pixels.size and pixels.dtype.kind in "biuf"):
@@ -60,7 +57,10 @@ def _picture(rendered: Any) -> Image.Image:
         pixels = np.rint(255 * pixels)
     if pixels.shape[2:] == (1,):
         pixels = pixels[..., 0]
-    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
+    frame = Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).convert("RGB")
+    width = width or frame.width
+    size = [side + side % 2 for side in (width, max(1, frame.height * width // frame.width))]
+    return frame.resize((size[0], size[1]), Image.Resampling.LANCZOS)  # H.264 needs even sides.
 
 
 @contextmanager

@@ -151,10 +151,14 @@ class OnPolicyAlgorithm:
         deterministic: bool = False,
     ) -> tuple[Any, Any]:
         """The action or actions, and `state` as it came."""
+        return self._act(self._convert(observation), deterministic)[0], state
+
+    def _act(self, observation: Any, deterministic: bool, **given: Any) -> tuple[Any, Any]:
+        """`Policy.step` with any `state` or `action_masks`, and an array for every action."""
         if not deterministic:
             self._refuse_sde_noise("predict(deterministic=False)")
-        policy = self._trainer.policy()
-        action = policy.predict(self._convert(observation), bool(deterministic), rng=self._rng)
+        step = self._trainer.policy().step
+        action, state = step(observation, deterministic=bool(deterministic), rng=self._rng, **given)
         return np.asarray(action) if isinstance(action, int) else action, state
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import EnvError
+from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.masks import METHOD
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import SegmentEnd
@@ -24,7 +24,7 @@ from surefoot.sb3.preprocessing import WrapperStack
 from surefoot.sb3.rollout import TakenStep
 from surefoot.sb3.shapes import shaped_observation, shaped_rewards
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.masks import MaskError, flat_mask
+from surefoot.spaces.masks import flat_mask
 
 # (actions, samples, observations, rewards, dones, infos) -> whether to go on
 StepListener = Callable[[Any, Array, Any, Array, Array, Any], bool]
@@ -151,12 +151,12 @@ class BatchedVecEnv:
 def _read_masks(vector: Any, layout: ActionLayout) -> Array:
     """The present masks of a vector environment, with shape (n_envs, mask_size)."""
     masks = vector.env_method(METHOD)
-    with suppress(MaskError):  # Reading them one by one is slower, and finds which one is wrong.
+    with suppress(DataError):  # Reading them one by one is slower, and finds which one is wrong.
         return flat_mask(layout, masks, (len(masks),))
     rows = []
     for i, mask in enumerate(masks):
         try:
             rows.append(flat_mask(layout, mask))
-        except MaskError as error:
+        except DataError as error:
             raise EnvError(f"Environment {i}: the {error}. Fix its {METHOD}().") from None
     return np.stack(rows)

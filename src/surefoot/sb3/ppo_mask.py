@@ -8,7 +8,6 @@ from gymnasium.spaces import Box
 
 from surefoot.core.errors import EnvError
 from surefoot.policy.file import PolicyFile
-from surefoot.policy.policy import state_of
 from surefoot.sb3.algorithms import PPO
 from surefoot.sb3.common.maskable import policies
 from surefoot.sb3.common.maskable.utils import check_masking
@@ -88,8 +87,7 @@ class MaskablePPO(PPO):
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """The action or actions among those that `action_masks` allows, and `state` as it came."""
-        policy, observation = self._trainer.policy(), self._convert(observation)
-        layouts = state_of(policy)
+        layouts, observation = self._trainer.learner.policy_state, self._convert(observation)
         arrays, single = layouts.observations.split(observation)
         actions, rows = layouts.actions, len(arrays[0])
         if action_masks is None and actions.masked and actions.mask_key is None:
@@ -102,10 +100,7 @@ class MaskablePPO(PPO):
         if action_masks is not None:
             flags = read_given_masks(action_masks, actions, rows)
             action_masks = flags[0] if single else flags
-        action = policy.predict(
-            observation, bool(deterministic), action_masks=action_masks, rng=self._rng
-        )
-        return np.asarray(action) if isinstance(action, int) else action, state
+        return self._act(observation, deterministic, action_masks=action_masks)[0], state
 
     def _start_trainer(self, file: PolicyFile) -> None:
         if isinstance(space := file.policy_state.actions.space, Box):

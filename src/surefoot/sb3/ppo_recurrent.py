@@ -2,11 +2,8 @@
 
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from surefoot.interchange.sb3_model import sequence_length
 from surefoot.policy.file import PolicyFile
-from surefoot.policy.policy import state_of
 from surefoot.sb3.algorithms import PPO
 from surefoot.sb3.common.recurrent import policies
 from surefoot.sb3.networks import with_sequence_length
@@ -84,18 +81,12 @@ class RecurrentPPO(PPO):
         h and c have the shape (1, n_envs, lstm_hidden_size). They count as 0 if `state` is None,
         and in each environment whose `episode_start` is true.
         """
-        if not deterministic:
-            self._refuse_sde_noise("predict(deterministic=False)")
-        policy, observation = self._trainer.policy(), self._convert(observation)
-        layouts = state_of(policy)
+        layouts, observation = self._trainer.learner.policy_state, self._convert(observation)
         arrays, single = layouts.observations.split(observation)
         size = layouts.architecture.state_size // 2
         before = read_state(state, episode_start, len(arrays[0]), size)
-        before = before[0] if single else before
-        action, after = policy.step(
-            observation, before, deterministic=bool(deterministic), rng=self._rng
-        )
-        return np.asarray(action) if isinstance(action, int) else action, as_pair(after, size)
+        action, after = self._act(observation, deterministic, state=before[0] if single else before)
+        return action, as_pair(after, size)
 
     def _start_trainer(self, file: PolicyFile) -> None:
         length = sequence_length(self.n_steps, self.batch_size)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import SettingError
+from surefoot.core.errors import DataError, SettingError
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.masks import MaskError, flat_mask
+from surefoot.spaces.masks import flat_mask
 
 
 def read_given_masks(action_masks: Any, layout: ActionLayout, rows: int) -> Array:
@@ -25,7 +25,7 @@ def read_given_masks(action_masks: Any, layout: ActionLayout, rows: int) -> Arra
         if rows == 1:
             return flat_mask(layout, action_masks)[None]
         return flat_mask(layout, action_masks, (rows,))
-    except MaskError as error:
+    except DataError as error:
         raise SettingError(f"The {error}.") from None
 
 

@@ -4,17 +4,17 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend
 from surefoot.engines.networks import MLP
+from surefoot.engines.optimizers import ADAM_EPSILON
 from surefoot.envs.probe import check_spaces
 from surefoot.policy.state import PolicyState
 from surefoot.sb3.networks import backend_for, first_policy, policy_name
 from surefoot.sb3.policy_kwargs import parse_policy_kwargs, refuse_sde
 from surefoot.sb3.torch_lstm_policy import RecurrentTorchPolicy
-from surefoot.sb3.torch_optimizer import make_adam
 from surefoot.sb3.torch_policy import MaskableTorchPolicy, TorchPolicy
 
 
@@ -23,7 +23,7 @@ def make_module(
 ) -> TorchPolicy:
     """The module of this network, which the policy of that `name` builds from `policy_kwargs`."""
     module = _module_class(model)(state, backend)
-    module.optimizer = make_adam(module, model._scheduled.rate)
+    module.optimizer = optim.Adam(module.parameters(), model._scheduled.rate, eps=ADAM_EPSILON)
     module.policy_name = name
     module.policy_kwargs = dict(policy_kwargs)
     if not isinstance(network := state.architecture.network, MLP):  # TRPO never shares.

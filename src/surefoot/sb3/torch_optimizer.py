@@ -20,11 +20,6 @@ _ENGINES_OPTIONS: dict[str, Any] = {
 }
 
 
-def make_adam(module: nn.Module, rate: float) -> torch.optim.Optimizer:
-    """The optimiser that SB3 gives a policy."""
-    return torch.optim.Adam(module.parameters(), rate, eps=ADAM_EPSILON)
-
-
 def write_moments(
     optimizer: Any, parameters: Sequence[nn.Parameter], state: OptimizerState
 ) -> None:

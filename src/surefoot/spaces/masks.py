@@ -14,10 +14,6 @@ from surefoot.spaces.observations import ObservationLayout, ObservationPart
 from surefoot.spaces.tree import Leaf
 
 
-class MaskError(DataError):
-    """What is wrong with a mask."""
-
-
 def flat_mask(layout: ActionLayout, mask: Any, batch: tuple[int, ...] = ()) -> Array:
     """Flags of shape (*batch, mask_size), from flat ones or from parts nested as the actions."""
     try:
@@ -27,9 +23,9 @@ def flat_mask(layout: ActionLayout, mask: Any, batch: tuple[int, ...] = ()) -> A
         else:
             flags = _joined(mask, batch)
     except (TypeError, ValueError, LookupError) as error:
-        raise MaskError(f"action mask cannot be read ({error!r})") from None
+        raise DataError(f"action mask cannot be read ({error!r})") from None
     if flags.shape[-1] != layout.mask_size:
-        raise MaskError(
+        raise DataError(
             f"action mask has {flags.shape[-1]:,} flags, but {layout.space} needs "
             f"{layout.mask_size:,}: one for each choice, and two for each bit"
         )

@@ -31,6 +31,7 @@ from surefoot.engines.torch.modules import (
     DenseLayers,
     auxiliary_layers,
     flattened,
+    structured,
     trainable,
     untrained,
 )
@@ -111,7 +112,8 @@ class ModuleArchitecture(Architecture):
     def _try(self, name: str, trunk: nn.Module | None, end: nn.Module | None) -> int:
         """Run a user's modules, and note whether either is random. Returns the features' width."""
         spec, random = self.networks[name], False
-        features = trial.sample_batch(self.layout if spec.sees_critic_only else self.actor_layout)
+        layout = self.layout if spec.sees_critic_only else self.actor_layout
+        features = structured(layout, *trial.sample_rows(layout))
         if trunk is not None:
             features, random = trial.run("trunk", trunk, features)
         width = flattened(features).shape[1]

@@ -8,19 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.core.errors import SettingError
-from surefoot.engines.torch.modules import auxiliary_layers, enter_training, flattened, structured
+from surefoot.engines.torch.modules import auxiliary_layers, enter_training, flattened
 from surefoot.spaces.observations import ObservationLayout
 
 ROWS = 3
 
 
-def sample_batch(layout: ObservationLayout) -> Any:
-    """A batch from inside the space, since a module may use a number as an index."""
-    return structured(layout, *sample_rows(layout))
-
-
 def sample_rows(layout: ObservationLayout) -> tuple[Tensor, Tensor]:
-    """The same as flat rows: the numbers and the pixels."""
+    """Numbers and pixels from inside the space, since a module may use a number as an index."""
     numbers = torch.zeros(ROWS, layout.width)
     for leaf, _, _, inputs in (part for part in layout.parts if not part.in_pixels):
         own = numbers[:, inputs]

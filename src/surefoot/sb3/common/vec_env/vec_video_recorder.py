@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from surefoot.core.errors import EnvError
 from surefoot.core.files import PathLike, as_path, writing
 from surefoot.core.validators import whole
@@ -59,7 +57,8 @@ class VecVideoRecorder(VecEnvWrapper):
         result: StepResult = self.venv.step_wait()
         self.step_id += 1
         if self.recording:
-            self._add_frame()
+            self._write(self._render())
+            self._frames += 1
             if self._frames > self.video_length:
                 self._stop_recording()
         elif self.record_video_trigger(self.step_id):
@@ -86,18 +85,12 @@ class VecVideoRecorder(VecEnvWrapper):
         self._frames = 1
         self.recording = True
 
-    def _add_frame(self) -> None:
-        self._write(self._render())
-        self._frames += 1
-
     def _stop_recording(self) -> None:
         if self.recording:
             self.recording = False
             self._finish()
 
     def _render(self) -> Any:
-        from PIL import Image
+        from surefoot.report.film import picture_of
 
-        frame = Image.fromarray(np.asarray(self.venv.render(), np.uint8)).convert("RGB")
-        width, height = (side + side % 2 for side in frame.size)  # H.264 needs even sides.
-        return frame.resize((width, height))
+        return picture_of(self.venv.render())
