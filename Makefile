@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: walker test lint engine bytecode floors peers benchmark returns suite paper
+.PHONY: walker test pytest lint engine cells bytecode floors peers benchmark returns suite paper
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
 walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
@@ -14,19 +14,27 @@ walker: .venv/has-surefoot
 	$(BIN)/surefoot train Walker2d-v5 --out "$(OUT)" $(FLAGS)
 	$(BIN)/surefoot eval "$(OUT)"
 
-# One core compiles the engine, while the other installs the tests' packages, lints and imports.
+# On two cores, the engine compiles while pip installs, and the linters fill the tests' pauses.
 test: .venv/has-surefoot
-	$(MAKE) --no-print-directory --jobs 2 engine lint bytecode
+	$(MAKE) --no-print-directory --jobs 2 engine .venv/has-test cells bytecode
+	$(MAKE) --no-print-directory --jobs 2 pytest lint
+
+pytest: .venv/has-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice -n 19 $(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Compile the kernels once, or each of pytest's processes would.
+SHORT := "Pendulum-v1", steps=600, workers=1, verbose=False
 engine: .venv/has-surefoot
-	OMP_NUM_THREADS=1 $(BIN)/python -P tests/helpers/compile_kernels.py
+	$(BIN)/python -c 'import surefoot as sf; sf.train($(SHORT)); sf.train($(SHORT), algorithm=sf.TRPO(), compile_env=False)'
+
+cells: .venv/has-surefoot
+	$(BIN)/python -c 'import surefoot as sf; sf.train($(SHORT), network=sf.Recurrent())'
 
 # Python compiles what the tests import, or each of pytest's processes would. They report any error.
 bytecode: .venv/has-test

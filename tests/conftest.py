@@ -29,8 +29,8 @@ def _own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def _one_core(monkeypatch):
-    """A run with default settings then has one worker, which changes no result.
+    """A run then has one worker by default, and updates on one thread. That changes no result.
 
-    With two, its threads wait for each other by spinning, on cores that other tests are using.
+    Two threads wait for each other by spinning, on cores that other tests are using.
     """
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)

@@ -46,6 +46,7 @@ def test_discrete_observations():
     assert sf.evaluate(train(shifted, network=NARROW, steps=30_000).policy, shifted).mean == 1
 
 
+@pytest.mark.usefixtures("_one_core")
 def test_walker_improves_on_real_mujoco(tmp_path):
     kwargs = {"exclude_current_positions_from_observation": False}
     train("Walker2d-v5", steps=30_000, env_kwargs=kwargs, workers=2, out=tmp_path)

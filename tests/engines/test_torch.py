@@ -302,11 +302,11 @@ def test_the_cnn_learns_from_pixels_that_stay_uint8(device, tmp_path):
 
 @both_algorithms
 def test_an_image_and_a_vector_are_joined(algorithm):
-    space = Dict(image=Box(0, 255, (3, 16, 16), np.uint8), flip=Box(500, 502, (1,)))
+    space = Dict(image=Box(0, 255, (3, 8, 8), np.uint8), flip=Box(500, 502, (1,)))
 
     def draw(rng):
         bright, flip = rng.integers(2, size=2)
-        return {"image": np.full((3, 16, 16), 255 * bright, np.uint8), "flip": [500 + 2 * flip]}
+        return {"image": np.full((3, 8, 8), 255 * bright, np.uint8), "flip": [500 + 2 * flip]}
 
     def pay(observation, action):
         return (action == [observation["image"].any(), observation["flip"][0] > 501]).sum()
