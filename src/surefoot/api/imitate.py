@@ -25,7 +25,6 @@ from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes, Steps
 from surefoot.rollout.evaluation import Evaluator, trial_length
 from surefoot.training import cloning
-from surefoot.training.demonstrations import read_recording
 from surefoot.training.evaluator import is_clearly_higher
 from surefoot.workers.local import LocalWorker
 
@@ -64,7 +63,7 @@ def imitate(
     plan = make_plan(env, None, given | {"eval_every": 0}, algorithm, network)
     streams = RandomStreams(plan.config.run.seed)
     factory = replace(plan.factory, compiled=False)  # The expert is asked in Python.
-    recording = None if callable(expert) else read_recording(plan.policy, expert)
+    recording = None if callable(expert) else cloning.read_recording(plan.policy, expert)
     with factory.code.own_imports(), ExitStack() as stack:
         made = factory.open(stack, quiet=True)
         clone = _clone(plan, EnvGroup(factory, {0: made}, streams.envs(1)), expert, recording)

@@ -25,9 +25,14 @@ from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.output import say
 from surefoot.report.text import printable
-from surefoot.training.checkpoints import TrainState, read_best, read_checkpoint
+from surefoot.training.checkpoints import (
+    RunOrigin,
+    TrainState,
+    origin_of,
+    read_best,
+    read_checkpoint,
+)
 from surefoot.training.hook_states import TrackedHook, continue_hooks
-from surefoot.training.origin import RunOrigin, origin_of
 from surefoot.training.run_folder import BEST, CONFIG, LAST, locked, set_best_aside
 
 

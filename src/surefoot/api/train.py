@@ -21,8 +21,7 @@ from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.training import run_folder
-from surefoot.training.checkpoints import TrainState
-from surefoot.training.origin import origin_of
+from surefoot.training.checkpoints import TrainState, origin_of
 from surefoot.training.progress import Progress
 
 

@@ -18,8 +18,8 @@ from surefoot.core.validators import KEYWORDS
 from surefoot.policy.container import as_file_error, unpack
 from surefoot.policy.env_spec import read_env_entries
 from surefoot.policy.file import read_training_data
+from surefoot.training.checkpoints import read_origin
 from surefoot.training.metrics_log import Row, read_metrics
-from surefoot.training.origin import read_origin
 from surefoot.training.run_folder import CONFIG, LAST, METRICS
 
 _DEEPEST = 4  # how far below a given folder runs are looked for

@@ -1,6 +1,7 @@
 """A checkpoint is a policy file with a piece from each part of a run. A hook here saves it.
 
-Each part writes and reads its own keys, which docs/files.md lists. This file only joins the pieces.
+Each part writes and reads its own keys, which docs/files.md lists. This file joins the pieces, and
+adds one of its own: how the run was set up.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,17 +9,18 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
+from surefoot.config.file import config_text
+from surefoot.config.plan import Plan
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
 from surefoot.engines.networks import Network
-from surefoot.policy.container import as_file_error, join_pieces
+from surefoot.policy.container import StoredData, as_file_error, join_pieces
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
 from surefoot.rollout.replay import EnvSnapshots, read_snapshots, stored_snapshots
 from surefoot.training.evaluator import BestPolicy
 from surefoot.training.hook_states import HookState, TrackedHook, read_hook_states, stored_hooks
 from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
 from surefoot.training.learner import Learner
-from surefoot.training.origin import RunOrigin, read_origin
 from surefoot.training.progress import Progress, read_progress
 from surefoot.training.run_folder import BEST, CONFIG, LAST
 from surefoot.workers.pool import Workers
@@ -26,6 +28,39 @@ from surefoot.workers.pool import Workers
 SECONDS_BETWEEN_SAVES = 5.0
 LEAST_TRAINING_PER_SAVE = 100  # A network that is slow to save is saved less often,
 MOST_SECONDS_BETWEEN_SAVES = 300.0  # but one save on a busy disk must not put off the next.
+
+
+class RunOrigin(NamedTuple):
+    """How a run was set up, so that a resume goes on in the same way."""
+
+    config: str  # the text of config.toml
+    needs: list[str]  # the arguments of `train` that no file can hold
+    eval_env: str | None  # if that was an id
+    env_title: str | None  # None in an older checkpoint
+
+    def stored(self) -> StoredData:
+        """Its piece of a checkpoint."""
+        return StoredData({"origin": self._asdict()}, {})
+
+
+def read_origin(training: StoredData) -> RunOrigin | None:
+    """The inverse of `RunOrigin.stored`, or None for a policy file that is not a checkpoint."""
+    if "origin" not in training.header:
+        return None
+    origin = training.header["origin"]
+    return RunOrigin(origin["config"], origin["needs"], origin["eval_env"], origin.get("env_title"))
+
+
+def origin_of(plan: Plan, eval_env: object, start_from: Path | None) -> RunOrigin:
+    """That of a new or resumed run."""
+    eval_id = eval_env if isinstance(eval_env, str) else None
+    env, needs = plan.factory.name, []
+    if env and env.unstored:
+        needs.append("env_kwargs")
+    if eval_env is not None and (eval_id is None or ":" in eval_id):
+        needs.append("eval_env")
+    config = config_text(plan.config, env.as_json() if env else None, start_from)
+    return RunOrigin(config, needs, eval_id, plan.env_title)
 
 
 class TrainState(NamedTuple):
