@@ -52,7 +52,7 @@ def test_every_metric_is_explained(algo):
 def test_the_functions_and_pages_that_are_named_exist():
     for page in PAGES:
         for function, path in re.findall(r"`(\w+)` in `([\w/]+\.py)`", text(page)):
-            assert f"def {function}(" in text(f"src/surefoot/{path}")
+            assert re.search(rf"(def|class) {function}\b", text(f"src/surefoot/{path}"))
         for link, section in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", text(page)):
             target = page.parent / link if link else page
             assert target.exists()
