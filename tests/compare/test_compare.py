@@ -73,6 +73,17 @@ def test_new_runs_match_those_that_an_earlier_release_made(tmp_path):
         assert (used.finite_horizon, used.count_forced_steps) == (False, True)
 
 
+def test_a_new_variant_gets_the_trust_region_that_the_comparison_began_with(tmp_path):
+    old, new = make_jobs({"env": "A", "algo": "trpo", "seeds": 1, "grid": {"gamma": [0.9, 0.8]}})
+    (folder := old.folder(tmp_path)).mkdir(parents=True)
+    (folder / "config.toml").write_text("format_version = 5\ncg_damping = 0.1\ntarget_kl = 0.025")
+    (folder / "job.json").write_text(json.dumps(old.identity()))
+    (folder / "last.safetensors").touch()
+    started = []
+    run_all([new], tmp_path, lambda job, *_: started.append(job.table), 1, print)
+    assert [started[0][name] for name in ("cg_damping", "target_kl", "gamma")] == [0.1, 0.025, 0.8]
+
+
 def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
     text = 'envs = ["Pendulum-v1"]\nsteps = 600\nepisodes = 2\n[variants."=1|2"]\ngamma = 0.9\n'
     (tmp_path / "c.toml").write_text(text + "[variants.broken]\nenv_kwargs = {mass = 1}")

@@ -120,6 +120,16 @@ def test_the_recipe_follows_the_number_of_actions(actions, std, exponent, gae_la
     assert found["desired_kl"].start == kl
 
 
+@pytest.mark.parametrize(
+    ("actions", "damping", "delta"),
+    [(1, 0.1, (0.025, 0.0075)), (6, 0.6, (0.045, 0.0135)), (17, 0.8, (0.053, 0.0159))],
+)
+def test_trpos_step_follows_the_number_of_actions(actions, damping, delta):
+    space = gym.spaces.Box(-1, 1, (actions,))
+    found = settings_of(lambda: Constant(action_space=space), sf.TRPO())
+    assert (found["cg_damping"], found["target_kl"]) == (damping, sf.Schedule(*delta))
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_has_a_value_for_each_setting(preset, algo):

@@ -80,7 +80,7 @@ class TRPO(Algorithm):
         default=25, validator=whole(1, 10**6), help="Conjugate gradient iterations."
     )
     cg_damping: float = setting(
-        default=0.1, validator=real(0), help="Added to the diagonal of the Fisher matrix."
+        default=FROM_PRESET, validator=real(0), help="Added to the diagonal of the Fisher matrix."
     )
     sub_sampling_factor: int = setting(
         default=1, validator=whole(1, 10**9), help="Fisher products use every n-th state."

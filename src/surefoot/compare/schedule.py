@@ -127,6 +127,8 @@ def _with_earlier_defaults(job: Job, folder: Path) -> dict[str, Any]:
                 return job.table | {name: stored[name] for name in stored.keys() & _RECIPE}
             changed = {"preset", "deterministic"}
             is_alike = all(asked.get(name) == own.get(name) for name in _DECIDING)
+            if is_alike:
+                changed |= {"target_kl", "cg_damping"}
             if is_alike and path.read_bytes().startswith(b"format_version = 4"):
                 changed |= _CHANGED_IN_PRESETS
             names = (stored.keys() & changed) - asked.keys()

@@ -76,6 +76,15 @@ _DESIRED_KL = _by_actions(
     "0.007 n, from 0.04 to 0.12, falling to a quarter",
     lambda n: Schedule(_within(0.007 * n, 0.04, 0.12), _within(0.007 * n / 4, 0.01, 0.03)),
 )
+_CG_DAMPING = _by_actions("0.1 n, at most 0.8", lambda n: _within(0.1 * n, 0.1, 0.8))
+
+
+def _trust_region(actions: int) -> Schedule:
+    delta = _within(0.021 + 0.004 * actions, 0.025, 0.053)
+    return Schedule(delta, round(0.3 * delta, 4))
+
+
+_TARGET_KL = _by_actions("0.021 + 0.004 n, at most 0.053, falling to 0.3 of that", _trust_region)
 _BATCH_SIZE = Rule(
     "256, or 128 under 250k steps", lambda size: 128 if size.steps < 250_000 else 256
 )
@@ -141,7 +150,8 @@ _ADAPTIVE = Preset(
         "trpo": {
             **_ADAPTIVE_COMMON,
             "actor_layers": (64, 64),
-            "target_kl": Schedule(0.025, 0.0075),
+            "target_kl": _TARGET_KL,
+            "cg_damping": _CG_DAMPING,
             "learning_rate": Schedule(2e-3, 2e-4),
             "n_critic_updates": 8,
         },
@@ -253,6 +263,7 @@ _ATARI = Preset(
         "trpo": {
             "target_kl": 1e-3,
             "cg_max_steps": 10,
+            "cg_damping": 0.1,
             "sub_sampling_factor": 8,
             "learning_rate": 1e-4,
             "batch_size": 256,
@@ -289,6 +300,7 @@ _MUJOCO = Preset(
             "log_std_init": -0.25,
             "max_std_ratio": Schedule(1.4, 0.25),
             "target_kl": Schedule(0.025, 0.005),
+            "cg_damping": 0.1,
             "weight_decay": 0.1,
             "learning_rate": 1e-3,
             "batch_size": 128,
