@@ -273,53 +273,10 @@ _ATARI = Preset(
     },
 )
 
-_QUIET_AND_NEAR = {"log_std_init": -1.0, "gamma": 0.99, "gae_lambda": 0.9}
-
-# Tuned on Walker2d, Hopper, HalfCheetah and Ant.
-_MUJOCO = Preset(
-    rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
-    common=_PLAIN,
-    by_algorithm={
-        "ppo": {
-            "activation": "relu",
-            "gamma": 0.994,
-            "gae_lambda": 0.94,
-            "log_std_init": -0.5,
-            "max_std_ratio": Schedule(1.2, 0.25),
-            "clip_range": 0.35,
-            "n_epochs": 8,
-            "learning_rate": Schedule(7e-4),
-            "critic_learning_rate": Schedule(1e-3, 1e-4),
-            "weight_decay": 0.2,
-            "batch_size": 256,
-            "recompute_advantage": True,
-        },
-        "trpo": {
-            "actor_layers": (64, 64),
-            "gamma": 0.993,
-            "log_std_init": -0.25,
-            "max_std_ratio": Schedule(1.4, 0.25),
-            "target_kl": Schedule(0.025, 0.005),
-            "cg_damping": 0.1,
-            "weight_decay": 0.1,
-            "learning_rate": 1e-3,
-            "batch_size": 128,
-            "n_critic_updates": 10,
-        },
-        "pg": {"gamma": 0.99, "learning_rate": Schedule(1e-3)},
-    },
-    by_task={
-        "ant": dict.fromkeys(ALGORITHMS, _QUIET_AND_NEAR),
-        "half_cheetah": {"trpo": _QUIET_AND_NEAR},
-        "swimmer": {name: {"gamma": 0.9999, "gae_lambda": 0.99} for name in ALGORITHMS},
-    },
-)
-
 DEFAULT_PRESET = "adaptive"
 
 PRESETS = {
     "adaptive": _ADAPTIVE,
-    "mujoco": _MUJOCO,
     "paper": _PAPER,
     "sb3": replace(_PAPER, common=_PAPER.common | _RAW),
     "textbook": _TEXTBOOK,
@@ -327,7 +284,7 @@ PRESETS = {
 }
 
 # Stored runs name these. They have no values, and need none, since a run stores every setting.
-REMOVED_PRESETS = ("default", "general", "classic")
+REMOVED_PRESETS = ("default", "general", "classic", "mujoco")
 
 
 def preset_named(name: str) -> Preset:
