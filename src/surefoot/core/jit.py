@@ -140,7 +140,12 @@ def reduction(function: F) -> F:
 
 
 def _compile_inner(function: F, options: dict[str, Any]) -> F:
-    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function))
+    options = options | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    with suppress(ImportError, AttributeError):  # as above
+        from surefoot.core.link_only import LinkOnlyCompiler
+
+        options["pipeline_class"] = LinkOnlyCompiler
+    return cast(F, numba.njit(**options)(function))
 
 
 @inner

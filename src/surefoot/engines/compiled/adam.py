@@ -7,7 +7,7 @@ from numpy import float32
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import clamp, inlined, inner
-from surefoot.engines.compiled.intrinsics import Pointer, at
+from surefoot.engines.compiled.intrinsics import Pointer, at, multiply_add
 from surefoot.engines.compiled.layout import NetworkMemory
 from surefoot.engines.optimizers import ADAM_BETAS
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
@@ -60,8 +60,8 @@ def adam_step(
     kept = float32(1 - rate * step.weight_decay)
     for i in range(end - start):
         g = scale * gradient[i]
-        m = float32(BETA1) * first[i] + float32(1 - BETA1) * g
-        v = float32(BETA2) * second[i] + float32(1 - BETA2) * g * g
+        m = multiply_add(float32(BETA1), first[i], float32(1 - BETA1) * g)
+        v = multiply_add(float32(BETA2), second[i], float32(1 - BETA2) * g * g)
         first[i], second[i] = flushed(m), flushed(v)
         parameters[i] = flushed(kept * parameters[i] - size * m / (math.sqrt(v) + epsilon))
 

@@ -57,6 +57,18 @@ def at(typing_context: Any, base: Any, offset: Any) -> Any:
     return types.CPointer(types.float32)(base, types.intp), emit
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def multiply_add(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a b + c in float32. In a b + x y, LLVM would choose which product is not rounded."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 3)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.f32")
+        return builder.call(function, arguments)
+
+    return types.float32(types.float32, types.float32, types.float32), emit
+
+
 def product_tile(rows: int, vectors: int, lanes: int) -> Any:
     """A compiled `tile(c, start, a, b, depth)`: C = start + A B for one block held in registers.
 
