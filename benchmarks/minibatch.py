@@ -87,7 +87,7 @@ def measure(label: str, size: int, threads: int) -> None:
     mlp = MLP(actor_layers=(size, size), critic_layers=(size, size), log_std_init=0)
     architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), mlp)
     flat = initial_parameters(architecture, rng)
-    engine = CompiledEngine(architecture, flat, spare_core=threads > 1)
+    engine = CompiledEngine(architecture, flat, threads=threads)
     data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]
     states = Observations(data[0], np.empty((SAMPLES, 0), np.uint8), np.empty((SAMPLES, 0), bool))
     old = Distribution(engine.forward(ACTOR, states)[0], engine.log_std())

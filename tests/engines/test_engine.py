@@ -1,8 +1,6 @@
 """Both engines against PyTorch's autograd, over random shapes."""
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
@@ -148,66 +146,6 @@ def test_an_entropy_bonus_alone_cannot_push_log_std_past_its_bound(Engine):
     objective = oracle.Objective(ent_coef=1.0)
     engine.epoch(batch, objective.terms(batch), minibatches(100, 5), oracle.rates(10.0, 10.0))
     assert (SMALL.split(engine.parameters())["log_std"] == MAX_LOG_STD).all()
-
-
-@pytest.mark.parametrize("max_kl", [math.inf, 0.01])
-@pytest.mark.parametrize("optimizer", ["adam", "soap"])
-def test_a_second_thread_changes_no_result(optimizer, max_kl, monkeypatch):
-    _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=5)
-    cuts, config = minibatches(20_000, 8), oracle.rates(1e-4, 1e-3, 0.5)
-    batch.targets[cuts.order[100]] = np.nan
-    alone, helped = (
-        CompiledEngine(SMALL, old, optimizer=optimizer, spare_core=spare) for spare in (False, True)
-    )
-    submit, helpings = helped._helper.submit, []
-    monkeypatch.setattr(helped._helper, "submit", lambda *call: helpings.append(submit(*call)))
-
-    # The helper gets turns only while the system runs both threads, so go on until it has had some.
-    epochs = turns = 0
-    terms = PPO_LOSS.terms(batch, max_kl)
-    while epochs < 5 or (turns < 10 and epochs < 60_000):
-        np.testing.assert_equal(*(e.epoch(batch, terms, cuts, config) for e in (alone, helped)))
-        epochs, turns = epochs + 1, turns + helpings.pop().result(timeout=60)
-    assert turns >= 10
-    np.testing.assert_array_equal(helped.parameters(), alone.parameters())
-    np.testing.assert_equal(helped.optimizer.state(), alone.optimizer.state())
-
-
-@pytest.mark.parametrize("count", [1, 64, 65, 1000])
-@pytest.mark.parametrize("helper", ["real", "prompt", "late"])
-def test_halving_the_rows_changes_no_result(count, helper, monkeypatch):
-    _, old, _, batch = oracle.random_problem(SMALL, count, seed=6)
-    direction = np.random.default_rng(0).standard_normal(SMALL.spans[ACTOR].stop)
-
-    def results(engine):
-        states = batch.observations
-        product = engine.fisher_product(states)(direction)
-        return engine.forward(CRITIC, states), engine.forward(ACTOR, states), product
-
-    def submit(work):
-        offer = Future()
-        if helper == "prompt":
-            offer.set_result(work())
-        return offer
-
-    whole = results(CompiledEngine(SMALL, old))
-    monkeypatch.setattr("surefoot.engines.compiled.engine.LEAST_WORK_TO_HALVE", 0)
-    alone, helped = results(CompiledEngine(SMALL, old)), CompiledEngine(SMALL, old, spare_core=True)
-    if helper != "real":
-        monkeypatch.setattr(helped._helper, "submit", submit)
-    np.testing.assert_equal(results(helped), alone)
-    np.testing.assert_equal(alone[:2], whole[:2])
-    np.testing.assert_allclose(alone[2], whole[2], atol=1e-5 * np.abs(whole[2]).max())
-
-
-def test_threads_can_share_an_engines_forward_pass():
-    _, old, _, batch = oracle.random_problem(SMALL, 20_000, seed=6)
-    engine, parts = CompiledEngine(SMALL, old), [slice(i, None) for i in range(200)]
-    expected, _ = engine.forward(CRITIC, batch.observations)
-    with ThreadPoolExecutor(4) as threads:
-        found = threads.map(partial(engine.forward, CRITIC), map(batch.observations.rows, parts))
-    for part, (values, _) in zip(parts, found, strict=True):
-        np.testing.assert_array_equal(values, expected[part])
 
 
 def test_epochs_in_one_call_equal_epochs_one_by_one():

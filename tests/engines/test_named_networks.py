@@ -107,16 +107,30 @@ def test_an_epoch_steps_the_networks_that_its_terms_name(problem, networks, opti
     oracle.assert_close(*changes, 1e-2)
 
 
-@pytest.mark.parametrize("cells", [[(None, 0)] * 3, [("gru", 4), (None, 0), ("lstm", 6)]])
-def test_a_second_thread_that_takes_two_networks_changes_no_bit(cells, monkeypatch):
-    monkeypatch.setattr(compiled_engine, "LEAST_ROWS_TO_SHARE", 1)
-    architecture, _, new, batch = oracle.random_sequences(model(cells=cells), [900, 500], seed=0)
-    cuts, results = minibatches_of(batch, 20, np.random.default_rng(0), 3), []
-    for spare_core in (False, True):
-        engine = CompiledEngine(architecture, new, optimizer="soap", spare_core=spare_core)
-        engine.epoch(batch, terms_for(batch, NAMES), cuts, CONFIG)
-        results.append(engine.parameters())
-    np.testing.assert_array_equal(*results)
+@settings(max_examples=25)
+@given(problems, neighbours, st.sampled_from([1, 5, 40]))
+def test_shards_add_up_and_threads_change_no_bit(problem, networks, shard_rows):
+    architecture, _, new, batch = problem
+    cuts, terms = (
+        minibatches_of(batch, 100, np.random.default_rng(0), 2),
+        terms_for(batch, networks),
+    )
+
+    def results(threads):
+        engine = CompiledEngine(architecture, new, optimizer="soap", threads=threads)
+        report = engine.epoch(batch, terms, cuts, CONFIG)
+        means = [*report.means.values(), *engine.measure(batch, terms).values()]
+        return [report.grad_norm, *means], engine.parameters() - new
+
+    whole = results(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled_engine, "LEAST_WORK_TO_SHARE", 0)
+        patch.setattr(compiled_engine, "LEAST_SHARD_ROWS", shard_rows)
+        sharded = results(1)
+        for threads in (2, 5):
+            np.testing.assert_equal(results(threads), sharded)
+    np.testing.assert_allclose(sharded[0], whole[0], rtol=1e-3, atol=1e-5)
+    oracle.assert_close(sharded[1], whole[1], 1e-2)
 
 
 def test_each_reward_channel_gets_the_advantages_of_its_own_rewards_and_critic():

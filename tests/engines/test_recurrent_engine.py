@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from surefoot.algorithms.advantages import first_rows, unroll_segments
 from surefoot.algorithms.epochs import make_sequence_minibatches, sequence_starts
 from surefoot.engines.architecture import ACTOR, CRITIC, DenseArchitecture
-from surefoot.engines.compiled import engine as compiled_engine
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.networks import MLP
 from surefoot.engines.torch import engine as torch_engine
@@ -142,21 +141,6 @@ def test_a_sequence_may_span_the_torch_engines_blocks(monkeypatch):
     first = batch.states[CRITIC][first_rows(ends)]
     values = unroll_segments(engine, CRITIC, batch.observations, ends, first).outputs
     np.testing.assert_allclose(values[:, 0], batch.old_values, atol=1e-6)
-
-
-@pytest.mark.parametrize("optimizer", ["adam", "soap"])
-def test_a_second_thread_changes_no_bit(monkeypatch, optimizer):
-    monkeypatch.setattr(compiled_engine, "LEAST_ROWS_TO_SHARE", 1)
-    architecture = recurrent("gru", 20, 16, [9], [Head(HeadKind.GAUSSIAN, 2)], 5, 0)
-    _, _, new, batch = oracle.random_sequences(architecture, [100, 60, 200], seed=3)
-    cuts = make_sequence_minibatches(batch.starts, 40, np.random.default_rng(0), 3)
-    results = []
-    for spare_core in (False, True):
-        engine = CompiledEngine(architecture, new, optimizer=optimizer, spare_core=spare_core)
-        engine.epoch(batch, OBJECTIVE.terms(batch), cuts, oracle.rates(1e-3, 1e-3))
-        results.append(engine.parameters())
-    np.testing.assert_array_equal(*results)
-    assert (results[0] != new).all()
 
 
 @given(

@@ -11,7 +11,6 @@ from typing import Any
 
 from surefoot.api.policies import as_flags, import_arguments
 from surefoot.config.plan import Plan
-from surefoot.core.machine import usable_cores
 from surefoot.engines.networks import Modules
 from surefoot.policy.container import as_file_error
 from surefoot.policy.policy import Policy, state_of
@@ -65,10 +64,7 @@ def run_training(
     saver = None
     with signals.handled(), ExitStack() as stack:
         workers = start_workers(plan, ray, stack)
-        spare_core = min(workers.size, usable_cores()) > 1  # Workers are idle during an update.
-        learner = Learner(
-            config, first_policy, plan.backend, time_limit=plan.time_limit, spare_core=spare_core
-        )
+        learner = Learner(config, first_policy, plan.backend, time_limit=plan.time_limit)
         if start.learner.training:
             with as_file_error(Path(folder or "", run_folder.LAST)):
                 learner.restore(start.learner.training)

@@ -75,8 +75,8 @@ def _settings_for_fixed_envs(
     given: Mapping[str, Any], size: int, can_evaluate: bool
 ) -> dict[str, Any]:
     """The run settings for a ready `Env` or a vector environment, which has `size` copies."""
-    asked, fixed = RunSettings(**given), {"n_envs": size, "workers": 1}
-    for name, value in fixed.items():
+    asked = RunSettings(**given)
+    for name, value in {"n_envs": size, "workers": 1}.items():
         if name in given and getattr(asked, name) not in (value, None):
             raise SettingError(
                 f"{name}={given[name]} does not fit: a ready Env or a vector environment cannot be "
@@ -88,13 +88,13 @@ def _settings_for_fixed_envs(
             "a factory for one Env."
         )
     if can_evaluate:
-        return {**given, **fixed}
+        return {**given, "n_envs": size}
     if "eval_every" in given and asked.eval_every:
         raise SettingError(
             "Evaluation needs a second environment, and a ready Env cannot be copied. Give "
             "eval_env, or an id or a factory as env."
         )
-    return {**given, **fixed, "eval_every": 0}
+    return {**given, "n_envs": size, "eval_every": 0}
 
 
 def make_eval_factory(

@@ -32,7 +32,7 @@ def first_policy(
     if start:
         check_spaces(start, factory.label, env_info)
         config.algorithm._check_actor(start.architecture)
-        check_memory(config, start.observations, start.architecture, env_info.state_bytes)
+        check_memory(config, start.observations, start.architecture, env_info)
         actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
         policy = replace(start, actions=actions, env=factory.name, wrapping=config.run.wrapping)
     else:
@@ -55,7 +55,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     actions = actions.with_masks(env_info.masked, env_info.mask_key)
     architecture = make_architecture(network, observations, actions.heads, run.seed)
     config.algorithm._check_actor(architecture)
-    check_memory(config, observations, architecture, env_info.state_bytes)
+    check_memory(config, observations, architecture, env_info)
     normaliser = None
     if run.norm_obs and observations.continuous.any():
         normaliser = _first_normaliser(observations, architecture, actions.mask_key)

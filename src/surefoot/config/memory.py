@@ -6,6 +6,7 @@ from surefoot.core.errors import SettingError
 from surefoot.core.machine import machine_memory, usable_cores
 from surefoot.engines.architecture import ACTOR, Architecture, DenseArchitecture
 from surefoot.engines.optimizers import optimizer_bytes
+from surefoot.envs.probe import EnvInfo
 from surefoot.rollout.compiled import EPISODES_AT_ONCE
 from surefoot.spaces.observations import ObservationLayout
 
@@ -17,13 +18,15 @@ _COPIES_IN_TRAINING, _COPIES_IN_EVALUATION = 10, 4
 
 
 def check_memory(
-    config: Config, observations: ObservationLayout, architecture: Architecture, state_bytes: int
+    config: Config, observations: ObservationLayout, architecture: Architecture, env: EnvInfo
 ) -> None:
-    """Refuse a run that needs more than there is. `state_bytes` are one `CompiledEnv`'s."""
-    parts = _estimate_memory(config, observations, architecture)
-    if state_bytes:
+    """Refuse a run that needs more than there is."""
+    run = config.run
+    workers = 1 if env.vector_size else min(run.workers or usable_cores(), run.n_envs)
+    parts = _estimate_memory(config, observations, architecture, workers)
+    if env.state_bytes:
         use = "the environments' state (n_envs × the annotated arrays)"
-        parts[use] = _copies_of_state(config.run) * state_bytes
+        parts[use] = _copies_of_state(run) * env.state_bytes
     total, available = sum(parts.values()), machine_memory()
     if total > available:
         uses = ", ".join(f"{size / 1e9:,.1f} GB for {use}" for use, size in parts.items())
@@ -41,11 +44,10 @@ def _copies_of_state(run: RunSettings) -> int:
 
 
 def _estimate_memory(
-    config: Config, observations: ObservationLayout, architecture: Architecture
+    config: Config, observations: ObservationLayout, architecture: Architecture, workers: int
 ) -> dict[str, int]:
     """Bytes by their use. It leaves out the environments and a PyTorch network's activations."""
     run, algorithm = config.run, config.algorithm
-    workers = min(run.workers or usable_cores(), run.n_envs)
     # A row is held raw, then joined, normalised for the network, and centred for the statistics.
     row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
     row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)

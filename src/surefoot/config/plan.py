@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     backend: Backend
     policy: PolicyState
     has_trained_policy: bool
+    most_workers: int  # among which its environments can be shared
     env_form: str  # how its environments are stepped, in words
     time_limit: int | None  # as the environment declares it
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
@@ -84,6 +85,7 @@ def make_plan(
         backend=backend,
         policy=policy,
         has_trained_policy=start is not None,
+        most_workers=1 if env_info.vector_size else config.run.n_envs,
         env_form=env_form,
         time_limit=env_info.time_limit,
         has_tasks_gamma=has_tasks_gamma,

@@ -20,6 +20,7 @@ from surefoot.config.presets import (
 )
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
+from surefoot.core.machine import usable_cores
 from surefoot.core.settings import FROM_PRESET, Settings, setting, storable_values
 from surefoot.core.validators import (
     KEYWORDS,
@@ -83,7 +84,8 @@ class RunSettings(Settings):
         validator=optional(whole(1, 1_000)),
         affects_result=False,
         help="Processes that step environments, or threads if those are compiled, at most n_envs. "
-        "1 is this process, and none is one per core. It does not change the result.",
+        "1 is this process, and none is one per core. An MLP's update has as many threads, even "
+        "above n_envs. It does not change the result.",
         resume_help="Processes or threads that step environments. It does not change the result.",
     )
     step_timeout: float | None = setting(
@@ -217,6 +219,12 @@ class RunSettings(Settings):
     @property
     def criterion(self) -> Criterion:
         return parse_criterion(self.best_by)
+
+    @property
+    def threads(self) -> int:
+        """How many the learner may use. The workers' cores are idle during an update."""
+        cores = usable_cores()
+        return min(self.workers or cores, cores)
 
     @property
     def wrapping(self) -> WrapperSpec:

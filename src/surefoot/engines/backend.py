@@ -99,11 +99,11 @@ def make_engine(
     backend: Backend,
     *,
     optimizer: str = "adam",
-    spare_core: bool = False,
+    threads: int = 1,
 ) -> Engine:
-    """An engine with a copy of these parameters and buffers. `spare_core` says that one is idle."""
+    """An engine with a copy of these parameters and buffers. It may keep `threads` cores busy."""
     if backend.is_compiled(architecture):
-        return CompiledEngine(architecture, parameters, optimizer=optimizer, spare_core=spare_core)
+        return CompiledEngine(architecture, parameters, optimizer=optimizer, threads=threads)
     _require_torch(architecture.network)
     from surefoot.engines.torch.engine import TorchEngine
 

@@ -87,11 +87,10 @@ class Learner:
         backend: Backend,
         *,
         time_limit: int | None = None,
-        spare_core: bool = False,
     ) -> None:
         self.algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
         self._algorithm_state = AlgorithmState(RandomStreams(config.run.seed).updates())
-        self._backend, self._spare_core = backend, spare_core
+        self._backend, self._threads = backend, config.run.threads
         self.policy_state, self._engine = policy, self._make_engine(policy)
         self._timing, self._reward_scaler = Timing(config.run.n_envs, time_limit), None
         if config.run.norm_reward:
@@ -200,9 +199,7 @@ class Learner:
     def _make_engine(self, policy: PolicyState) -> Engine:
         weights = policy.architecture, policy.parameters, policy.buffers
         optimizer = self.algorithm.optimizer
-        return make_engine(
-            *weights, self._backend, optimizer=optimizer, spare_core=self._spare_core
-        )
+        return make_engine(*weights, self._backend, optimizer=optimizer, threads=self._threads)
 
     def _observe_rewards(self, buffer: RolloutBuffer) -> tuple[Array, float]:
         """Add to the rewards' statistics. Returns them in the critic's unit, and that unit."""

@@ -7,7 +7,7 @@ from functools import partial
 import cloudpickle
 
 from surefoot.config.plan import Plan
-from surefoot.config.run import RandomStreams, RunSettings
+from surefoot.config.run import RandomStreams
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.machine import usable_cores
 from surefoot.engines.architecture import DenseArchitecture
@@ -40,10 +40,10 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
             raise SettingError("A ready environment cannot go to Ray. Give an id or a factory.")
         packed, module = pack(required=True), stack.enter_context(cluster.connected(ray))
         assert packed is not None
-        count = _count_ray_actors(run, cluster.cores_of(module))
+        count = _count_ray_actors(plan, cluster.cores_of(module))
         launch, restarts = cluster.RayLauncher(module, packed, count), cluster.RESTARTS
     else:
-        count = min(run.workers or usable_cores(), run.n_envs) if on_cpu else 1
+        count = min(run.workers or usable_cores(), plan.most_workers) if on_cpu else 1
         if factory.compiled and not run.worker_restarts:
             threads = ThreadSettings(count, run.step_timeout)
             local = LocalWorker(factory, seeds, eval_factory, threads=threads)
@@ -60,8 +60,8 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
     return stack.enter_context(closing(WorkerPool(count, seeds, launch, restart_policy, evaluator)))
 
 
-def _count_ray_actors(run: RunSettings, cores: int) -> int:
-    if (count := min(run.workers or cores or 1, run.n_envs)) > cores:
+def _count_ray_actors(plan: Plan, cores: int) -> int:
+    if (count := min(plan.config.run.workers or cores or 1, plan.most_workers)) > cores:
         raise SettingError(
             f"{count} workers need as many CPUs, and the Ray cluster has {cores}. Lower workers, "
             "or add a node."

@@ -1,6 +1,5 @@
 """Activations and their derivatives, written so that LLVM vectorises the loops."""
 
-import math
 from typing import Any
 
 from numpy import float32
@@ -11,7 +10,7 @@ from surefoot.engines.compiled.intrinsics import Pointer
 LINEAR, TANH, RELU, LEAKY_RELU, ELU = range(5)
 BY_NAME = {"tanh": TANH, "relu": RELU, "leaky_relu": LEAKY_RELU, "elu": ELU}
 
-_ZERO, _ONE = float32(0), float32(1)
+_ZERO, _HALF, _ONE = float32(0), float32(0.5), float32(1)
 _LEAK = float32(0.01)
 
 # tanh(x) = x P(x²) / Q(x²): a minimax fit on [0, 8.7] with a relative error of 1.6e-8. Past 8.7,
@@ -45,7 +44,10 @@ def activate(kind: int, values: Pointer, count: int) -> None:
             values[i] *= _LEAK if values[i] < _ZERO else _ONE
     elif kind == ELU:
         for i in range(count):
-            values[i] = math.expm1(values[i]) if values[i] < _ZERO else values[i]
+            t = tanh(
+                _HALF * values[i]
+            )  # exp(x) - 1 = 2 t / (1 - t), and a call would not vectorise.
+            values[i] = (t + t) / (_ONE - t) if values[i] < _ZERO else values[i]
 
 
 @inner

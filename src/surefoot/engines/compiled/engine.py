@@ -1,26 +1,37 @@
 """The `Engine` protocol on top of the kernels."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, DenseArchitecture
-from surefoot.engines.compiled.epoch import DONE, EPOCH_OVER, OFFERED, SCALE, EpochWork, run_epoch
+from surefoot.engines.compiled.epoch import (
+    CHUNK,
+    EPOCH_OVER,
+    GRADIENT,
+    OPEN,
+    TASK_PITCH,
+    EpochWork,
+    run_epoch,
+)
 from surefoot.engines.compiled.fisher import cache_activations, fisher_product
 from surefoot.engines.compiled.forward import forward
-from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, aligned_zeros, allocate, layout_of
-from surefoot.engines.compiled.loss import LossData, loss_and_gradient, term_tables
-from surefoot.engines.compiled.optimizer import CompiledOptimizer
-from surefoot.engines.compiled.through_time import (
-    SequenceData,
-    Trace,
-    allocate_trace,
-    sequence_loss,
+from surefoot.engines.compiled.layout import (
+    ACTOR_INDEX,
+    BLOCK,
+    NetworkMemory,
+    aligned_zeros,
+    allocate,
+    layout_of,
 )
+from surefoot.engines.compiled.loss import LossData, term_tables
+from surefoot.engines.compiled.optimizer import CompiledOptimizer
+from surefoot.engines.compiled.through_time import SequenceData, Trace, allocate_trace
 from surefoot.engines.losses import Term
 from surefoot.engines.optimizers import OptimizerConfig
 from surefoot.engines.protocol import (
@@ -34,17 +45,39 @@ from surefoot.engines.protocol import (
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.spaces.observations import Observations
 
-# A shorter epoch is over before a second thread has woken up.
-LEAST_ROWS_TO_SHARE = 512
-# The same for a single pass through the network, in rows times parameters.
-LEAST_WORK_TO_HALVE = 16_000_000
+# Less work is over before another thread has woken up. It is in rows times parameters, for a
+# forward pass, and a backward pass counts twice as much again.
+LEAST_WORK_TO_SHARE = 16_000_000
+
+# Rows are cut into shards by their number and the model's size alone. Each shard has a gradient.
+LEAST_SHARD_ROWS, LEAST_FISHER_SHARD_ROWS = 512, 2048
+MOST_SHARDS, MOST_SHARDED_PARAMETERS = 16, 2**26
+
+
+class ThreadMemory(threading.local):
+    """Each thread that uses an engine gets its own: the same weights, with other working memory."""
+
+    def __init__(self, net: NetworkMemory, optimizer: CompiledOptimizer) -> None:
+        self.net = net._replace(
+            activations=aligned_zeros(len(net.activations)),
+            deltas=aligned_zeros(len(net.deltas)),
+            readings=net.readings.copy(),
+        )
+        self.optimizer = optimizer.new_memory()
+        self._trace: Trace | None = None
+
+    def trace_for(self, longest: int) -> Trace:
+        """With room for sequences of this length."""
+        if self._trace is None or len(self._trace.rows) < longest:
+            self._trace = allocate_trace(self.net.layers, longest)
+        return self._trace
 
 
 class CompiledEngine:
     """Dense networks with their optimiser. `Engine` documents the methods.
 
-    With `spare_core`, a second thread takes some of the networks in `epoch`, and half of the rows
-    in a forward pass or a Fisher product. The results are the same, bit for bit.
+    Work that is large enough is shared among up to `threads`. The results are the same, bit for
+    bit, for any number of them.
     """
 
     def __init__(
@@ -53,20 +86,18 @@ class CompiledEngine:
         parameters: Array,
         *,
         optimizer: str = "adam",
-        spare_core: bool = False,
+        threads: int = 1,
     ) -> None:
         self.architecture, self._names = architecture, list(architecture.networks)
         self._net = net = allocate(architecture, parameters)
         self._layout = layout_of(architecture)
         self._log_std = net.parameters[net.log_std_at : net.log_std_at + architecture.outputs]
         self.optimizer = CompiledOptimizer(architecture, optimizer)
-        # With a block of their own, the other networks can be fitted while the actor is at work.
-        self._second_net = net._replace(
-            activations=aligned_zeros(len(net.activations)), readings=net.readings.copy()
-        )
-        self._free_blocks: list[Array] = []  # one for each forward pass that runs at the same time
-        self._traces: list[Trace] = []  # one for each thread
-        self._helper = ThreadPoolExecutor(1) if spare_core else None
+        self._memory = ThreadMemory(net, self.optimizer)
+        self._gradients = net.gradient[None]  # one for each shard
+        self._most_shards = min(MOST_SHARDS, MOST_SHARDED_PARAMETERS // architecture.size) or 1
+        self._threads = threads
+        self._helpers = ThreadPoolExecutor(max(threads - 1, 1))  # It starts each when needed.
 
     def parameters(self, network: str | None = None) -> Array:
         return self._net.parameters.take(self._positions(network))
@@ -105,26 +136,23 @@ class CompiledEngine:
         model = self._layout.paths[network], heads, self._net.parameters
 
         def run(rows: Array) -> None:
-            try:
-                block = self._free_blocks.pop()
-            except IndexError:
-                block = aligned_zeros(self._layout.block_size)
+            block = self._memory.net.activations
             forward(*model, block, numbers, masks, rows, times, carried, outputs)
-            self._free_blocks.append(block)
 
-        if self._helper and self._worth_halving(count) and not spec.cell:
-            self._run_both(partial(run, order[: count // 2]), partial(run, order[count // 2 :]))
-        else:
-            run(order)
+        threads = self._threads if self._is_worth_sharing(count) and not times.any() else 1
+        pieces = [order[count * i // threads : count * (i + 1) // threads] for i in range(threads)]
+        self._run_all([partial(run, rows) for rows in pieces])
         return outputs, carried
 
     def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
-        return self._run_loss(batch, terms, backward=False)
+        work, _ = self._run(batch, terms, _whole(batch), None, backward=False)
+        return named_means(terms, work.means[0])
 
     def gradient(self, batch: Batch, terms: Sequence[Term]) -> tuple[Means, Array]:
-        means = self._run_loss(batch, terms, backward=True)
-        names = self._names[slice(*self._networks_of(terms))]
-        return means, self._net.gradient.take(np.concatenate(list(map(self._positions, names))))
+        work, _ = self._run(batch, terms, _whole(batch), None, backward=True)
+        names = self._names[slice(*work.networks)]
+        positions = np.concatenate(list(map(self._positions, names)))
+        return named_means(terms, work.means[0]), work.gradients[0].take(positions)
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
         assert not self.architecture.trunk
@@ -133,107 +161,145 @@ class CompiledEngine:
         net, count = self._net, len(numbers)
         after_actor = net.layers[net.networks[ACTOR_INDEX]["last"]]
         block_size = after_actor["output_at"]  # The other networks' slots are not needed.
-        cache = aligned_zeros(math.ceil(count / BLOCK) * block_size).reshape(-1, block_size)
+        blocks, shards = math.ceil(count / BLOCK), 1
+        cache = aligned_zeros(blocks * block_size).reshape(blocks, block_size)
         cache_activations(net, numbers, masks, cache)
-        gradient, deltas = aligned_zeros(len(net.gradient)), aligned_zeros(len(net.deltas))
-        second_net = net._replace(gradient=gradient, deltas=deltas)
-        positions, vector = self._positions(ACTOR), aligned_zeros(len(net.parameters))
-        middle, end = len(cache) // 2, len(cache)
+        if self._is_worth_sharing(count):
+            shards = min(max(count // LEAST_FISHER_SHARD_ROWS, 2), self._most_shards, blocks)
+        actor_end = net.networks[ACTOR_INDEX]["end"]
+        gradients = [aligned_zeros(actor_end) for _ in range(shards)]
+        positions, vector = self._positions(ACTOR), aligned_zeros(actor_end)
+
+        def run(shard: int) -> None:
+            own = self._memory.net._replace(gradient=gradients[shard])
+            part = blocks * shard // shards, blocks * (shard + 1) // shards
+            fisher_product(own, cache, count, vector, part)
 
         def multiply(direction: Array) -> Array:
             vector[positions] = direction
-            if end < 2 or not self._worth_halving(count):
-                fisher_product(net, cache, count, vector, (0, end))
-                return net.gradient.take(positions)
-            self._run_both(
-                partial(fisher_product, net, cache, count, vector, (0, middle)),
-                partial(fisher_product, second_net, cache, count, vector, (middle, end)),
-            )
-            product: Array = (net.gradient + second_net.gradient).take(positions)
-            return product
+            self._run_all([partial(run, shard) for shard in range(shards)])
+            return reduce(np.add, gradients).take(positions)
 
         return multiply
 
     def epoch(
         self, batch: Batch, terms: Sequence[Term], minibatches: Minibatches, config: OptimizerConfig
     ) -> EpochReport:
-        first, last = self._networks_of(terms)
-        first_offered = last if self.architecture.trunk else first + 1
-        rules = np.zeros((len(self._names), 3))
-        rules[first:last] = [config.rules[name] for name in self._names[first:last]]
-        count = len(minibatches.edges) - 1
-        work = EpochWork(
-            optimizer=self.optimizer.memory,
-            data=self._loss_data(batch, terms),
-            sequences=self._sequence_data(batch),
-            minibatches=minibatches,
-            rules=rules,
-            max_grad_norm=float(config.max_grad_norm),
-            networks=(first, first_offered, last),
-            means=np.empty((count, len(terms))),
-            norms=np.empty(count),
-            turns=np.zeros(DONE + 1, np.int64),
-            shared=np.full(SCALE + 1, math.nan),
-        )
-        is_leading = first == ACTOR_INDEX
-        run = partial(run_epoch, self._net if is_leading else self._second_net, self._second_net)
-        is_long = len(minibatches.order) >= LEAST_ROWS_TO_SHARE
+        work, reached = self._run(batch, terms, minibatches, config, backward=True)
+        return epoch_report(terms, work.means, work.norms[:reached], len(work.norms))
+
+    def _run(
+        self,
+        batch: Batch,
+        terms: Sequence[Term],
+        minibatches: Minibatches,
+        config: OptimizerConfig | None,
+        *,
+        backward: bool,
+    ) -> tuple[EpochWork, int]:
+        """Go through the minibatches, with steps if there is a `config`. See `run_epoch`."""
+        starts, states, longest = self._sequences(batch)
+        # A gradient that is asked for by itself is one shard, since no phase would sum more.
+        most_shards = self._most_shards if config or not backward else 1
+        cuts = _cut_into_shards(minibatches, most_shards, starts, longest)
+        work = self._plan(self._loss_data(batch, terms), minibatches.order, cuts, config, backward)
+
+        def run(place: float) -> int:
+            own, sequences = self._memory, None
+            if starts is not None:
+                sequences = SequenceData(starts, states, own.trace_for(longest))
+            return run_epoch(own.net, own.optimizer, sequences, work, place)
+
+        threads = 1
+        if self._is_worth_sharing(len(minibatches.order) * (3 if backward else 1)):
+            costly = self.optimizer.count_costly_steps(work.layers) if config else 0
+            threads = min(self._threads, max(work.tasks[GRADIENT], costly))
         try:
-            if self._helper and is_leading and first_offered < last and is_long:
-                self._helper.submit(run, work, True)
-            reached = run(work, False)
+            for thread in range(1, threads):
+                self._helpers.submit(run, thread / threads)
+            return work, run(0.0)
         finally:
-            work.turns[OFFERED] = EPOCH_OVER  # which ends the helper's wait for another turn
-        return epoch_report(terms, work.means, work.norms[:reached], count)
+            work.phases[OPEN] = EPOCH_OVER  # which ends the helpers' wait for another phase
+
+    def _plan(
+        self,
+        data: LossData,
+        order: Array,
+        cuts: Array,
+        config: OptimizerConfig | None,
+        backward: bool,
+    ) -> EpochWork:
+        """The tasks of each phase, and room for their results."""
+        count, shards = len(cuts), cuts.shape[1] - 1
+        indices = data.terms["network"].tolist()
+        first, last = min(indices), max(indices) + 1
+        names = self.architecture.in_order(self._names[index] for index in indices)
+        first_layer, _, start, _ = self._net.networks[first].tolist()
+        _, last_layer, _, end = self._net.networks[last - 1].tolist()
+        layers = 0 if first == ACTOR_INDEX else first_layer, last_layer
+        gradient_tasks = shards * (1 if self.architecture.trunk else len(names))
+        rules, tasks = np.zeros((len(self._names), 3)), (gradient_tasks, 0, 0)
+        if config:
+            rules[first:last] = [config.rules[name] for name in names]
+            chunks = math.ceil((end - start) / CHUNK) if shards > 1 else 0
+            tasks = gradient_tasks, chunks, layers[1] - layers[0]
+        gradients, size = self._gradients, self._layout.parameter_size
+        if len(gradients) < shards:
+            gradients = self._gradients = aligned_zeros(shards * size).reshape(shards, size)
+        return EpochWork(
+            data=data,
+            order=order,
+            cuts=cuts,
+            networks=(first, last),
+            layers=layers,
+            tasks=tasks,
+            backward=backward,
+            rules=rules,
+            max_grad_norm=float(config.max_grad_norm) if config else math.inf,
+            gradients=gradients,
+            shard_means=np.empty((shards, len(data.terms))),
+            squares=np.empty(max(tasks) + 1),
+            phases=np.zeros(TASK_PITCH * (max(tasks) + 1), np.int64),
+            means=np.empty((count, len(data.terms))),
+            norms=np.empty(count),
+        )
 
     def _positions(self, network: str | None) -> Array:
         """Where the padded buffers have a network's parameters, or all."""
         positions = self._layout.positions
         return positions[self.architecture.spans[network]] if network else positions
 
-    def _networks_of(self, terms: Sequence[Term]) -> tuple[int, int]:
-        """The range of their indices."""
-        names = self.architecture.in_order(term.network for term in terms)
-        return self._names.index(names[0]), self._names.index(names[-1]) + 1
-
-    def _run_loss(self, batch: Batch, terms: Sequence[Term], *, backward: bool) -> Means:
-        means, rows = np.empty(len(terms)), np.arange(len(batch.actions))
-        data, networks = self._loss_data(batch, terms), self._networks_of(terms)
-        if sequences := self._sequence_data(batch):
-            sequence_loss(self._net, data, sequences[0], rows, networks, backward, means)
-        else:
-            loss_and_gradient(self._net, data, rows, networks, backward, means)
-        return named_means(terms, means)
-
-    def _sequence_data(self, batch: Batch) -> tuple[SequenceData, SequenceData] | None:
-        """One for each thread, if any network has a cell."""
+    def _sequences(self, batch: Batch) -> tuple[Array | None, Array, int]:
+        """The sequences' starts, their states and the longest's length. No cells, no starts."""
         sizes = [spec.state_size for spec in self.architecture.networks.values()]
-        if not any(sizes):
-            return None
-        assert batch.starts is not None
         count = len(batch.actions)
+        states = np.zeros((len(sizes), count, max(sizes)), np.float32)
+        if not any(sizes):
+            return None, states, 1
+        assert batch.starts is not None
         starts = _contiguous(batch.starts, np.bool_, count)
-        firsts = np.union1d(0, np.flatnonzero(starts))
-        states = np.zeros((len(sizes), count, max(sizes)), np.float32)  # read only at the firsts
+        firsts = np.union1d(0, np.flatnonzero(starts))  # No other rows' states are read.
         for name, own in batch.states.items():
             states[self._names.index(name), firsts, : own.shape[1]] = own[firsts]
-        longest = int(np.diff(firsts, append=count).max())
-        if not self._traces or len(self._traces[0].rows) < longest:
-            self._traces = [allocate_trace(self._net.layers, longest) for _ in range(2)]
-        leading, helping = (SequenceData(starts, states, trace) for trace in self._traces)
-        return leading, helping
+        return starts, states, int(np.diff(firsts, append=count).max())
 
-    def _worth_halving(self, rows: int) -> bool:
-        return rows * len(self._layout.positions) >= LEAST_WORK_TO_HALVE
+    def _is_worth_sharing(self, rows: int) -> bool:
+        return rows * self.architecture.size >= LEAST_WORK_TO_SHARE
 
-    def _run_both(self, first: Callable[[], None], second: Callable[[], None]) -> None:
-        """Offer `second` to the helper, and take it back if that has not begun it in time."""
-        offer = self._helper.submit(second) if self._helper else None
-        first()
-        if offer is None or offer.cancel():
-            second()
-        else:
-            offer.result()
+    def _run_all(self, tasks: list[Callable[[], None]]) -> None:
+        """Offer all but the first to the helpers, and take back those that none has begun."""
+        if self._threads == 1:
+            for task in tasks:
+                task()
+            return
+        offers = [(task, self._helpers.submit(task)) for task in tasks[1:]]
+        tasks[0]()
+        for task, offer in reversed(offers):
+            if offer.cancel():
+                task()
+        for _, offer in offers:
+            if not offer.cancelled():
+                offer.result()
 
     def _checked_observations(self, observations: Observations) -> Observations:
         numbers, pixels, masks = observations
@@ -255,6 +321,24 @@ class CompiledEngine:
             _contiguous(batch.old.log_std, np.float32, outputs),
             *term_tables(terms, self._names, count),
         )
+
+
+def _whole(batch: Batch) -> Minibatches:
+    return Minibatches(np.arange(len(batch.actions)), np.array([0, len(batch.actions)]))
+
+
+def _cut_into_shards(
+    minibatches: Minibatches, most: int, starts: Array | None, longest: int
+) -> Array:
+    """`EpochWork.cuts`. Where there are sequences, each cut moves on to the start of one."""
+    order, edges = minibatches
+    firsts, sizes = edges[:-1, None], (edges[1:] - edges[:-1])[:, None]
+    shards = min(int(sizes.min()) // max(LEAST_SHARD_ROWS, 2 * longest), most) or 1
+    cuts: Array = firsts + sizes * np.arange(shards + 1) // shards
+    if starts is not None and shards > 1:
+        places = np.flatnonzero(starts[order])
+        cuts[:, 1:-1] = places[np.searchsorted(places, cuts[:, 1:-1])]
+    return cuts
 
 
 def _contiguous(array: Array, dtype: type[np.generic], *shape: int) -> Array:

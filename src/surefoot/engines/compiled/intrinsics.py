@@ -1,6 +1,7 @@
 """What is written in LLVM's own terms: pointers, register tiles and atomic counters."""
 
 import platform
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -184,7 +185,7 @@ class _TileEmitter:
         return self.pick(single, empty, [0] * self.lanes)
 
 
-# A counter is one entry of an int64 array that two threads share. A write also publishes all that
+# A counter is one entry of an int64 array that threads share. A write also publishes all that
 # its thread wrote before, to whichever thread reads the new value.
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -226,6 +227,19 @@ def relax(typing_context: Any) -> Any:
             kind = ir.FunctionType(ir.VoidType(), [])
             pause = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause")
             builder.call(pause, [])
+        return context.get_dummy_value()
+
+    return types.none(), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def yield_core(typing_context: Any) -> Any:
+    """Let the system run another thread on this core, if one is waiting."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+        kind = ir.FunctionType(ir.IntType(32), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
         return context.get_dummy_value()
 
     return types.none(), emit

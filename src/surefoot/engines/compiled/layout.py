@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.core.jit import inlined
 from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.engines.compiled import activations
 from surefoot.engines.compiled.intrinsics import REGISTERS
@@ -228,6 +229,26 @@ class NetworkMemory(NamedTuple):
     one: Array
     readings: Array  # float64: for each sample of a block, what terms read and the loss's slope
     variances: Array  # (3, outputs), float64: 1 / σ² now, and σ² and 1 / σ² before the update
+
+
+@inlined
+def with_gradient(net: NetworkMemory, gradient: Array) -> NetworkMemory:
+    """`net._replace(gradient=gradient)`, which compiled code does not have."""
+    return NetworkMemory(
+        net.layers,
+        net.networks,
+        net.heads,
+        net.log_std_at,
+        net.parameters,
+        gradient,
+        net.transposed,
+        net.activations,
+        net.deltas,
+        net.zeros,
+        net.one,
+        net.readings,
+        net.variances,
+    )
 
 
 def allocate(architecture: DenseArchitecture, flat: Array) -> NetworkMemory:

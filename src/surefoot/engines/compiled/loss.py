@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy import bool_, float64
+from numpy import float64
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, concurrent_kernel, inner
+from surefoot.core.jit import as_int, inner
 from surefoot.engines.compiled import dense, heads
 from surefoot.engines.compiled.intrinsics import at
 from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, NetworkMemory
@@ -76,28 +76,26 @@ def shift_and_scale(values: Array, rows: Array) -> tuple[float, float]:
 
 
 @inner
-def begin_loss(
-    net: NetworkMemory,
-    data: LossData,
-    rows: Array,
-    networks: tuple[int, int],
-    backward: bool | bool_,
-    means: Array,
+def prepare_loss(
+    net: NetworkMemory, data: LossData, rows: Array, networks: tuple[int, int]
 ) -> None:
-    """Clear the sums of these networks' terms, and find what all blocks of rows share."""
-    first, last = networks
+    """Find what all shards of a minibatch have in common."""
     for k in range(len(data.terms)):
         term = data.terms[k]
-        if first <= term.network < last:
-            means[k] = 0.0
-            if term.standardise:
-                term.shift, term.scale = shift_and_scale(data.arrays[term.first], rows)
-    if first == ACTOR_INDEX:
+        if term.standardise:
+            term.shift, term.scale = shift_and_scale(data.arrays[term.first], rows)
+    if networks[0] == ACTOR_INDEX:
         heads.prepare_variances(net, data.old_log_std)
+
+
+@inner
+def clear_sums(net: NetworkMemory, data: LossData, networks: tuple[int, int], means: Array) -> None:
+    """Those of these networks' terms, and the gradient of log σ."""
+    for k in range(len(data.terms)):
+        if networks[0] <= data.terms[k].network < networks[1]:
+            means[k] = 0.0
+    if networks[0] == ACTOR_INDEX:
         fill_zeros(at(net.gradient, net.log_std_at), len(data.old_log_std))
-    if backward:
-        dense.transpose_weights(net, as_int(0), net.networks[ACTOR_INDEX].first)
-        dense.transpose_weights(net, net.networks[first].first, net.networks[last - 1].last)
 
 
 @inner
@@ -118,7 +116,7 @@ def add_terms(
     network: int,
     rows: Array,
     share: float,
-    backward: bool | bool_,
+    backward: bool,
     means: Array,
 ) -> None:
     """Add a block to the means of one network's terms, and set the deltas of its outputs.
@@ -170,22 +168,22 @@ def add_terms(
             delta[0] = table[SLOPE, READS_OUTPUT, i]
 
 
-@concurrent_kernel
+@inner
 def loss_and_gradient(
     net: NetworkMemory,
     data: LossData,
     rows: Array,
     networks: tuple[int, int],
-    backward: bool | bool_,
+    share: float,
+    backward: bool,
     means: Array,
 ) -> None:
     """Put the terms' means in `means` and, with `backward`, the gradient in `net.gradient`.
 
-    `networks` is the range to run. The terms of the others are left alone.
+    `networks` is the range to run, and each sample weighs `share`. Call `prepare_loss` first.
     """
-    block, share = at(net.activations, 0), 1 / len(rows)
-    trunk_end = net.networks[ACTOR_INDEX].first
-    begin_loss(net, data, rows, networks, backward, means)
+    block, trunk_end = at(net.activations, 0), net.networks[ACTOR_INDEX].first
+    clear_sums(net, data, networks, means)
     for start in range(as_int(0), len(rows), BLOCK):
         some = rows[start : start + BLOCK]
         run_trunk(net, data.observations, some)

@@ -19,6 +19,8 @@ from surefoot.engines.compiled.layout import (
 from surefoot.engines.compiled.soap import SoapMemory, soap_step
 from surefoot.engines.optimizers import OptimizerState, soap_shapes
 
+LEAST_COSTLY_SIDE = 64
+
 SIDE = np.dtype([(name, np.intp) for name in ("size", "columns", "pitch", "at")], align=True)
 
 
@@ -30,7 +32,7 @@ class OptimizerMemory(NamedTuple):
 
 
 class CompiledOptimizer:
-    """An `Optimizer`, Adam or SOAP by `name`. Kernels step it, through `step_network`."""
+    """An `Optimizer`, Adam or SOAP by `name`. Kernels step it, through `step_layer`."""
 
     def __init__(self, architecture: DenseArchitecture, name: str) -> None:
         layout = layout_of(architecture)
@@ -51,24 +53,34 @@ class CompiledOptimizer:
                 named_sides[f"{layer.name}.weight.{end}"] = width, pitch, floats
                 floats += 3 * width * pitch
 
-        widest, room = sides["size"].max(), sides["size"].max() * sides["pitch"].max()
-        scratch = aligned_zeros(5 * room).reshape(5, room)
-        soap = SoapMemory(sides, aligned_zeros(floats), scratch, np.zeros((2, widest), np.intp))
-        self.memory = OptimizerMemory(moments, soap)
+        self._moments, self._table, self._matrices = moments, sides, aligned_zeros(floats)
         self._sides: dict[str, Array] = {}  # views of each side's statistic, Q and Qᵀ
         for key, (width, pitch, start) in named_sides.items():
-            padded = soap.matrices[start : start + 3 * width * pitch].reshape(3, width, pitch)
+            padded = self._matrices[start : start + 3 * width * pitch].reshape(3, width, pitch)
             self._sides[key] = padded[:, :, :width]
             self._sides[key][1:] = np.eye(width)
 
+    def new_memory(self) -> OptimizerMemory:
+        """Its state, with working memory for one more thread."""
+        widest = self._table["size"].max()
+        room = widest * self._table["pitch"].max()
+        scratch, order = aligned_zeros(3 * room).reshape(3, room), np.zeros(widest, np.intp)
+        return OptimizerMemory(
+            self._moments, SoapMemory(self._table, self._matrices, scratch, order)
+        )
+
+    def count_costly_steps(self, layers: tuple[int, int]) -> int:
+        """How many of these layers take so long to step that each is worth a thread."""
+        return int((self._table["size"][slice(*layers)].min(axis=1) >= LEAST_COSTLY_SIDE).sum())
+
     def state(self) -> OptimizerState:
-        first, second, steps = self.memory.moments
+        first, second, steps = self._moments
         moments = first.take(self._positions), second.take(self._positions)
         sides = {key: matrices[:2].copy() for key, matrices in self._sides.items()}
         return OptimizerState(*moments, int(steps[0]), sides)
 
     def load_state(self, state: OptimizerState) -> None:
-        first, second, steps = self.memory.moments
+        first, second, steps = self._moments
         first[self._positions], second[self._positions] = state.first, state.second
         steps[0] = state.steps
         for key, matrices in self._sides.items():
@@ -77,21 +89,16 @@ class CompiledOptimizer:
 
 
 @inner
-def step_network(
-    net: NetworkMemory, memory: OptimizerMemory, network: int, step: StepSettings, thread: int
-) -> None:
-    """Step a network along its gradient. The actor takes any trunk, and log σ, with it."""
-    moments, soap = memory
-    first = 0 if network == ACTOR_INDEX else net.networks[network].first
-    for index in range(first, net.networks[network].last):
-        layer = net.layers[index]
-        start, end = layer.weights_at, layer.bias_at + layer.pitch
-        if soap.sides[index, 0].size:
-            soap_step(net, moments, soap, index, step, thread)
-            start = layer.bias_at
-        adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
-    if network == ACTOR_INDEX:
-        start, end = net.log_std_at, net.networks[network].end
+def step_layer(net: NetworkMemory, memory: OptimizerMemory, index: int, step: StepSettings) -> None:
+    """Step a layer along its gradient. The actor's last takes log σ with it."""
+    (moments, soap), layer, actor = memory, net.layers[index], net.networks[ACTOR_INDEX]
+    start, end = layer.weights_at, layer.bias_at + layer.pitch
+    if soap.sides[index, 0].size:
+        soap_step(net, moments, soap, index, step)
+        start = layer.bias_at
+    adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
+    if index == actor.last - 1:
+        start, end = net.log_std_at, actor.end
         step = StepSettings(step.rate, 0.0, step.epsilon, step.norm_scale)
         adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
         bound_log_std(net)

@@ -35,8 +35,8 @@ class SoapMemory(NamedTuple):
 
     sides: Array  # (layers, 2) records: each layer's left and right. Size 0 means plain Adam.
     matrices: Array  # of each side: its statistic, Q and Qᵀ
-    scratch: Array  # two rows for each of the two threads, and one of zeros
-    orders: Array  # a row for each thread
+    scratch: Array  # This and the next are one thread's own: two rows, and one of zeros.
+    order: Array
 
 
 class Side(NamedTuple):
@@ -187,19 +187,13 @@ def refresh_bases(
 
 @inner
 def soap_step(
-    net: NetworkMemory,
-    moments: AdamMoments,
-    soap: SoapMemory,
-    index: int,
-    step: StepSettings,
-    thread: int,
+    net: NetworkMemory, moments: AdamMoments, soap: SoapMemory, index: int, step: StepSettings
 ) -> None:
     """Step the weights of layer `index`. Their gradient is overwritten."""
-    start = net.layers[index].weights_at
+    start, room = net.layers[index].weights_at, soap.scratch.shape[1]
     left, right = side_of(soap, soap.sides[index, 0]), side_of(soap, soap.sides[index, 1])
-    room, zeros = soap.scratch.shape[1], repeated(at(soap.scratch, 4 * soap.scratch.shape[1]))
-    own = at(soap.scratch, 2 * thread * room)
-    scratch = Scratch(own, at(own, room), zeros, soap.orders[thread])
+    own = at(soap.scratch, 0)
+    scratch = Scratch(own, at(own, room), repeated(at(own, 2 * room)), soap.order)
     weights, gradient = at(net.parameters, start), at(net.gradient, start)
     count = left.size * right.q.row_step
 

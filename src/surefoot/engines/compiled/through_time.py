@@ -10,7 +10,7 @@ import numpy as np
 from numpy import bool_, float32
 
 from surefoot.core.arrays import Array
-from surefoot.core.jit import as_int, concurrent_kernel, inlined, inner
+from surefoot.core.jit import as_int, inlined, inner
 from surefoot.engines.compiled import dense
 from surefoot.engines.compiled.cells import cell_forward, gru_backward, lstm_backward
 from surefoot.engines.compiled.intrinsics import Pointer, at
@@ -25,7 +25,7 @@ from surefoot.engines.compiled.layout import (
     TableRow,
     aligned_zeros,
 )
-from surefoot.engines.compiled.loss import LossData, add_terms, begin_loss, run_trunk
+from surefoot.engines.compiled.loss import LossData, add_terms, clear_sums, run_trunk
 from surefoot.engines.compiled.matrix import (
     Matrix,
     copy,
@@ -208,7 +208,7 @@ def add_group(
     network: int,
     longest: int,
     share: float,
-    passes: tuple[bool | bool_, bool],
+    passes: tuple[bool, bool],
     means: Array,
 ) -> None:
     """Add one network's terms over the packed group.
@@ -252,21 +252,22 @@ def add_group(
             backward_through_trunk(net, inputs, data.observations, trace, count)
 
 
-@concurrent_kernel
+@inner
 def sequence_loss(
     net: NetworkMemory,
     data: LossData,
     sequences: SequenceData,
     rows: Array,
     networks: tuple[int, int],
-    backward: bool | bool_,
+    share: float,
+    backward: bool,
     means: Array,
 ) -> None:
     """`loss_and_gradient` for a model with cells, and rows that are whole sequences."""
-    begin_loss(net, data, rows, networks, backward, means)
+    clear_sums(net, data, networks, means)
     trunk_size = net.layers[net.networks[ACTOR_INDEX].first].weights_at
     fill_zeros(at(net.gradient, 0), trunk_size)  # Each network adds to it.
-    done, share = as_int(0), 1 / len(rows)
+    done = as_int(0)
     while done < len(rows):
         end = group_end(sequences.starts, rows, done, len(sequences.trace.rows))
         longest = pack(sequences.trace, sequences.starts, rows[done:end])
