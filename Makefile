@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: walker test pytest lint engine cells bytecode floors peers benchmark returns suite paper
+.PHONY: walker test pytest lint engine cells bytecode floors peers benchmark gpu returns suite paper
 
 # Train Walker2d in a new folder under runs/, then score its best policy on fresh episodes.
 walker: OUT := runs/walker-$(shell date +%Y%m%d-%H%M%S)
@@ -52,11 +52,13 @@ peers:
 	$(PYTHON) -m venv "$(PEERS)"
 	"$(PEERS)/bin/python" -m pip install --quiet --no-compile "rltools[mkl]==2.2.1" rejax==0.1.3 gymnax==0.0.9
 
-benchmark: .venv/has-test .venv/has-suite
+benchmark: .venv/has-test .venv/has-suite .venv/has-rsl
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/pendulum.py --peers "$(PEERS)"
 	$(BIN)/python benchmarks/compiled_env.py
 	$(BIN)/python benchmarks/main_job.py
+	$(BIN)/python benchmarks/wide_job.py
+	$(BIN)/python benchmarks/wide_job.py --scaling
 	$(BIN)/python benchmarks/minibatch.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/torch_engine.py
@@ -66,6 +68,15 @@ benchmark: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/cluster.py
+
+# The tests and benchmarks that need an NVIDIA GPU. It looks for one before it installs anything.
+gpu:
+	@nvidia-smi --list-gpus 2> /dev/null || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(MAKE) --no-print-directory .venv/has-pytest .venv/has-rsl
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else f"PyTorch {torch.__version__} cannot use this GPU: install a build for its CUDA driver.")'
+	$(BIN)/pytest -q -k cuda
+	$(BIN)/python benchmarks/wide_job.py --device cuda
+	$(BIN)/python benchmarks/torch_engine.py --device cuda
 
 returns: .venv/has-test
 	$(BIN)/python benchmarks/machine.py

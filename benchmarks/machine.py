@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -54,13 +55,14 @@ def env_form(env: Any) -> str:
     return f"By default, {plan.factory.label} runs {plan.env_form}."
 
 
-def describe(*packages: str) -> str:
+def describe(*packages: str, device: str = "cpu") -> str:
     """The processor and the versions, which every script prints before its figures."""
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = ", ".join(f"{name} {version(name)}" for name in ("numba", *packages))
+    gpu = import_module("torch").cuda.get_device_name(device) + "; " if "cuda" in device else ""
     return (
-        f"{model[1] if model else platform.processor()}, {usable_cores()} cores, "
+        f"{gpu}{model[1] if model else platform.processor()}, {usable_cores()} cores, "
         f"{32 * REGISTERS.lanes}-bit vectors; Python {platform.python_version()}, "
         f"surefoot {__version__}, {versions}"
     )

@@ -25,7 +25,7 @@ def tuned_trpo(seed: int) -> TRPO:
     return two_normalised(TRPO, WALKER, seed, cg_max_steps=25, n_critic_updates=20)
 
 
-def pong(seed: int) -> PPO:
+def pong(seed: int, device: str) -> PPO:
     """The atari preset's environment and settings."""
 
     def make() -> gym.Env:
@@ -34,7 +34,9 @@ def pong(seed: int) -> PPO:
 
     settings = {"n_steps": 128, "batch_size": 256, "n_epochs": 3, "ent_coef": 0.01}
     schedules = {"learning_rate": lambda left: 2.5e-4 * left, "clip_range": lambda left: 0.1 * left}
-    return PPO("CnnPolicy", make_vec_env(make, 8), seed=seed, device="cpu", **settings, **schedules)
+    return PPO(
+        "CnnPolicy", make_vec_env(make, 8), seed=seed, device=device, **settings, **schedules
+    )
 
 
 def reference(steps: int, seed: int, folder: Path) -> None:
@@ -56,7 +58,7 @@ def until_goal(steps: int, seed: int, folder: Path) -> None:
 
 
 def main(job: str, steps: int, seed: int, folder: Path, library: str = "stable_baselines3") -> None:
-    if job != "pong":
+    if not job.startswith("pong"):
         torch.set_num_threads(1)  # More threads only slow down so small a network.
     if job in ("reference", "until_goal"):
         globals()[job](steps, seed, folder)
@@ -66,7 +68,8 @@ def main(job: str, steps: int, seed: int, folder: Path, library: str = "stable_b
         "ppo": lambda: two_normalised(ppo, WALKER, seed),
         "cartpole": lambda: two_normalised(ppo, "CartPole-v1", seed),
         "trpo": lambda: tuned_trpo(seed),
-        "pong": lambda: pong(seed),
+        "pong": lambda: pong(seed, "cpu"),
+        "pong-cuda": lambda: pong(seed, "cuda"),
     }
     models[job]().learn(steps).save(folder / job)
 

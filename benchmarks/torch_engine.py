@@ -12,16 +12,20 @@ JOBS = {
     "MLP, Walker2d-v5": (WALKER, "ppo", 40_960),
     "CNN, Pong": (PONG, "pong", 10_240),
 }
+# A GPU takes more steps, or start-up would be most of the time.
+GPU_JOBS = {"CNN, Pong": (f"{PONG} --device cuda", "pong-cuda", 102_400)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--only", choices=["MLP", "CNN"], default="")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    print(describe("gymnasium", "torch", "stable-baselines3", "ale-py"))
+    jobs = JOBS if options.device == "cpu" else GPU_JOBS
+    print(describe("gymnasium", "torch", "stable-baselines3", "ale-py", device=options.device))
     header("Job", "Steps", "Seed", "SB3", "Surefoot", "Speed-up")
-    for label, (job, peer_job, steps) in JOBS.items():
+    for label, (job, peer_job, steps) in jobs.items():
         if not label.startswith(options.only):
             continue
         with tempfile.TemporaryDirectory() as folder:
