@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
 from surefoot.envs.factory import unwrapped
 from surefoot.spaces import ObservationLayout, Observations
@@ -37,24 +37,21 @@ class FinalObservationCheck:
 
     def __init__(self, env: Any, layout: ObservationLayout) -> None:
         is_gymnasiums = isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv)
-        self._in_doubt = is_gymnasiums and autoreset_mode(env) == AutoresetMode.SAME_STEP
+        self.in_doubt = is_gymnasiums and autoreset_mode(env) == AutoresetMode.SAME_STEP
         self._layout, self._size = layout, int(env.num_envs)
         self._suspects = 0
         self._previous: Observations | None = None
 
-    def observe(self, observations: Any, truncated: dict[int, Observations]) -> None:
-        """Take a step's batch, and the final observation of each episode that it truncated."""
-        if not self._in_doubt:
-            return
+    def observe(self, observations: Any, truncated: Array, finals: Observations) -> None:
+        """While `in_doubt`, take each step's batch, whom it truncated, and their final rows."""
         present = self._layout.empty(self._size)
         self._layout.writer(present)(slice(None), observations)
-        for i, final in truncated.items():
-            if not _is_row(final, present, i):
-                self._in_doubt = False
-            elif self._previous is not None and not _is_row(final, self._previous, i):
-                self._suspects += 1
+        if len(truncated):
+            self.in_doubt = bool(_same_rows(finals, present.rows(truncated)).all())
+            if self._previous is not None:
+                self._suspects += (~_same_rows(finals, self._previous.rows(truncated))).sum()
         self._previous = present
-        if self._in_doubt and self._suspects >= _SUSPECT_EPISODES:
+        if self.in_doubt and self._suspects >= _SUSPECT_EPISODES:
             raise EnvError(
                 "Each final observation of the vector environment is the next episode's first. In "
                 "same-step mode, that happens if an environment reuses one array. Return a copy "
@@ -62,6 +59,6 @@ class FinalObservationCheck:
             )
 
 
-def _is_row(one: Observations, batch: Observations, i: int) -> bool:
-    same_numbers = np.array_equal(one.numbers[0], batch.numbers[i])
-    return same_numbers and np.array_equal(one.pixels[0], batch.pixels[i])
+def _same_rows(one: Observations, other: Observations) -> Array:
+    same: Array = (one.numbers == other.numbers).all(1) & (one.pixels == other.pixels).all(1)
+    return same

@@ -32,11 +32,15 @@ def values_in(info: Any, keys: Sequence[str]) -> list[float]:
     for key in keys:
         given = info.get(key) if isinstance(info, Mapping) else None
         if (value := as_number(given)) is None:
-            raise DataError(
-                f"info[{key!r}] is {reprlib.repr(given)}, and info_keys needs one number there"
-            )
+            raise _no_number(key, given)
         values.append(value)
     return values
+
+
+def _no_number(key: str, given: Any) -> DataError:
+    return DataError(
+        f"info[{key!r}] is {reprlib.repr(given)}, and info_keys needs one number there"
+    )
 
 
 def as_number(value: Any) -> float | None:
@@ -64,14 +68,34 @@ def batched_info(info: Any) -> Any:
     return batched
 
 
-def step_in_batch(batched: Any, env: int, keys: Sequence[str]) -> list[float]:
-    """One environment's step in a vector environment's info, where "_key" tells who gave "key"."""
-    info = {}
-    for key in (*SUCCESS_KEYS, *keys) if isinstance(batched, Mapping) else ():
-        is_batch = isinstance(batched.get(key), np.ndarray | list | tuple)
-        if is_batch and (f"_{key}" not in batched or batched[f"_{key}"][env]):
-            info[key] = batched[key][env]
-    return [success_in(info), *values_in(info, keys)]
+def steps_in_batch(batched: Any, envs: Array, keys: Sequence[str]) -> Array:
+    """The steps of `envs` in a vector environment's info, where "_key" tells who gave "key"."""
+    steps = np.full((len(envs), 1 + len(keys)), np.nan)
+    columns = [(0, key) for key in reversed(SUCCESS_KEYS)] + list(enumerate(keys, 1))
+    for column, key in columns if isinstance(batched, Mapping) else ():
+        if isinstance(batched.get(key), np.ndarray | list | tuple):
+            rows = np.arange(len(envs))
+            if f"_{key}" in batched:
+                rows = np.flatnonzero(np.asarray(batched[f"_{key}"])[envs])
+            values = _numbers_in_batch(batched, key, envs[rows], required=column > 0)
+            given = ~np.isnan(values)
+            steps[rows[given], column] = values[given] if column else values[given] != 0
+    return steps
+
+
+def _numbers_in_batch(batched: Any, key: str, envs: Array, *, required: bool) -> Array:
+    """`as_number` of each one's value. Unless it is `required`, what is no number gives NaN."""
+    values = batched[key]
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        own = values[envs]
+        if own.dtype.kind in "biuf" and own.size == len(envs):
+            return own.astype(np.float64).ravel()
+        numbers: list[float | None] = [None] * len(envs)
+    else:
+        numbers = [as_number(values[i]) for i in envs.tolist()]
+    if required and None in numbers:
+        raise _no_number(key, values[envs[numbers.index(None)]])
+    return np.array(numbers, np.float64)
 
 
 def summaries_of(steps: Array, ends: Array) -> Array:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError
 from surefoot.envs.factory import unwrapped
@@ -44,6 +46,25 @@ def mask_reader(env: Any, layout: ActionLayout) -> Callable[[Any], Array] | None
         return None
     method = mask_method(env)
     return lambda info: flat_mask(layout, method() if method else mask_in_info(info))
+
+
+def masks_in_batch(layout: ActionLayout, batched: Any, envs: Array) -> Array:
+    """The flags of `envs`, from arrays that hold all environments' or from an object for each."""
+    if _is_arrays(batched):
+        return flat_mask(layout, _rows(batched, envs), (len(envs),))
+    return np.array([flat_mask(layout, _rows(batched, i)) for i in envs.tolist()])
+
+
+def _is_arrays(batched: Any) -> bool:
+    if isinstance(batched, dict):
+        return all(map(_is_arrays, batched.values()))
+    return isinstance(batched, np.ndarray) and batched.dtype != object
+
+
+def _rows(batched: Any, index: int | Array) -> Any:
+    if isinstance(batched, dict):
+        return {key: _rows(part, index) for key, part in batched.items()}
+    return batched[index]
 
 
 def vector_mask_method(env: Any) -> Callable[[], Any] | None:

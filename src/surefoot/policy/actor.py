@@ -11,6 +11,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import ACTOR
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine, one_torch_thread
+from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.compiled.layout import aligned_zeros, head_table, layout_of, padded
 from surefoot.engines.protocol import Engine
 from surefoot.maths.distributions import HeadKind
@@ -21,6 +22,9 @@ from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.spaces import Observations
 from surefoot.spaces.masks import describe_invalid_mask
 
+# From so many rows, and rows times parameters, a step is quicker in the engine's blocks of rows.
+LEAST_ROWS_FOR_BLOCKS, LEAST_WORK_FOR_BLOCKS = 16, 4_000_000
+
 
 class BoundActor(NamedTuple):
     """An actor that reads and writes the rows of given arrays."""
@@ -30,18 +34,20 @@ class BoundActor(NamedTuple):
 
 
 class Actor:
-    """The part of a policy that acts."""
+    """The part of a policy that acts. A large step of a rollout may keep `threads` cores busy."""
 
     action_dtype: type = np.float32  # of the actions that a rollout records
 
-    def __init__(self, policy: PolicyState | Behaviour, backend: Backend = AUTO_ON_CPU) -> None:
+    def __init__(
+        self, policy: PolicyState | Behaviour, backend: Backend = AUTO_ON_CPU, threads: int = 1
+    ) -> None:
         self.behaviour = policy if isinstance(policy, Behaviour) else Behaviour(policy)
         state = self.behaviour.policy
         self.observations = state.observations.with_mask_at(state.mask_columns)
         self.actions = state.actions
         self.action_size, self.outputs = state.architecture.action_size, state.architecture.outputs
         self.state_size = state.architecture.state_size
-        self._state, self._backend = state, backend
+        self._state, self._backend, self._threads = state, backend, threads
         self._compiled = backend.is_compiled(state.architecture)
         self._encoder = ObservationEncoder(self.observations, state.normaliser)
         self.observation_table, self.heads = self._encoder.table, head_table(self.actions.heads)
@@ -50,7 +56,8 @@ class Actor:
     def engine(self) -> Engine:
         """The whole network, which only the compiled step does without."""
         state = self._state
-        return make_engine(state.architecture, state.parameters, state.buffers, self._backend)
+        weights = state.architecture, state.parameters, state.buffers
+        return make_engine(*weights, self._backend, threads=self._threads)
 
     @cached_property
     def log_std(self) -> Array:
@@ -68,7 +75,7 @@ class Actor:
         samples = np.empty((len(raw.numbers), self.action_size), np.float32)
         if states is None:
             states = np.zeros((len(samples), self.state_size), np.float32)
-        return self._bind(raw, self._noise(len(samples), rng), samples, states)
+        return self._bind(raw, self._noise(len(samples), rng), samples, states, self._compiled)
 
     def bind_rollout(
         self,
@@ -86,12 +93,15 @@ class Actor:
         `noise_by_step` at each act, so that it is the same however a rollout is cut into pieces.
         A row's action does not matter if it is false in `recorded` when its turn comes.
         """
+        n = len(states)
+        work = n * self._state.architecture.size
+        by_row = self._compiled and (n < LEAST_ROWS_FOR_BLOCKS or work < LEAST_WORK_FOR_BLOCKS)
         if rng is None or not noise_by_step:
-            noise = self._noise(len(actions), rng)
-            self.correlate(noise[env :: len(states)] for env in range(len(states)))
-            return self._bind(raw, noise, actions, states)
+            noise, times = self._noise(len(actions), rng), len(actions) // n
+            self.correlate([noise[: times * n].reshape(times, n, self.outputs)])
+            return self._bind(raw, noise, actions, states, by_row)
         noise = self._noise(len(actions), None)
-        act, env_actions = self._bind(raw, noise, actions, states)
+        act, env_actions = self._bind(raw, noise, actions, states, by_row)
 
         def draw_and_act(first: int, last: int) -> int:
             noise[first:last] = self._noise(last - first, rng)
@@ -100,12 +110,12 @@ class Actor:
         return BoundActor(draw_and_act, env_actions)
 
     def correlate(self, series: Iterable[Array]) -> None:
-        """Correlate the Gaussian columns of each environment's noise (T, outputs), in place."""
+        """Correlate the Gaussian columns of each noise (T, environments, outputs), in place."""
         exponent, columns = self.behaviour.noise_exponent, self._state.architecture.gaussian_outputs
         if exponent and columns:
             for noise in series:
                 if len(noise) > 1:
-                    noise[:, columns] = coloured(noise[:, columns], exponent)
+                    noise[..., columns] = coloured(noise[..., columns], exponent)
 
     def choosing(
         self, masks: Array, noise: Array, samples: Array, env_actions: Array
@@ -152,10 +162,12 @@ class Actor:
         block = aligned_zeros(layout.block_size)
         return layout.paths[ACTOR], parameters, layout.log_std_at, block
 
-    def _bind(self, raw: Observations, noise: Array, samples: Array, states: Array) -> BoundActor:
+    def _bind(
+        self, raw: Observations, noise: Array, samples: Array, states: Array, by_row: bool
+    ) -> BoundActor:
         env_actions = np.empty(samples.shape)
         choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
-        if not self._compiled:
+        if not by_row:
             return BoundActor(partial(self._act_by_engine, raw, states, choosing), env_actions)
         reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
         return BoundActor(_bind_act(*reading, *choosing), env_actions)
@@ -167,7 +179,10 @@ class Actor:
         if invalid != acting.ALL_VALID:
             return first + invalid
         envs = np.arange(first, last) % len(states)
-        outputs, states[envs] = self.engine.forward(ACTOR, inputs, states[envs])
+        forward = self.engine.forward
+        if isinstance(self.engine, CompiledEngine):  # for the same bits as `acting.act` gives
+            forward = partial(self.engine.forward, logits=True)
+        outputs, states[envs] = forward(ACTOR, inputs, states[envs])
         return acting.choose(first, outputs, self.log_std, choosing)
 
     def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:

@@ -14,6 +14,8 @@ from surefoot.spaces.observations import ObservationLayout
 # later must not look like a signal.
 _CONSTANT_EPSILON = 1e-8
 
+_NUMBERS_IN_CACHE = 2**15
+
 
 class RunningMoments(NamedTuple):
     """The float64 mean and variance of the `samples` rows seen so far.
@@ -44,11 +46,7 @@ class RunningMoments(NamedTuple):
         """The moments with `rows` included."""
         total = self.samples + len(rows)
         old, new = self.samples / total, len(rows) / total
-        # Sums are quickest along contiguous memory. Measuring from the first row keeps a sum's
-        # rounding from giving a constant column a variance.
-        columns = np.array(rows.T, np.float64, order="C")
-        columns -= rows[:1].T
-        mean, variance = rows[0] + columns.mean(axis=-1), columns.var(axis=-1)
+        mean, variance = _mean_and_variance(rows)
         shift, within = mean - self.mean, old * self.variance + new * variance
         return RunningMoments(total, self.mean + new * shift, within + old * new * shift * shift)
 
@@ -61,6 +59,18 @@ class RunningMoments(NamedTuple):
         mean = origin + (np.bincount(group, self.mean - origin) / sizes)[group]
         variance = np.bincount(group, self.variance + (self.mean - mean) ** 2) / sizes
         return RunningMoments(self.samples, mean, variance[group])
+
+
+def _mean_and_variance(rows: Array) -> tuple[Array, Array]:
+    """Of each column. Sums are quickest along contiguous memory, so the rows are transposed."""
+    columns, step = np.empty(rows.shape[::-1]), max(_NUMBERS_IN_CACHE // max(rows[0].size, 1), 16)
+    for first in range(0, len(rows), step):
+        columns[..., first : first + step] = rows[first : first + step].T
+    # Measuring from the first row keeps a sum's rounding from giving a constant column a variance.
+    columns -= rows[:1].T
+    mean = columns.mean(axis=-1)
+    columns -= mean[..., None]
+    return rows[0] + mean, np.square(columns, out=columns).mean(axis=-1)
 
 
 class Normaliser(NamedTuple):

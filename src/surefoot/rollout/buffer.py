@@ -141,7 +141,10 @@ class RolloutBuffer:
         self.segment_ends = place[self.segment_ends[: self.n_segments] - 1] + 1
         order = np.argsort(self.segment_ends)
         for name in _STEP_ARRAYS:
-            setattr(self, name, getattr(self, name)[rows])
+            array = getattr(self, name)
+            setattr(
+                self, name, array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
+            )
         for name in _SEGMENT_ARRAYS:
             setattr(self, name, getattr(self, name)[order])
 

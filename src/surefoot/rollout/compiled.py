@@ -67,7 +67,7 @@ class CompiledCollector(Collector):
         noise = np.zeros((ends[-1], actor.outputs), np.float32)
         if not until.deterministic:
             kernel.draw_noise(self._streams, cursors, actor.heads, noise)
-            actor.correlate(noise[own["first_row"] : own["end_row"]] for own in cursors)
+            actor.correlate(_by_time(noise, quotas))
         if not until.seeded:
             for copy in np.flatnonzero((cursors["in_episode"] == 0) & (quotas > 0)).tolist():
                 self._seed_from_stream(copy)
@@ -156,6 +156,15 @@ class CompiledCollector(Collector):
         except Exception:  # Playing the episodes in turn will say where it fails.
             return False
         return copies.state_of(copy) == after_episode
+
+
+def _by_time(noise: Array, quotas: Array) -> Iterator[Array]:
+    """Views (T, copies, outputs) of the noise, one for each run of copies with the same quota T."""
+    first_row, firsts = 0, np.flatnonzero(np.diff(quotas, prepend=-1))
+    for quota, copies in zip(quotas[firsts], np.diff(firsts, append=len(quotas)), strict=True):
+        own = noise[first_row : first_row + copies * quota]
+        yield own.reshape(copies, quota, noise.shape[1]).swapaxes(0, 1)
+        first_row += len(own)
 
 
 @dataclass(eq=False)

@@ -90,7 +90,8 @@ class CompiledRollout:
         if self.taken.sum() == len(buffer):
             buffer.keep_rows(slice(None))
         else:
-            buffer.keep_rows(np.concatenate(list(map(np.arange, self.first_rows, cursors["row"]))))
+            quotas = np.diff(self.first_rows, append=len(buffer))
+            buffer.keep_rows(np.flatnonzero(np.arange(len(buffer)) < cursors["row"].repeat(quotas)))
         self._tracker.record(buffer, self._actor.observations)
 
     def _info_columns(self) -> dict[int, str]:

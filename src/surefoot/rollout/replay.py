@@ -103,7 +103,9 @@ def stored_snapshots(snapshots: EnvSnapshots, action_size: int) -> StoredData:
             if log.checks is not None:
                 checks.append(log.checks)
                 episode["step_checks"] = len(log.checks)
-        slots[index] = {
+            # The states of some generators hold arrays.
+            episode = json.loads(json.dumps(episode, default=lambda array: array.tolist()))
+        slots[str(index)] = {
             "rng": snapshot.rng,
             "steps": snapshot.steps,
             "under_way": snapshot.in_episode,
@@ -112,14 +114,12 @@ def stored_snapshots(snapshots: EnvSnapshots, action_size: int) -> StoredData:
         }
         if snapshot.state is not None:
             states.append(snapshot.state)
-            slots[index]["state"] = len(snapshot.state)
+            slots[str(index)]["state"] = len(snapshot.state)
     tensors = {"actions": np.concatenate(actions)}
     if checks:
         tensors["step_checks"] = np.concatenate(checks)
     if states:
         tensors["env_states"] = np.frombuffer(b"".join(states), np.uint8)
-    # The states of some generators hold arrays.
-    slots = json.loads(json.dumps(slots, default=lambda array: array.tolist()))
     return StoredData({"slots": slots}, tensors)
 
 

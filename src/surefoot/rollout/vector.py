@@ -1,6 +1,5 @@
 """The vector collector, for environments that are stepped together: one actor call serves all."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from surefoot.core.arrays import Array
@@ -22,8 +22,14 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import is_vector, unwrapped
-from surefoot.envs.infos import batched_info, step_in_batch
-from surefoot.envs.masks import INFO_KEY, mask_in_info, missing_mask, vector_mask_method
+from surefoot.envs.infos import batched_info, steps_in_batch
+from surefoot.envs.masks import (
+    INFO_KEY,
+    mask_in_info,
+    masks_in_batch,
+    missing_mask,
+    vector_mask_method,
+)
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
@@ -31,20 +37,30 @@ from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
 from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.spaces import Observations
-from surefoot.spaces.masks import flat_mask
+from surefoot.spaces.tree import nest
 
-# Why an episode ended, and its final observation as one raw row.
-EpisodeEnd = tuple[SegmentEnd, Observations]
+NO_ENVS = np.zeros(0, np.intp)
+
+
+class EpisodeEnds(NamedTuple):
+    """The episodes that one step has ended. Each array has a row for each."""
+
+    envs: Array
+    causes: Array  # a `SegmentEnd`
+    finals: Observations  # raw
+
+    def where(self, wanted: Array) -> "EpisodeEnds":
+        return EpisodeEnds(self.envs[wanted], self.causes[wanted], self.finals.rows(wanted))
 
 
 class VectorStep(NamedTuple):
     """One step of every environment."""
 
     rewards: Any
-    episode_ends: Mapping[int, EpisodeEnd]  # by environment
-    resetting: Sequence[int] = ()  # those that will spend the next step on a reset
+    ends: EpisodeEnds | None
+    resetting: Array = NO_ENVS  # those that will spend the next step on a reset
     stop: bool = False  # whether the rollout ends here
-    infos: Mapping[int, list[float]] = {}  # by environment, as `envs/infos.py` describes a step
+    infos: Array | None = None  # a row for each environment, as `envs/infos.py` describes a step
 
 
 class BatchedEnv(Protocol):
@@ -79,7 +95,7 @@ class BatchedGymEnv:
         self.observations: Any = None
         self.masks: Array | None = None
         self._steps = 0
-        self._resetting: list[int] = []  # the environments whose next step is a reset
+        self._resetting = NO_ENVS  # the environments whose next step is a reset
 
     def includes(self, env: Any) -> bool:
         theirs = [unwrapped(env), *map(unwrapped, getattr(unwrapped(env), "envs", ()))]
@@ -94,8 +110,10 @@ class BatchedGymEnv:
         return results
 
     def reset(self, actor: Actor, seed: int) -> None:
-        self._layout, self._actions, self._resetting = actor.observations, actor.actions, []
+        self._layout, self._actions, self._resetting = actor.observations, actor.actions, NO_ENVS
         self._steps = 0
+        self._rows = self._layout.empty(self.size)  # working memory
+        self._write = self._layout.writer(self._rows)
         self._final_check = FinalObservationCheck(self._env, self._layout)
         asks_for_masks = actor.actions.masked and actor.actions.mask_key is None
         with self._as_env_error():
@@ -110,51 +128,87 @@ class BatchedGymEnv:
             self.observations, rewards, terminated, truncated, info = self._env.step(actions)
             info = batched_info(info)
             rewards, over = as_rewards(rewards, self.size), np.logical_or(terminated, truncated)
-            ended = over.nonzero()[0].tolist()
-            finals = self._finals(ended, terminated, info) if ended else []
-            episode_ends = {
-                i: (SegmentEnd.TERMINATED if terminated[i] else SegmentEnd.TRUNCATED, final)
-                for i, final in zip(ended, finals, strict=True)
-            }
-            cut = {i: final for i, (_, final) in episode_ends.items() if not terminated[i]}
-            self._final_check.observe(self.observations, cut)
-            infos = self._read_infos(info, ended)
+            ended = over.nonzero()[0]
+            ends = (
+                self._read_ends(ended, np.asarray(terminated, bool), info) if len(ended) else None
+            )
+            if self._final_check.in_doubt:
+                self._check_finals(ends)
+            infos = self._read_infos(info, ended) if ends or self._info_keys else None
             if self.masks is not None:
                 self._read_masks(info, ~over | (self._mode == AutoresetMode.SAME_STEP))
-            if ended and self._mode == AutoresetMode.DISABLED:
+            if ends and self._mode == AutoresetMode.DISABLED:
                 self.observations, info = self._env.reset(options={"reset_mask": over.copy()})
                 self._read_masks(batched_info(info), over)
-        self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else []
-        return VectorStep(rewards, episode_ends, self._resetting, infos=infos)
+        self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else NO_ENVS
+        return VectorStep(rewards, ends, self._resetting, infos=infos)
 
-    def _read_infos(self, info: Any, ended: list[int]) -> dict[int, list[float]]:
+    def _read_infos(self, info: Any, ended: Array) -> Array:
         keys = self._info_keys
-        steps = {i: step_in_batch(info, i, keys) for i in range(self.size if keys else 0)}
-        same_step = self._mode == AutoresetMode.SAME_STEP
-        final = batched_info(info.get("final_info")) if same_step else info
-        return steps | {i: step_in_batch(final, i, keys) for i in ended}
+        if keys:
+            steps = steps_in_batch(info, np.arange(self.size), keys)
+        else:  # Success counts only at an episode's end.
+            steps = np.full((self.size, 1), np.nan)
+        if len(ended):
+            same_step = self._mode == AutoresetMode.SAME_STEP
+            final = batched_info(info.get("final_info")) if same_step else info
+            steps[ended] = steps_in_batch(final, ended, keys)
+        return steps
 
-    def _finals(self, ended: list[int], terminated: Any, info: Any) -> list[Observations]:
-        layout = self._layout
+    def _read_ends(self, ended: Array, terminated: Array, info: Any) -> EpisodeEnds:
+        terminated = terminated.reshape(self.size)
+        if self._mode == AutoresetMode.SAME_STEP:
+            self._write_finals(info, ended, terminated)
+        else:
+            self._write(slice(None), self.observations)
+        causes = np.where(terminated[ended], SegmentEnd.TERMINATED, SegmentEnd.TRUNCATED)
+        ends = EpisodeEnds(ended, causes, self._rows.rows(ended))
         if self._mode != AutoresetMode.SAME_STEP:
-            rows = layout.empty(self.size)
-            layout.writer(rows)(slice(None), self.observations)
-            for i in layout.invalid_rows(rows.numbers):
-                if terminated[i]:
-                    self._replace_observation(i)
-            return [rows.rows(np.array([i])) for i in ended]
+            invalid = ended[self._layout.invalid_rows(ends.finals.numbers)]
+            if terminated[invalid].any():
+                self._replace_observations(invalid[terminated[invalid]])
+        return ends
+
+    def _write_finals(self, info: Any, ended: Array, terminated: Array) -> None:
+        """Copy "final_obs", which is a batch like the observations, or an object for each copy."""
         if "final_obs" not in info:
             raise EnvError(
                 "The vector environment resets in the same step, but its info has no 'final_obs'. "
                 "Add that, or correct its metadata['autoreset_mode']."
             )
-        return [layout.copied(info["final_obs"][i], terminated=terminated[i]) for i in ended]
+        finals, space = info["final_obs"], self._layout.space
+        if isinstance(space, Dict | Tuple):
+            is_batch = isinstance(finals, Mapping if isinstance(space, Dict) else tuple)
+        else:
+            is_batch = isinstance(finals, np.ndarray) and finals.dtype != object
+        if is_batch:
+            self._write(slice(None), finals)
+        else:
+            for i in ended.tolist():
+                self._write_final(i, finals[i], terminated[i])
 
-    def _replace_observation(self, i: int) -> None:
+    def _write_final(self, i: int, observation: Any, terminated: bool) -> None:
+        try:
+            self._write(i, observation)
+        except DataError:
+            if not terminated:  # Otherwise nothing is learnt from it, so it may be anything.
+                raise
+            self._rows.numbers[i], self._rows.pixels[i] = self._layout.starts, 0
+
+    def _check_finals(self, ends: EpisodeEnds | None) -> None:
+        if ends:
+            cut = ends.where(ends.causes == SegmentEnd.TRUNCATED)
+            self._final_check.observe(self.observations, cut.envs, cut.finals)
+        else:
+            self._final_check.observe(self.observations, NO_ENVS, self._rows.rows(NO_ENVS))
+
+    def _replace_observations(self, envs: Array) -> None:
         """The actor is shown a terminal observation too, though its action is then ignored."""
-        self.observations = copy.deepcopy(self.observations)
-        for leaf in self._layout.leaves:
-            leaf.pick(self.observations)[i] = leaf.starts.reshape(leaf.shape)
+        leaves = self._layout.leaves
+        parts = [np.array(leaf.pick(self.observations)) for leaf in leaves]
+        for leaf, part in zip(leaves, parts, strict=True):
+            part[envs] = leaf.starts.reshape(leaf.shape)
+        self.observations = nest(self._layout.space, iter(parts))
 
     def _read_masks(self, info: Any, wanted: Array) -> None:
         """Replace the masks of the `wanted` environments. A final state's mask is never needed."""
@@ -166,15 +220,12 @@ class BatchedGymEnv:
             self.masks[wanted] = rows.masks[wanted]
             return
         if self._mask_method:
-            asked = self._mask_method()
-            for i in np.flatnonzero(wanted):
-                self.masks[i] = flat_mask(self._actions, asked[i])
-            return
-        batched = mask_in_info(info)
-        if not np.all(info.get(f"_{INFO_KEY}", wanted)[wanted]):
-            raise missing_mask()
-        for i in np.flatnonzero(wanted):
-            self.masks[i] = flat_mask(self._actions, _row(batched, i))
+            given = self._mask_method()
+        else:
+            given = mask_in_info(info)
+            if not np.all(info.get(f"_{INFO_KEY}", wanted)[wanted]):
+                raise missing_mask()
+        self.masks[wanted] = masks_in_batch(self._actions, given, np.flatnonzero(wanted))
 
     @contextmanager
     def _as_env_error(self) -> Iterator[None]:
@@ -182,12 +233,6 @@ class BatchedGymEnv:
             yield
         except FAILURES as error:
             raise step_failure("The vector environment", self._steps, error) from error
-
-
-def _row(batched: Any, i: Any) -> Any:
-    if isinstance(batched, dict):
-        return {key: _row(part, i) for key, part in batched.items()}
-    return batched[i]
 
 
 def vector_collector(group: EnvGroup) -> Collector | None:
@@ -215,7 +260,7 @@ class VectorCollector(Collector, Generic[B]):
         self.env, self._info_keys = env, info_keys
         self._rng = np.random.default_rng(seed)
         self._tracker, self._started = EpisodeTracker(env.size), False
-        self._resetting: Sequence[int] = ()
+        self._resetting = NO_ENVS
         self.episodes_at_once = env.size
 
     def abandon_episodes_of(self, env: Any) -> None:
@@ -284,8 +329,8 @@ class VectorCollector(Collector, Generic[B]):
         t = count = 0
         while count < wanted:
             rows, resets = slice(t * n, t * n + n), self._resetting
-            for i in resets:
-                recorded[t, i] = False
+            if len(resets):
+                recorded[t, resets] = False
             observe(t)
             if env.masks is not None:
                 raw.masks[rows] = env.masks
@@ -295,20 +340,21 @@ class VectorCollector(Collector, Generic[B]):
             step = env.step(actions_in(rows), buffer.actions[rows])
             heartbeat.beat()
             buffer.rewards[rows], self._resetting = step.rewards, step.resetting
-            for i, values in step.infos.items():
-                buffer.infos[t * n + i] = values
-            for i in (*resets, *step.episode_ends):
-                states[i] = 0
-            for i, (cause, final) in step.episode_ends.items():
-                if recorded[t, i]:
-                    buffer.end_segment(i, t * n + i, cause, final)
-                    episodes_ended[i] += 1
-                    if until.seeded:
-                        recorded[t + 1 :, i] = False
+            if step.infos is not None:
+                buffer.infos[rows] = step.infos
+            if len(resets):
+                states[resets] = 0
+            if step.ends:
+                states[step.ends.envs] = 0
+                envs, causes, finals = step.ends.where(recorded[t, step.ends.envs])
+                buffer.end_segments(envs, t * n + envs, causes, finals.numbers, finals.pixels)
+                episodes_ended[envs] += 1
+                if until.seeded:
+                    recorded[t + 1 :, envs] = False
             t, count = t + 1, count + int(np.count_nonzero(recorded[t]))
             if step.stop or (until.seeded and not recorded[t].any()):
                 break
-            if step.episode_ends and until.episodes and episodes_ended.min() >= until.episodes:
+            if step.ends and until.episodes and episodes_ended.min() >= until.episodes:
                 break
 
         observe(t)
@@ -318,7 +364,7 @@ class VectorCollector(Collector, Generic[B]):
 
     def _reset(self, actor: Actor, seed: int) -> None:
         self.env.reset(actor, seed)
-        self._started, self._resetting = True, ()
+        self._started, self._resetting = True, NO_ENVS
 
 
 def _end_rollout(buffer: RolloutBuffer, recorded: Array) -> None:

@@ -1,6 +1,6 @@
 """The environment that a model is given, and how our collector steps it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.masks import METHOD
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import SegmentEnd
-from surefoot.rollout.vector import EpisodeEnd, VectorStep
+from surefoot.rollout.vector import NO_ENVS, EpisodeEnds, VectorStep
 from surefoot.sb3.common.env_util import make_env
 from surefoot.sb3.common.maskable.utils import check_masking
 from surefoot.sb3.common.monitor import Monitor, wrapped_by
@@ -61,7 +61,7 @@ class BatchedVecEnv:
         self.listener: StepListener = lambda *_: True
         self.wrappers = WrapperStack(env)
         self.steps: list[TakenStep] = []  # Each step is added to this.
-        self.starting: Collection[int] = ()  # the environments that are at an episode's start
+        self.starting = NO_ENVS  # the environments that are at an episode's start
         self._space = env.observation_space
         self._counter, self._state = CallCounter(env), StateWatch(env)
         self._is_counting, self._known_calls, self._is_first_step = False, 0, True
@@ -81,7 +81,7 @@ class BatchedVecEnv:
     def reset(self, actor: Actor, seed: int) -> None:
         """The seeds are the environment's own, from its `seed` method."""
         self._layout = actor.observations
-        self.starting = range(self.size)
+        self.starting = np.arange(self.size)
         self._latest = self._layout.empty(self.size)
         self._write_latest = self._layout.writer(self._latest)
         self._observe(self.env.reset())
@@ -118,34 +118,48 @@ class BatchedVecEnv:
             observations, rewards, dones, infos = self.env.step(actions)
         self._observe(observations)
         rewards = shaped_rewards(rewards, self.size)
-        episode_ends = {i: self._episode_end(infos[i]) for i in dones.nonzero()[0].tolist()}
+        ended = dones.nonzero()[0]
+        ends = self._read_ends(ended, infos) if len(ended) else None
         if self._is_counting:
             self._write_latest(slice(None), self.observations)  # A wrapper may reuse its array.
             self.remember_calls()
         go_on = self.listener(actions, samples, observations, rewards, dones, infos)
         if self._is_counting and self.was_used_by_callback():
             # This step is sound, but its episodes are gone. They end here, as at a time limit.
-            for i in range(self.size):
-                final = self._latest.rows(np.array([i]))
-                episode_ends.setdefault(i, (SegmentEnd.INTERRUPTED, final))
+            ended = np.arange(self.size)
+            ends = self._interrupted(ends)
             self._observe(self.env.reset())
         if self._masked_actions is not None:  # after the listener, which may change the masks
             self.masks = _read_masks(self.env, self._masked_actions)
-        self.steps.append(TakenStep(rewards.copy(), episode_ends))
-        self.starting = episode_ends
-        return VectorStep(rewards, episode_ends, (), not go_on)
+        self.steps.append(TakenStep(rewards.copy(), ends))
+        self.starting = ended
+        return VectorStep(rewards, ends, NO_ENVS, not go_on)
 
     def _observe(self, batch: Any) -> None:
         self.observations = shaped_observation(self._space, batch, (self.size,))
 
-    def _episode_end(self, info: dict[str, Any]) -> EpisodeEnd:
-        final = info.get("terminal_observation")
-        if final is not None and info.get("TimeLimit.truncated"):
-            final = shaped_observation(self._space, final)
-            return SegmentEnd.TRUNCATED, self._layout.copied(final)
+    def _read_ends(self, ended: Array, infos: Any) -> EpisodeEnds:
         # A terminal state's value is 0, so its observation is not used. With no state to bootstrap
         # from, a truncated episode counts as terminated too.
-        return SegmentEnd.TERMINATED, self._layout.placeholder()
+        causes, finals = np.full(len(ended), SegmentEnd.TERMINATED), self._layout.empty(len(ended))
+        finals.numbers[:] = self._layout.starts
+        write = self._layout.writer(finals)
+        for row, i in enumerate(ended.tolist()):
+            final = infos[i].get("terminal_observation")
+            if final is not None and infos[i].get("TimeLimit.truncated"):
+                causes[row] = SegmentEnd.TRUNCATED
+                write(row, shaped_observation(self._space, final))
+        return EpisodeEnds(ended, causes, finals)
+
+    def _interrupted(self, ends: EpisodeEnds | None) -> EpisodeEnds:
+        """An end for every environment: its own, or else at its latest observation."""
+        envs = np.arange(self.size)
+        causes, finals = np.full(self.size, SegmentEnd.INTERRUPTED), self._latest.rows(envs)
+        if ends:
+            causes[ends.envs] = ends.causes
+            finals.numbers[ends.envs] = ends.finals.numbers
+            finals.pixels[ends.envs] = ends.finals.pixels
+        return EpisodeEnds(envs, causes, finals)
 
 
 def _read_masks(vector: Any, layout: ActionLayout) -> Array:

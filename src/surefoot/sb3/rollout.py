@@ -4,7 +4,6 @@ Our collector leaves values and log-probabilities to the update. SB3's callbacks
 any step, so they are computed here, and only when asked for.
 """
 
-from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from surefoot.maths.distributions import log_probabilities
 from surefoot.policy.actor import Actor, BoundActor
 from surefoot.policy.state import Behaviour
 from surefoot.rollout.buffer import SegmentEnd
-from surefoot.rollout.vector import EpisodeEnd
+from surefoot.rollout.vector import EpisodeEnds
 from surefoot.spaces import Observations
 from surefoot.spaces.tree import nest
 
@@ -24,8 +23,10 @@ from surefoot.spaces.tree import nest
 class RolloutActor(Actor):
     """An actor that keeps hold of the arrays that the collector has it read and write."""
 
-    def __init__(self, behaviour: Behaviour, backend: Backend, critic_states: Array) -> None:
-        super().__init__(behaviour, backend)
+    def __init__(
+        self, behaviour: Behaviour, backend: Backend, threads: int, critic_states: Array
+    ) -> None:
+        super().__init__(behaviour, backend, threads)
         self.policy_state = behaviour.policy
         self.critic_states = critic_states  # (n_envs, state_size), as the last rollout left them
 
@@ -46,15 +47,13 @@ class TakenStep(NamedTuple):
     """What one step of all environments gave, after the callback's edits."""
 
     rewards: Array
-    episode_ends: Mapping[int, EpisodeEnd]
+    ends: EpisodeEnds | None
 
 
 class RolloutSteps:
     """Each method takes a time step t, and gives a row for each environment."""
 
-    def __init__(
-        self, actor: RolloutActor, n_steps: int, n_envs: int, starting: Collection[int]
-    ) -> None:
+    def __init__(self, actor: RolloutActor, n_steps: int, n_envs: int, starting: Array) -> None:
         self.n_steps = n_steps
         self.n_envs = n_envs
         self.steps: list[TakenStep] = []
@@ -67,7 +66,10 @@ class RolloutSteps:
 
     def episode_starts(self, t: int) -> Array:
         starts = np.zeros(self.n_envs, bool)
-        starts[list(self.steps[t - 1].episode_ends if t else self._starting)] = True
+        if t == 0:
+            starts[self._starting] = True
+        elif ends := self.steps[t - 1].ends:
+            starts[ends.envs] = True
         return starts
 
     def observations(self, t: int) -> Any:
@@ -104,9 +106,9 @@ class RolloutSteps:
         self.values(t)
         rewards = self.steps[t].rewards.astype(np.float64)
         states = self._critic_steps[t][1]
-        for i, (cause, final) in self.steps[t].episode_ends.items():
-            if cause != SegmentEnd.TERMINATED:
-                rewards[i] += gamma * self._run_critic(final, states[[i]])[0][0]
+        if (ends := self.steps[t].ends) and (is_cut := ends.causes != SegmentEnd.TERMINATED).any():
+            envs, _, finals = ends.where(is_cut)
+            rewards[envs] += gamma * self._run_critic(finals, states[envs])[0]
         return rewards
 
     def _raw(self, t: int) -> Observations:

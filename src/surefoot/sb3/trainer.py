@@ -56,7 +56,7 @@ class Trainer:
     """Keeps the three in step. An edit of the PyTorch module reaches the other two at next use."""
 
     def __init__(self, config: Config, file: PolicyFile, backend: Backend) -> None:
-        self.backend = backend
+        self.backend, self._threads = backend, config.run.threads
         self.learner = EditableLearner(config, file.policy_state, backend)
         if file.training:
             self.learner.restore(file.training)
@@ -78,7 +78,8 @@ class Trainer:
         self.learner.resize_states(n_envs)
         network = self.learner.policy_state.architecture.network
         backend = AUTO_ON_CPU if isinstance(network, MLP) else self.backend
-        return RolloutActor(self.learner.behaviour(), backend, self.learner.critic_states())
+        behaviour, critic_states = self.learner.behaviour(), self.learner.critic_states()
+        return RolloutActor(behaviour, backend, self._threads, critic_states)
 
     def show_in(self, module: Any) -> None:
         """Keep this module, which has the present weights, in step from now on."""

@@ -153,4 +153,4 @@ def next_rollout_steps(config: Config, taken: int, horizon: Horizon) -> int:
 def split_steps(steps: int, n_envs: int) -> dict[int, int]:
     """Each environment's steps, as equal as can be. One with none is left out."""
     each, extra = divmod(steps, n_envs)
-    return {i: each + (i < extra) for i in range(min(n_envs, steps))}
+    return dict.fromkeys(range(min(n_envs, steps)), each) | dict.fromkeys(range(extra), each + 1)

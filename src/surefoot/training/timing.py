@@ -75,7 +75,9 @@ class Timing:
         ends = buffer.segment_ends
         sizes = np.diff(ends, prepend=0)
         earlier_steps = np.arange(len(rewards)) + np.repeat(buffer.lengths_so_far - ends, sizes)
-        discounted = rewards * np.exp(np.outer(_LOG_GAMMAS, earlier_steps))
+        discounted = np.outer(_LOG_GAMMAS, earlier_steps.astype(np.float64))
+        np.exp(discounted, out=discounted)
+        discounted *= rewards
         returns = np.add.reduceat(discounted, ends - sizes, axis=1).T
         returns += buffer.carried_in(self._returns)
         self._returns = buffer.carried_out(self._returns, returns)

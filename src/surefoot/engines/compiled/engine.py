@@ -121,7 +121,10 @@ class CompiledEngine:
         observations: Observations,
         states: Array | None = None,
         starts: Array | None = None,
+        *,
+        logits: bool = False,
     ) -> tuple[Array, Array]:
+        """With `logits`, the actor's outputs are neither masked nor normalised."""
         numbers, _, masks = self._checked_observations(observations)
         count, spec = len(numbers), self.architecture.networks[network]
         outputs = np.empty((count, spec.outputs), np.float32)
@@ -132,7 +135,7 @@ class CompiledEngine:
         if spec.cell and starts is not None:
             times = order - np.maximum.accumulate(order * starts)
             order = np.argsort(times, kind="stable")
-        heads = self._net.heads if network == ACTOR else self._net.heads[:0]
+        heads = self._net.heads if network == ACTOR and not logits else self._net.heads[:0]
         model = self._layout.paths[network], heads, self._net.parameters
 
         def run(rows: Array) -> None:
