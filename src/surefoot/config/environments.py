@@ -38,7 +38,23 @@ def try_training_env(
     if factory.is_instance or env_info.vector_size:
         can_evaluate = eval_env is not None or not factory.is_instance
         given = _settings_for_fixed_envs(given, env_info.vector_size or 1, can_evaluate)
+    if not resumed:
+        given = {**_defaults_for_simulator(env_info, run), **given}
     return factory, env_info, given
+
+
+def _defaults_for_simulator(env_info: EnvInfo, run: RunSettings) -> dict[str, Any]:
+    """The policy goes to the environment's GPU, and a `VecEnv` spends few steps on evaluation.
+
+    One evaluation steps all its environments for a whole episode.
+    """
+    defaults: dict[str, Any] = {}
+    if env_info.device != "cpu" and run.engine != "compiled":
+        defaults["device"] = env_info.device
+    if env_info.is_vec_env:
+        evaluation_steps = (env_info.vector_size or 1) * (env_info.time_limit or 0)
+        defaults |= {"deterministic": True, "eval_every": max(run.eval_every, 4 * evaluation_steps)}
+    return defaults
 
 
 def _make_training_factory(env: EnvLike, run: RunSettings, plain: RunSettings) -> EnvFactory:

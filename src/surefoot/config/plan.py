@@ -1,5 +1,6 @@
 """From what a user gave to all that a run starts with. Every refusal comes before any work."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from surefoot.engines.backend import Backend, choose_backend
 from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.probe import EnvInfo
+from surefoot.envs.vec_env import CRITIC_GROUP
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.observations import height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
@@ -71,6 +73,8 @@ def make_plan(
     asked = as_network(network)
     resumed = start if resuming else None
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
+    if start is None:
+        asked = _with_critic_group(asked, env_info)
     config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
@@ -91,6 +95,22 @@ def make_plan(
         has_tasks_gamma=has_tasks_gamma,
         env_title=_title_of(factory, env_info),
     )
+
+
+def _with_critic_group(network: Network, env_info: EnvInfo) -> Network:
+    """A `VecEnv`'s critic group is `critic_only`, unless the user has said what is."""
+    groups, given = getattr(env_info.observation_space, "spaces", ()), settings.given(network)
+    if not env_info.is_vec_env or "critic_only" in given or len(groups) < 2:
+        return network
+    if len(others := [name for name in groups if name != CRITIC_GROUP]) > 1:
+        warnings.warn(
+            f"The actor reads the observation groups {', '.join(others)}. Name all that it may not "
+            "see in the network's critic_only, or give critic_only=() for none.",
+            stacklevel=4,
+        )
+    if CRITIC_GROUP not in groups:
+        return network
+    return type(network)(**given, critic_only=(CRITIC_GROUP,))
 
 
 def _choose_network(network: Network, env_info: EnvInfo) -> Network:

@@ -14,6 +14,7 @@ import gymnasium as gym
 from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import FAILURES, env_failure, old_api_error, pass_on_signal, users_lines
 from surefoot.envs.user_code import UserCode, attribute_of, find_code
+from surefoot.envs.vec_env import VecEnvAdapter, is_vec_env
 from surefoot.envs.wrappers import Env, wrap
 from surefoot.policy.env_spec import NO_WRAPPERS, EnvName, WrapperSpec, name_env, parse
 
@@ -25,13 +26,16 @@ _NAMES_FUNCTION = re.compile(r":\w+$")
 
 
 def is_vector(env: object) -> bool:
-    """Whether this has the interface of a `VectorEnv`, which not all of them inherit."""
+    """Whether this has the interface of a `VectorEnv`, or of rsl_rl's `VecEnv`."""
     names = ("num_envs", "single_observation_space", "single_action_space")
-    return not isinstance(env, type) and all(hasattr(env, name) for name in names)
+    has_names = not isinstance(env, type) and all(hasattr(env, name) for name in names)
+    return has_names or is_vec_env(env)
 
 
 def time_limit(env: Any) -> int | None:
     """The most steps of an episode, if the environment or its wrappers declare them."""
+    if isinstance(env, VecEnvAdapter):
+        return _as_limit(env.time_limit)
     if is_vector(env):
         return _vector_time_limit(unwrapped(env))
     layers = [env]
@@ -111,6 +115,8 @@ class EnvFactory:
     def open(self, stack: ExitStack, *, quiet: bool = False) -> Any:
         """A new environment that `stack` will close, or the user's own instance, which it won't."""
         env = self.make(quiet=quiet)
+        if is_vec_env(env):
+            env = VecEnvAdapter(env, self.info_keys)
         if not self.is_instance:
             stack.callback(lambda: _close(env))  # the outermost wrapper, once there is one
         if not is_vector(env):
@@ -229,7 +235,8 @@ def _check_type(env: object) -> object:
     if hasattr(env, "num_envs"):
         raise EnvError(
             f"{type(env).__name__} is not a Gymnasium VectorEnv. Give one, or an id or a factory "
-            "for one environment, and set n_envs. SB3's VecEnv goes to surefoot.sb3.PPO."
+            "for one environment, and set n_envs. SB3's VecEnv goes to surefoot.sb3.PPO, and "
+            "rsl_rl's needs num_actions, get_observations and step."
         )
     if hasattr(env, "step"):
         raise old_api_error(f"{type(env).__name__} is not a gymnasium.Env")

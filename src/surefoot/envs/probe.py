@@ -12,6 +12,7 @@ from surefoot.envs.compiled.twins.lookup import has_twin
 from surefoot.envs.factory import EnvFactory, is_vector, time_limit, unwrapped
 from surefoot.envs.infos import batched_info
 from surefoot.envs.masks import INFO_KEY, mask_method, vector_mask_method
+from surefoot.envs.vec_env import VecEnvAdapter, is_tensor
 from surefoot.envs.wrappers import parts_of, refuse_running_statistics
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
@@ -31,6 +32,8 @@ class EnvInfo(NamedTuple):
     mask_key: str | None = None  # the entry of its observation that holds the masks, if one does
     state_bytes: int = 0  # of one copy, if it is a `CompiledEnv`
     kind: str = ""  # the id that Gymnasium made it from, or else its class's name
+    is_vec_env: bool = False  # whether it has rsl_rl's interface
+    device: str = "cpu"  # where its tensors are, if it has tensors and says where
 
 
 def probe(
@@ -69,9 +72,11 @@ def probe(
         state = state_bytes(inner) if isinstance(inner, CompiledEnv) else 0
         module, limit = _gymnasium_module(env), time_limit(env)
         kind = _kind_of(inner)
-        return EnvInfo(
+        info = EnvInfo(
             observations, actions, masked, size, module, may_compile, limit, mask_key, state, kind
         )
+        device = _device_of(env, observations, factory) if size else "cpu"
+        return info._replace(is_vec_env=isinstance(env, VecEnvAdapter), device=device)
 
 
 def makes_vector(factory: EnvFactory) -> bool:
@@ -140,14 +145,34 @@ def _gymnasium_module(env: Any) -> str:
     return next((module for module in modules if module.startswith("gymnasium.envs.")), "")
 
 
+def _device_of(env: Any, space: gym.Space[Any], factory: EnvFactory) -> str:
+    """The GPU that a vector environment names, unless it gives arrays all the same."""
+    device = str(getattr(env, "device", "cpu"))
+    if not device.startswith(("cuda", "mps")):
+        return "cpu"
+    if isinstance(env, VecEnvAdapter):
+        return device
+    with suppress(LookupError, TypeError, StopIteration):
+        if is_tensor(next(leaves_of(space, "observation")).pick(_trial_reset(env, factory)[0])):
+            return device
+    return "cpu"
+
+
+def _trial_reset(env: Any, factory: EnvFactory) -> tuple[Any, Any]:
+    try:
+        result = env.reset(seed=0)
+    except FAILURES as error:
+        raise env_failure(f"{factory.label} failed in reset(seed=0)", error) from error
+    return result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+
+
 def _gives_masks(env: Any, factory: EnvFactory) -> bool:
     try:
         if vector_mask_method(env) if is_vector(env) else mask_method(env):
             return True
-        result = env.reset(seed=0)
     except FAILURES as error:
         raise env_failure(f"{factory.label} failed in reset(seed=0)", error) from error
-    info = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+    info = _trial_reset(env, factory)[1]
     return INFO_KEY in batched_info(info) if isinstance(info, dict | list | tuple) else False
 
 

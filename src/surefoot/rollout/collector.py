@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.envs.calls import EnvCall
 from surefoot.envs.factory import EnvFactory
 from surefoot.policy.actor import Actor
@@ -49,6 +50,7 @@ class EnvGroup(NamedTuple):
     threads: ThreadSettings = ONE_THREAD
     lock_step: bool = False  # whether the actor, being on a GPU, should serve them all at once
     is_evaluation: bool = False
+    trained_on: Backend = AUTO_ON_CPU  # the learner's, which may be where they keep tensors
 
 
 class Collector(ABC):

@@ -51,7 +51,8 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
         required = bool(run.workers or run.worker_restarts)
         packed = pack(required=required) if count > 1 or run.worker_restarts else None
         if packed is None:
-            local = LocalWorker(factory, seeds, eval_factory, None if on_cpu else plan.backend)
+            accelerator = None if on_cpu else plan.backend
+            local = LocalWorker(factory, seeds, eval_factory, accelerator, trained_on=plan.backend)
             return stack.enter_context(closing(local))
         launch, restarts = partial(ProcessHandle, packed), 0
     restarts = restarts if run.worker_restarts is None else run.worker_restarts

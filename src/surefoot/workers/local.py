@@ -40,6 +40,7 @@ class LocalWorker:
         eval_factory: EnvFactory | None,
         accelerator: Backend | None = None,
         threads: ThreadSettings = ONE_THREAD,
+        trained_on: Backend = AUTO_ON_CPU,
     ) -> None:
         self._code, self.size = factory.code, threads.size
         self._backend = accelerator or AUTO_ON_CPU
@@ -49,7 +50,9 @@ class LocalWorker:
                 envs[index] = open_counted(factory, stack)
                 if is_vector(envs[index]):  # It holds all of them.
                     break
-            group = EnvGroup(factory, envs, seeds, threads, lock_step=bool(accelerator))
+            group = EnvGroup(
+                factory, envs, seeds, threads, bool(accelerator), trained_on=trained_on
+            )
             self._collector = make_collector(group)
             self._evaluation = EvaluationEnv(eval_factory or factory, group, self._collector)
             stack.callback(self._evaluation.close)
