@@ -36,14 +36,15 @@ class TensorStep(NamedTuple):
 class ArrayView:
     """Only a reset shows whether an environment has tensors. If not, this changes nothing.
 
-    On the CPU the arrays share the tensors' memory. Other attributes are the environment's.
+    On the CPU the arrays share the tensors' memory. Other attributes are the environment's, so
+    these have names that a hook will not want to call.
     """
 
     def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
-        self.env, self.unwrapped, self.mode = env, unwrapped(env), autoreset_mode(env)
-        self.device: torch.device | None = None  # of its observations, if they are tensors
-        self.observations: Any = None  # the present ones, as it gave them
-        self.info: Mapping[str, Any] = {}
+        self._env, self.unwrapped, self.autoreset = env, unwrapped(env), autoreset_mode(env)
+        self.tensor_device: torch.device | None = None  # of its observations, if they are tensors
+        self.latest_observations: Any = None  # as it gave them
+        self.latest_info: Mapping[str, Any] = {}
         self.mask_method = mask_method(env) or mask_method(self.unwrapped)
         self.lacks_finals = False  # whether a time-out has come without its final observation
         keys = (*SUCCESS_KEYS, *info_keys, INFO_KEY)
@@ -54,27 +55,26 @@ class ArrayView:
             return self._masks
         if name == "get_wrapper_attr":  # which would lead past `_masks`
             raise AttributeError(name)
-        return getattr(self.env, name)
+        return getattr(self._env, name)
 
     def reset(self, **arguments: Any) -> Any:
-        if self.device is not None and "options" in arguments:
-            arguments["options"] = _as_tensors(arguments["options"], self.device)
-        with torch.no_grad():
-            result = self.env.reset(**arguments)
+        if self.tensor_device is not None and "options" in arguments:
+            arguments["options"] = _as_tensors(arguments["options"], self.tensor_device)
+        result = self._env.reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
             return result
-        self.device = next((tensor.device for tensor in _tensors_in(result[0])), None)
-        if self.device is None:
+        self.tensor_device = next((tensor.device for tensor in _tensors_in(result[0])), None)
+        if self.tensor_device is None:
             return result
-        self.observations, self.info = result[0], batched_info(result[1]) or {}
-        return as_arrays(self.observations), self._info_as_arrays(self.info)
+        self.latest_observations, self.latest_info = result[0], batched_info(result[1]) or {}
+        return as_arrays(self.latest_observations), self._info_as_arrays(self.latest_info)
 
     def step(self, actions: Any) -> Any:
-        if self.device is None:
-            return self.env.step(actions)
-        is_same_step = self.mode == AutoresetMode.SAME_STEP
-        last_seen = as_arrays(self.observations, copy=True) if is_same_step else None
-        step = self.step_tensors(_as_tensors(actions, self.device))
+        if self.tensor_device is None:
+            return self._env.step(actions)
+        is_same_step = self.autoreset == AutoresetMode.SAME_STEP
+        last_seen = as_arrays(self.latest_observations, copy=True) if is_same_step else None
+        step = self.step_tensors(_as_tensors(actions, self.tensor_device))
         observations, rewards, terminated, truncated = map(as_arrays, step[:4])
         terminated, truncated = np.ravel(terminated) != 0, np.ravel(truncated) != 0
         info = self._info_as_arrays(step.info)
@@ -88,9 +88,9 @@ class ArrayView:
     @torch.no_grad()
     def step_tensors(self, actions: Any) -> TensorStep:
         """A step that reads no tensor's value."""
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
-        self.observations, self.info = observations, batched_info(info) or {}
-        return TensorStep(observations, rewards, terminated, truncated, self.info)
+        observations, rewards, terminated, truncated, info = self._env.step(actions)
+        self.latest_observations, self.latest_info = observations, batched_info(info) or {}
+        return TensorStep(observations, rewards, terminated, truncated, self.latest_info)
 
     def _masks(self) -> Any:
         assert self.mask_method is not None

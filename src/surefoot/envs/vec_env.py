@@ -183,7 +183,7 @@ class VecEnvAdapter:
 
     def _info(self, extras: Any, over: Any) -> dict[str, Any]:
         """An entry of the log is a mean over the episodes that just ended, so they all get it."""
-        info, log = dict(extras), extras.get("episode") or extras.get("log") or {}
+        info, log = dict(extras), extras.get("episode", extras.get("log", {}))
         for key in self._info_keys:
             if key in log and key not in extras:
                 mean = log[key].float().mean() if is_tensor(log[key]) else float(log[key])

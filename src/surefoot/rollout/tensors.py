@@ -83,17 +83,19 @@ class TensorCollector(VectorCollector[BatchedGymEnv]):
     @property
     def _stays_on_device(self) -> bool:
         """Without autoreset, the host must read at each step which episodes have ended."""
-        device, (engine, name) = self._view.device, self._trained_on
-        if device is None or engine != "torch" or self._view.mode == AutoresetMode.DISABLED:
+        device, (engine, name) = self._view.tensor_device, self._trained_on
+        if device is None or engine != "torch" or self._view.autoreset == AutoresetMode.DISABLED:
             return False
         return torch.empty(0, device=name).device == device  # which gives "cuda" its index
 
     @torch.no_grad()
     def _collect_on_device(self, actor: Actor, until: Steps) -> RolloutBuffer:
-        assert self._view.device is not None
-        on_device = self._device_actor = DeviceActor(actor, self._view.device, self._device_actor)
+        assert self._view.tensor_device is not None
+        on_device = self._device_actor = DeviceActor(
+            actor, self._view.tensor_device, self._device_actor
+        )
         n, wanted = self.env.size, sum(until.by_env.values())
-        resets_take_a_step = self._view.mode == AutoresetMode.NEXT_STEP
+        resets_take_a_step = self._view.autoreset == AutoresetMode.NEXT_STEP
         times = math.ceil(wanted / n)
         noise = on_device.noise(2 * times + 2, n, self._rng)  # as long as the vector collector's
         room = 2 * times if resets_take_a_step else times
@@ -142,7 +144,7 @@ class DeviceRollout:
         self._view, self._on_device, self._tracker = view, on_device, tracker
         self._actor = actor = on_device.actor
         self._info_keys, self._n, self.time = info_keys, int(view.num_envs), 0
-        self._is_same_step = view.mode == AutoresetMode.SAME_STEP
+        self._is_same_step = view.autoreset == AutoresetMode.SAME_STEP
         device, layout, wide = on_device.device, actor.observations, on_device.dtype
 
         def zeros(dtype: torch.dtype, *columns: int) -> Tensor:
@@ -170,13 +172,13 @@ class DeviceRollout:
     def observe(self) -> None:
         """Copy the present observations and masks."""
         t, view = self.time, self._view
-        self._write(view.observations, self._numbers[t], self._pixels[t])
+        self._write(view.latest_observations, self._numbers[t], self._pixels[t])
         if self._mask_columns is not None:
             self._flags[t] = self._numbers[t][:, self._mask_columns]
         elif self._flags.shape[2] and view.mask_method:
             self._write_masks(view.mask_method())
         elif self._flags.shape[2]:
-            self._write_masks(mask_in_info(view.info))
+            self._write_masks(mask_in_info(view.latest_info))
 
     def step(self, noise: Tensor) -> None:
         """Act, step the environments, and copy what they give."""
