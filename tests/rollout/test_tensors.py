@@ -1,5 +1,6 @@
 """Vector environments that give and take tensors: the rollout on their device, and as arrays."""
 
+import sys
 from dataclasses import fields, replace
 
 import numpy as np
@@ -232,18 +233,20 @@ def test_a_time_out_with_no_final_observation_is_valued_by_the_last_one_seen(eng
 
 
 @each_engine
-def test_final_observations_may_come_one_by_one(engine):
+def test_final_observations_and_infos_may_come_one_by_one(engine):
     class OneByOne(sims.TensorVectorEnv):
         def step(self, actions):
             *result, info = super().step(actions)
             rows = zip(info["final_obs"], result[2] | result[3], strict=True)
-            return *result, info | {"final_obs": [row if over else None for row, over in rows]}
+            finals = [row if over else None for row, over in rows]
+            return *result, info | {"final_obs": finals, "height": list(info["height"])}
 
     found, expected = (
         collect(*collector_and_actor(Env(), Backend(engine, "cpu")))
         for Env in (OneByOne, sims.TensorVectorEnv)
     )
     np.testing.assert_array_equal(found.final_observations, expected.final_observations)
+    np.testing.assert_array_equal(found.infos, expected.infos)
 
 
 @each_device
@@ -254,3 +257,16 @@ def test_evaluation_gives_what_arrays_give(device):
     expected = sf.evaluate(policy, sims.WithArrays(sims.MixedEnv(device=device)), **settings)
     assert found == expected
     assert found.success_rate is not None
+
+
+def test_arrays_get_the_same_rollout_whether_or_not_pytorch_is_imported(monkeypatch):
+    collector, actor = collector_and_actor(
+        sims.WithArrays(sims.MixedEnv()), Backend("torch", "cpu")
+    )
+    env = sims.WithArrays(sims.MixedEnv())
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "torch")
+        plain, _ = collector_and_actor(env)
+        assert "torch" not in sys.modules
+    assert type(plain) is not type(collector)
+    np.testing.assert_array_equal(collect(collector, actor).actions, collect(plain, actor).actions)

@@ -100,9 +100,9 @@ class ArrayView:
         return {key: as_arrays(info[key]) for key in self._keys if key in info}
 
 
-def is_by_env(finals: Any) -> bool:
-    """Whether these are one observation or None for each environment, and not one batch."""
-    return isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+def is_by_env(given: Any) -> bool:
+    """Whether this has one object for each environment, and not one batch."""
+    return isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
 
 
 def as_arrays(given: Any, *, copy: bool = False) -> Any:

@@ -19,7 +19,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
 from surefoot.engines.backend import Backend
 from surefoot.envs.checks import FAILURES, step_failure
-from surefoot.envs.infos import SUCCESS_KEYS
+from surefoot.envs.infos import SUCCESS_KEYS, as_number
 from surefoot.envs.masks import mask_in_info
 from surefoot.envs.tensors import ArrayView, TensorStep, as_arrays, is_by_env
 from surefoot.envs.vec_env import VecEnvAdapter
@@ -341,6 +341,8 @@ class DeviceRollout:
         successes = ((0, key) for key in reversed(SUCCESS_KEYS))
         for column, key in (*successes, *enumerate(self._info_keys, 1)):
             given = info.get(key)
+            if is_by_env(given):
+                given = np.array([as_number(one) for one in as_arrays(given)], np.float32)
             if not (isinstance(given, Tensor | np.ndarray) and given.ndim):
                 continue
             if column == 0 and math.prod(given.shape) != self._n:

@@ -160,8 +160,8 @@ def is_vec_env(env: Any) -> bool:
         return False
     if is_vector(env):
         raise EnvError(
-            f"{type(env).__name__} is a Gymnasium VectorEnv, which SB3's interface does not take. "
-            "Use make_vec_env, or give it to surefoot.train."
+            f"{type(env).__name__} is a Gymnasium VectorEnv or an rsl_rl VecEnv, which SB3's "
+            "interface does not take. Use make_vec_env, or give it to surefoot.train."
         )
     return all(hasattr(env, name) for name in ("num_envs", "observation_space", "reset", "step"))
 
