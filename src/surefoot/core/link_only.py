@@ -13,6 +13,8 @@ from numba.core import codegen, compiler
 class LinkOnlyLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
     """Keeps its LLVM IR for callers to link, and makes machine code of nothing."""
 
+    _final_module: Any
+
     def _optimize_final_module(self) -> None:
         self._finalized = True
         self._get_module_for_linking()  # which keeps a copy

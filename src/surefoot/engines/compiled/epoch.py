@@ -140,7 +140,7 @@ def take_tasks(
     i, kind = (phase - 1) // 3, (phase - 1) % 3
     count, taken = work.tasks[kind], 0
     for turn in range(count):
-        task = (as_int(place * count) + turn) % count
+        task = (int(place * count) + turn) % count
         flag = TAKEN + TASK_PITCH * task
         if read(work.phases, flag) < phase and raise_to(work.phases, flag, phase):
             if kind == GRADIENT:
