@@ -57,7 +57,11 @@ class EpochReport(NamedTuple):
 
 
 class Engine(Protocol):
-    """A model's networks and their optimiser. A loss runs only the networks that its terms name."""
+    """A model's networks and their optimiser. A loss runs only the networks that its terms name.
+
+    An engine may keep a copy of a `Batch`, or of observations that come with `starts`, for as long
+    as it gets the same `Observations` object. So their arrays are replaced, never changed.
+    """
 
     @property
     def architecture(self) -> Architecture:

@@ -1,15 +1,12 @@
 """The `Engine` protocol on PyTorch's autograd."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from surefoot.core.arrays import Array
@@ -17,20 +14,13 @@ from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.losses import Term
 from surefoot.engines.optimizers import OptimizerConfig
-from surefoot.engines.protocol import (
-    Batch,
-    EpochReport,
-    Means,
-    Minibatches,
-    epoch_report,
-    named_means,
-)
+from surefoot.engines.protocol import Batch, EpochReport, Means, Minibatches, named_means
 from surefoot.engines.torch import distributions, modules
 from surefoot.engines.torch.devices import limit_threads
-from surefoot.engines.torch.flat_module import FlatModule, Inputs, gradient_of, to_numpy
+from surefoot.engines.torch.epoch import Epoch
+from surefoot.engines.torch.flat_module import FlatModule, Inputs, Uploads, gradient_of, to_numpy
 from surefoot.engines.torch.loss import TorchLoss
 from surefoot.engines.torch.optimizer import TorchOptimizer
-from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 from surefoot.spaces.observations import Observations
 
 # A pass over a whole rollout takes this many input numbers at a time, which bounds its memory.
@@ -58,6 +48,8 @@ class TorchEngine:
         self.optimizer = TorchOptimizer(architecture, self._model.flat, optimizer)
         self.module = self._model.module
         self._has_second_derivative = False  # until it has been tried
+        self._on_host = self._model.device.type == "cpu"  # Uploads and reads then cost nothing.
+        self._kept: Uploads | None = None
 
     def parameters(self, network: str | None = None) -> Array:
         flat = self._model.flat
@@ -65,7 +57,7 @@ class TorchEngine:
 
     def set_parameters(self, network: str, parameters: Array) -> None:
         self._model.flat[self.architecture.spans[network]] = self._model.tensor(parameters)
-        self._bound_log_std()
+        self._model.bound_log_std()
 
     def log_std(self) -> Array:
         return to_numpy(self._model.log_std())
@@ -80,7 +72,7 @@ class TorchEngine:
             some = observations.rows(slice(None, None, math.ceil(count / STATISTICS_ROWS)))
             for layer in layers:
                 layer.train()
-            self._model.run(list(self.architecture.networks), self._model.inputs(some, None, {}))
+            self._model.run(list(self.architecture.networks), self._model.inputs(some))
             self.module.eval()
 
     @torch.no_grad()
@@ -97,8 +89,11 @@ class TorchEngine:
             return np.zeros((0, spec.outputs), np.float32), after
         if states is not None:
             after[:] = states
-        inputs = model.inputs(observations, starts, {network: after})
-        carried, parts = inputs.states.get(network), []
+        # With `starts`, these are a rollout's observations, which the update goes on to use.
+        inputs = model.inputs(observations) if starts is None else self._upload(observations).inputs
+        carried, parts = model.tensor(after) if spec.state_size else None, []
+        if carried is not None:
+            inputs = inputs._replace(starts=starts, states={network: carried})
         for rows, _ in _blocks(inputs):
             if carried is not None and starts is not None and rows.start and not starts[rows.start]:
                 carried[rows.start] = carried[rows.start - 1]  # A sequence spans two blocks.
@@ -113,23 +108,22 @@ class TorchEngine:
 
     @torch.no_grad()
     def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
-        loss, means = TorchLoss(self._model, batch, terms), np.zeros(len(terms))
-        for rows, share in _blocks(loss.inputs):
-            means += share * np.array(torch.stack(loss.of_block(rows)[1]).tolist())
-        return named_means(terms, means)
+        loss = TorchLoss(self._upload(batch.observations), batch, terms)
+        means = [torch.stack(loss.of_block(rows)[1]) for rows, _ in _blocks(loss.inputs)]
+        return named_means(terms, _over_blocks(loss.inputs, means))
 
     @torch.enable_grad()
     def gradient(self, batch: Batch, terms: Sequence[Term]) -> tuple[Means, Array]:
-        loss, means = TorchLoss(self._model, batch, terms), np.zeros(len(terms))
-        gradient = np.zeros(sum(parameter.numel() for parameter in loss.parameters), np.float32)
+        loss, means = TorchLoss(self._upload(batch.observations), batch, terms), []
+        gradient = self._model.flat.new_zeros(sum(one.numel() for one in loss.parameters))
         for rows, share in _blocks(loss.inputs):
             total, own = loss.of_block(rows)
-            means += share * np.array(torch.stack(own).tolist())
-            gradient += to_numpy(gradient_of(share * total, loss.parameters))
-        return named_means(terms, means), gradient
+            means.append(torch.stack(own).detach())
+            gradient += gradient_of(share * total, loss.parameters)
+        return named_means(terms, _over_blocks(loss.inputs, means)), to_numpy(gradient)
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
-        inputs = self._model.inputs(observations, None, {})
+        inputs = self._model.inputs(observations)
         blocks, parameters = list(_blocks(inputs)), self._model.parameters_of[ACTOR]
         if not self._has_second_derivative:
             _check_second_derivative(self._model, inputs.rows(slice(2)))
@@ -144,10 +138,10 @@ class TorchEngine:
 
         @torch.enable_grad()
         def multiply(direction: Array) -> Array:
-            v, product = self._model.tensor(direction), np.zeros(len(direction), np.float32)
+            v, product = self._model.tensor(direction), self._model.flat.new_zeros(len(direction))
             for index in range(len(blocks)):
-                product += to_numpy(gradient_of(graph(index) @ v, parameters, retain_graph=True))
-            return product
+                product += gradient_of(graph(index) @ v, parameters, retain_graph=True)
+            return to_numpy(product)
 
         return multiply
 
@@ -155,33 +149,17 @@ class TorchEngine:
     def epoch(
         self, batch: Batch, terms: Sequence[Term], minibatches: Minibatches, config: OptimizerConfig
     ) -> EpochReport:
-        loss = TorchLoss(self._model, batch, terms)
-        rules = {name: config.rules[name] for name in loss.networks}
-        order = torch.as_tensor(minibatches.order, device=self._model.device)
-        cuts = [order[start:end] for start, end in pairwise(minibatches.edges.tolist())]
-        first_seed = zlib.crc32(minibatches.order.tobytes(), self.optimizer.steps % 2**32)
-        means, auxiliaries, norms = [], [], []
-        with _learning(loss.modules):
-            for seed, rows in enumerate(cuts, first_seed):
-                total, own, extra = loss.of_minibatch(rows, seed)
-                gradient = gradient_of(total, loss.parameters)
-                *measured, auxiliary, norm = torch.stack([*own, extra, gradient.norm()]).tolist()
-                means.append(measured)
-                auxiliaries.append(auxiliary)
-                if any(mean > term.limit for mean, term in zip(measured, terms, strict=True)):
-                    break
-                norms.append(norm)
-                if math.isfinite(norm):
-                    gradient *= min(1.0, config.max_grad_norm / (norm + 1e-6))
-                    self.optimizer.step(gradient, rules)
-                    if ACTOR in rules:
-                        self._bound_log_std()
-        report = epoch_report(terms, np.array(means), np.array(norms), len(cuts))
-        return report._replace(auxiliary_loss=float(np.mean(auxiliaries)))
+        loss = TorchLoss(self._upload(batch.observations), batch, terms)
+        return Epoch(loss, self.optimizer, minibatches, config).run(on_host=self._on_host)
 
-    def _bound_log_std(self) -> None:
-        if self.module.log_std is not None:
-            self.module.log_std.data.clamp_(MIN_LOG_STD, MAX_LOG_STD)
+    def _upload(self, observations: Observations) -> Uploads:
+        """A GPU keeps one rollout, until it is given another."""
+        if self._on_host:
+            return Uploads(self._model, observations)
+        if self._kept is None or self._kept.observations is not observations:
+            self._kept = None  # There may be no room for both.
+            self._kept = Uploads(self._model, observations)
+        return self._kept
 
 
 def _kl_gradient(model: FlatModule, inputs: Inputs, share: float) -> Tensor:
@@ -217,10 +195,8 @@ def _blocks(inputs: Inputs) -> Iterator[tuple[slice, float]]:
         yield slice(start, start + size), min(size, count - start) / count
 
 
-@contextmanager
-def _learning(module: nn.Module) -> Iterator[None]:
-    modules.enter_training(module)
-    try:
-        yield
-    finally:
-        module.eval()
+def _over_blocks(inputs: Inputs, means: list[Tensor]) -> Array:
+    """The means over all rows, from those in each block."""
+    shares = np.array([share for _, share in _blocks(inputs)])
+    overall: Array = (shares[:, None] * to_numpy(torch.stack(means))).cumsum(axis=0)[-1]
+    return overall

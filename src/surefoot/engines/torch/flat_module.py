@@ -1,6 +1,6 @@
 """A module on a device with its parameters in one flat tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,16 @@ from surefoot.engines.networks import CNN
 from surefoot.engines.torch.assembly import ModuleArchitecture, module_of
 from surefoot.engines.torch.distributions import TorchDistribution, from_outputs
 from surefoot.engines.torch.modules import structured, trainable, untrained
-from surefoot.maths.distributions import spans
+from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD, spans
 from surefoot.spaces.observations import Observations
+
+
+class Minibatch(NamedTuple):
+    """Some rows of a batch, and the seed of any random layers that run on them."""
+
+    rows: Tensor
+    rows_on_host: Array
+    seed: int
 
 
 class Inputs(NamedTuple):
@@ -23,16 +31,17 @@ class Inputs(NamedTuple):
     numbers: Tensor
     pixels: Tensor
     masks: Tensor
-    starts: Tensor | None
+    starts: Array | None  # on the host, where they decide a cell's loop
     states: dict[str, Tensor]
 
-    def rows(self, index: slice | Tensor) -> "Inputs":
+    def rows(self, index: slice | Minibatch) -> "Inputs":
         def select(part: Tensor) -> Tensor:
             if isinstance(index, slice):
                 return part[index]
-            return part.index_select(0, index)  # ten times as fast as []
+            return part.index_select(0, index.rows)  # ten times as fast as []
 
-        starts = None if self.starts is None else select(self.starts)
+        on_host = index if isinstance(index, slice) else index.rows_on_host
+        starts = None if self.starts is None else self.starts[on_host]
         states = {name: select(part) for name, part in self.states.items()}
         return Inputs(select(self.numbers), select(self.pixels), select(self.masks), starts, states)
 
@@ -70,13 +79,10 @@ class FlatModule:
         """A copy of what it holds besides its parameters."""
         return {name: to_numpy(tensor) for name, tensor in untrained(self.module).items()}
 
-    def inputs(
-        self, observations: Observations, starts: Array | None, states: Mapping[str, Array]
-    ) -> Inputs:
+    def inputs(self, observations: Observations) -> Inputs:
+        """On the device, with every cell's state at 0."""
         numbers, pixels, masks = (torch.as_tensor(x, device=self.device) for x in observations)
-        tensors = {name: self.tensor(own) for name, own in states.items() if own.shape[1]}
-        marks = None if starts is None else torch.as_tensor(starts, device=self.device)
-        return Inputs(numbers, pixels, masks, marks, tensors)
+        return Inputs(numbers, pixels, masks, None, {})
 
     def run(self, networks: Sequence[str], inputs: Inputs) -> tuple[dict[str, Tensor], ...]:
         """These networks' outputs, and each cell's state after each row."""
@@ -105,6 +111,10 @@ class FlatModule:
             return self._zeros.index_copy(0, self._gaussian, log_std)
         return log_std
 
+    def bound_log_std(self) -> None:
+        if self.module.log_std is not None:
+            self.module.log_std.data.clamp_(MIN_LOG_STD, MAX_LOG_STD)
+
     def distribution_of(self, outputs: Tensor, masks: Tensor) -> TorchDistribution:
         """π, from the actor's means and logits."""
         return from_outputs(self.spans, outputs, self.log_std(), masks)
@@ -113,6 +123,20 @@ class FlatModule:
         """π in these states."""
         outputs, _ = self.run([ACTOR], inputs)
         return self.distribution_of(outputs[ACTOR], inputs.masks)
+
+
+class Uploads:
+    """A rollout's observations on the device, and the arrays that have been used with them."""
+
+    def __init__(self, model: FlatModule, observations: Observations) -> None:
+        self.model, self.observations, self.inputs = model, observations, model.inputs(observations)
+        self._latest: dict[Hashable, tuple[Array, Tensor]] = {}
+
+    def tensor(self, key: Hashable, array: Array) -> Tensor:
+        """The array on the device. It is sent only if it is not the last one given for this key."""
+        if key not in self._latest or self._latest[key][0] is not array:
+            self._latest[key] = array, self.model.tensor(array)
+        return self._latest[key][1]
 
 
 def gradient_of(scalar: Tensor, parameters: list[Any], **options: Any) -> Tensor:

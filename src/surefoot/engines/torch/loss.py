@@ -13,45 +13,51 @@ from surefoot.engines.losses import READS_KL, READS_OUTPUT, READS_RATIO, Term
 from surefoot.engines.protocol import Batch
 from surefoot.engines.torch.devices import seeded
 from surefoot.engines.torch.distributions import TorchDistribution, entropy, kl, log_prob
-from surefoot.engines.torch.flat_module import FlatModule, Inputs
+from surefoot.engines.torch.flat_module import FlatModule, Inputs, Minibatch, Uploads
 from surefoot.engines.torch.modules import auxiliary_layers, enter_training
 
 
 class TorchLoss:
     """The batch and the terms' arrays on the model's device, and the networks that they train."""
 
-    def __init__(self, model: FlatModule, batch: Batch, terms: Sequence[Term]) -> None:
-        self._model, self._terms, self._old_parameters = model, terms, batch.old_parameters
+    def __init__(self, uploads: Uploads, batch: Batch, terms: Sequence[Term]) -> None:
+        model, tensor = uploads.model, uploads.tensor
+        self.model, self.terms, self._old_parameters = model, terms, batch.old_parameters
         self.networks = model.architecture.in_order(term.network for term in terms)
         self.parameters = [p for name in self.networks for p in model.parameters_of[name]]
         trained = ["trunk", *self.networks] if ACTOR in self.networks else self.networks
         self.modules = nn.ModuleList(map(model.module.get_submodule, trained))
         self._auxiliary = auxiliary_layers(self.modules)
-        self.inputs = model.inputs(batch.observations, batch.starts, batch.states)
-        self._actions = model.tensor(batch.actions)
-        self._old = TorchDistribution(model.spans, *map(model.tensor, batch.old))
-        self._arrays = [[model.tensor(array) for array in term.arrays] for term in terms]
+        with_cells = {name: own for name, own in batch.states.items() if own.shape[1]}
+        states = {name: tensor(("states", name), own) for name, own in with_cells.items()}
+        self.inputs = uploads.inputs._replace(starts=batch.starts, states=states)
+        self._actions = tensor("actions", batch.actions)
+        self._old = TorchDistribution(model.spans, *map(tensor, batch.old._fields, batch.old))
+        self._arrays = [
+            [tensor((term.name, i), array) for i, array in enumerate(term.arrays)] for term in terms
+        ]
 
     def of_block(self, rows: slice) -> tuple[Tensor, list[Tensor]]:
         """The loss and each term's mean in these rows, as a part of the whole batch."""
         inputs = self.inputs.rows(rows)
-        outputs, _ = self._model.run(self.networks, inputs)
-        wholes = map(_standardised, self._terms, self._arrays)
+        outputs, _ = self.model.run(self.networks, inputs)
+        wholes = map(_standardised, self.terms, self._arrays)
         arrays = [[array[rows] for array in own] for own in wholes]
         return self._sum_terms(outputs, inputs, self._old_in(rows), self._actions[rows], arrays)
 
-    def of_minibatch(self, rows: Tensor, seed: int) -> tuple[Tensor, list[Tensor], Tensor]:
+    def of_minibatch(self, minibatch: Minibatch) -> tuple[Tensor, list[Tensor], Tensor]:
         """The same for a gradient step, with the auxiliary loss added, and that loss by itself."""
-        inputs, old = self.inputs.rows(rows), self._old_in(rows)
+        rows, _, seed = minibatch
+        inputs, old = self.inputs.rows(minibatch), self._old_in(rows)
         if self._old_model:  # π_old and π get the same dropout masks, so only θ sets them apart.
             with self._drawing(seed), torch.no_grad():
                 old = self._old_model.policy(inputs)
         with self._drawing(seed):
-            outputs, _ = self._model.run(self.networks, inputs)
-            zero = torch.zeros((), device=self._model.device)
+            outputs, _ = self.model.run(self.networks, inputs)
+            zero = torch.zeros((), device=self.model.device)
             auxiliary = sum((layer.auxiliary_loss() for layer in self._auxiliary), zero)
         arrays = [[array[rows] for array in own] for own in self._arrays]
-        arrays = list(map(_standardised, self._terms, arrays))
+        arrays = list(map(_standardised, self.terms, arrays))
         loss, means = self._sum_terms(outputs, inputs, old, self._actions[rows], arrays)
         return loss + auxiliary, means, auxiliary
 
@@ -64,11 +70,11 @@ class TorchLoss:
         arrays: list[list[Tensor]],
     ) -> tuple[Tensor, list[Tensor]]:
         if ACTOR in outputs:
-            new = self._model.distribution_of(outputs[ACTOR], inputs.masks)
-        if any(term.reads == READS_RATIO for term in self._terms):
+            new = self.model.distribution_of(outputs[ACTOR], inputs.masks)
+        if any(term.reads == READS_RATIO for term in self.terms):
             ratio = (log_prob(new, actions) - log_prob(old, actions)).exp()
-        loss, means = torch.zeros((), device=self._model.device), []
-        for term, own in zip(self._terms, arrays, strict=True):
+        loss, means = torch.zeros((), device=self.model.device), []
+        for term, own in zip(self.terms, arrays, strict=True):
             with torch.set_grad_enabled(torch.is_grad_enabled() and term.weight != 0):
                 if term.reads == READS_OUTPUT:
                     x = outputs[term.network][:, 0]
@@ -87,7 +93,7 @@ class TorchLoss:
     @cached_property
     def _old_model(self) -> FlatModule | None:
         """The actor that gave π_old, if it is trained here and has random layers."""
-        model, architecture = self._model, self._model.architecture
+        model, architecture = self.model, self.model.architecture
         is_random = ACTOR in self.networks and ACTOR in architecture.random_networks
         if not is_random or self._old_parameters is None:
             return None
@@ -96,8 +102,8 @@ class TorchLoss:
         return old
 
     def _drawing(self, seed: int) -> AbstractContextManager[Any]:
-        is_random = self._model.architecture.random_networks
-        return seeded(seed, self._model.device) if is_random else nullcontext()
+        is_random = self.model.architecture.random_networks
+        return seeded(seed, self.model.device) if is_random else nullcontext()
 
 
 def _standardised(term: Term, arrays: list[Tensor]) -> list[Tensor]:

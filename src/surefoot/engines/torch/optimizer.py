@@ -40,8 +40,9 @@ class Eigenbasis:
         powers, trace = self.statistic @ self.q, self.statistic.diagonal().sum()
         order = (powers * self.q).sum(0).argsort(descending=True, stable=True)
         shifted = powers / trace.clamp(min=1e-30) + SOAP_SHIFT * self.q
-        # Not every device has a QR factorisation.
-        self.q.copy_(torch.linalg.qr(shifted[:, order].cpu()).Q)
+        columns = shifted[:, order]
+        # Not every version of PyTorch has a QR factorisation for Apple's GPUs.
+        self.q.copy_(torch.linalg.qr(columns.cpu() if columns.is_mps else columns).Q)
         return order
 
 
@@ -92,6 +93,16 @@ class TorchOptimizer:
         self.steps = state.steps
         for key, side in self._sides.items():
             side.statistic[:], side.q[:] = torch.tensor(state.soap[key])
+
+    def changed_by(self, rules: Mapping[str, StepRule]) -> list[Tensor]:
+        """Everything that a step under these rules changes, besides the count."""
+        groups = self._groups(rules)
+        span = slice(groups[0][0].start, groups[-1][0].stop)
+        changed = [flat[span] for flat in (self._parameters, self._first, self._second)]
+        for start, outputs, inputs in self._matrices:
+            if span.start <= start < span.stop:
+                changed += outputs.statistic, outputs.q, inputs.statistic, inputs.q
+        return changed
 
     def step(self, gradient: Tensor, rules: Mapping[str, StepRule]) -> None:
         """Step neighbouring networks, which `gradient` covers together. It is overwritten."""

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot.core.arrays import Array
 from surefoot.engines.networks import CELLS
 from surefoot.engines.torch.modules import flattened
 
@@ -17,11 +19,12 @@ class Cell(nn.Module):
         self.kind, self.size, gates = kind, size, CELLS[kind].gates * size
         self.input, self.hidden = nn.Linear(inputs, gates), nn.Linear(size, gates)
 
-    def forward(self, x: Tensor, states: Tensor, starts: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, states: Tensor, starts: Array | None = None) -> Tensor:
         """The state after each row, as in `Engine.forward`. Without `starts`, all start."""
         if starts is None:
             return self._step(self.input(x), states)
-        rows, counts = _by_time(starts)
+        order, counts = _by_time(starts)
+        rows = torch.from_numpy(order).to(x.device, non_blocking=True)
         state, after = states[rows[: counts[0]]], []
         for from_input in self.input(x).index_select(0, rows).split(counts):
             state = self._step(from_input, state[: len(from_input)])
@@ -39,17 +42,17 @@ class Cell(nn.Module):
         return torch.cat([o.sigmoid() * c.tanh(), c], dim=1)
 
 
-def _by_time(starts: Tensor) -> tuple[Tensor, list[int]]:
+def _by_time(starts: Array) -> tuple[Array, list[int]]:
     """The rows of all first steps, then of all second ones, and so on, and how many each time has.
 
     Longer sequences come first, so those that go on are always the leading ones.
     """
-    firsts = torch.cat([starts.new_ones(1), starts[1:]]).nonzero()[:, 0]
-    lengths = torch.diff(firsts, append=firsts.new_tensor([len(starts)]))
-    lengths, by_length = lengths.sort(descending=True, stable=True)
-    times = torch.arange(int(lengths[0]), device=starts.device)[:, None]
-    under_way = times < lengths
-    return (firsts[by_length] + times)[under_way], under_way.sum(dim=1).tolist()
+    firsts = np.flatnonzero(np.append(True, starts[1:]))
+    lengths = np.diff(firsts, append=len(starts))
+    by_length = np.argsort(-lengths, kind="stable")
+    times = np.arange(lengths.max())[:, None]
+    under_way = times < lengths[by_length]
+    return (firsts[by_length] + times)[under_way], under_way.sum(axis=1).tolist()
 
 
 class RecurrentPart(nn.Module):
@@ -60,7 +63,7 @@ class RecurrentPart(nn.Module):
         self.trunk, self.cell, self.head = trunk, cell, head
 
     def forward(
-        self, features: Any, states: Tensor, starts: Tensor | None = None
+        self, features: Any, states: Tensor, starts: Array | None = None
     ) -> tuple[Tensor, Tensor]:
         """The outputs, and the state after each row."""
         after = self.cell(flattened(self.trunk(features)), states, starts)
