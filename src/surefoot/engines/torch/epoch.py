@@ -66,8 +66,7 @@ class Epoch:
         undo, queued = self._save(), []
         for minibatch in self._minibatches:
             gradient, own = self._measure(minibatch)
-            # Until the undoing, NaN weights could make a user's module raise an error.
-            self._step(gradient.nan_to_num_(0.0, 0.0, 0.0), own[NORM])
+            self._step(gradient, own[NORM])
             queued.append(own)
         figures = to_numpy(torch.stack(queued)).astype(float)
         reached = self._within_limits(figures)
@@ -102,9 +101,9 @@ class Epoch:
     def _step(self, gradient: Tensor, norm: Tensor) -> None:
         if self._max_norm < math.inf:
             norm = norm if norm.is_mps else norm.double()  # Apple's GPUs have no float64.
-            # fmin takes 1 in place of a NaN.
-            gradient *= (self._max_norm / (norm + 1e-6)).fmin(norm.new_ones(()))
-        self._optimizer.step(gradient, self._rules)
+            gradient *= torch.div(self._max_norm, norm + 1e-6).clamp_(max=1.0)
+        # Until such a step is undone, NaN weights could make a user's module raise an error.
+        self._optimizer.step(gradient.nan_to_num_(0.0, 0.0, 0.0), self._rules)
         if ACTOR in self._rules:
             self._loss.model.bound_log_std()
 

@@ -27,7 +27,7 @@ class TorchLoss:
         self.parameters = [p for name in self.networks for p in model.parameters_of[name]]
         trained = ["trunk", *self.networks] if ACTOR in self.networks else self.networks
         self.modules = nn.ModuleList(map(model.module.get_submodule, trained))
-        self._auxiliary = auxiliary_layers(self.modules)
+        self._auxiliary, self._zero = auxiliary_layers(self.modules), model.flat.new_zeros(())
         with_cells = {name: own for name, own in batch.states.items() if own.shape[1]}
         states = {name: tensor(("states", name), own) for name, own in with_cells.items()}
         self.inputs = uploads.inputs._replace(starts=batch.starts, states=states)
@@ -54,12 +54,11 @@ class TorchLoss:
                 old = self._old_model.policy(inputs)
         with self._drawing(seed):
             outputs, _ = self.model.run(self.networks, inputs)
-            zero = torch.zeros((), device=self.model.device)
-            auxiliary = sum((layer.auxiliary_loss() for layer in self._auxiliary), zero)
+            auxiliary = sum((layer.auxiliary_loss() for layer in self._auxiliary), self._zero)
         arrays = [[array[rows] for array in own] for own in self._arrays]
         arrays = list(map(_standardised, self.terms, arrays))
         loss, means = self._sum_terms(outputs, inputs, old, self._actions[rows], arrays)
-        return loss + auxiliary, means, auxiliary
+        return loss + auxiliary if self._auxiliary else loss, means, auxiliary
 
     def _sum_terms(
         self,
@@ -73,7 +72,7 @@ class TorchLoss:
             new = self.model.distribution_of(outputs[ACTOR], inputs.masks)
         if any(term.reads == READS_RATIO for term in self.terms):
             ratio = (log_prob(new, actions) - log_prob(old, actions)).exp()
-        loss, means = torch.zeros((), device=self.model.device), []
+        loss, means = self._zero, []
         for term, own in zip(self.terms, arrays, strict=True):
             with torch.set_grad_enabled(torch.is_grad_enabled() and term.weight != 0):
                 if term.reads == READS_OUTPUT:
