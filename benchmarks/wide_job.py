@@ -1,8 +1,10 @@
 """The job that legged-robot trainers run, in Surefoot and in rsl_rl, each in its own process.
 
 A round is 24 steps of 4,096 environments, and then 5 epochs of 4 minibatches. The actor and the
-critic are 512-256-128 with ELU, for 48 observed numbers and 12 actions. The simulator costs almost
-nothing. Each time is the median of the rounds that follow two untimed ones.
+critic are 512-256-128 with ELU, for 48 observed numbers and 12 actions. Both get the same simulator,
+which costs almost nothing. Each time is the median of the rounds that follow two untimed ones.
+
+It needs the extra rsl: pip install ".[rsl]".
 """
 
 import argparse
@@ -14,10 +16,10 @@ import time
 import timeit
 from itertools import pairwise
 
-import gymnasium as gym
 import numpy as np
 import torch
 from machine import describe, header, result_of, row
+from tensordict import TensorDict
 
 import surefoot as sf
 from surefoot.core.machine import usable_cores
@@ -41,7 +43,7 @@ class Springs:
         self.pushes = 0.05 * torch.randn(ACTIONS, OBSERVED, device=device)
         self.episode_length_buf = torch.arange(num_envs, device=device) % EPISODE_STEPS
 
-    def get_observations(self):
+    def get_observations(self) -> TensorDict:
         return self._grouped(self.state)
 
     def step(self, actions: torch.Tensor) -> tuple:
@@ -52,31 +54,8 @@ class Springs:
         extras = {"time_outs": ended, "final_obs": self._grouped(final)}
         return self.get_observations(), -final.square().mean(dim=1), ended, extras
 
-    def _grouped(self, state: torch.Tensor):
-        from tensordict import TensorDict
-
+    def _grouped(self, state: torch.Tensor) -> TensorDict:
         return TensorDict({"policy": state}, [self.num_envs])
-
-
-class InNumPy(gym.vector.VectorEnv):
-    """The same as a Gymnasium vector environment."""
-
-    single_observation_space = gym.spaces.Box(-np.inf, np.inf, (OBSERVED,))
-    single_action_space = gym.spaces.Box(-np.inf, np.inf, (ACTIONS,))
-
-    def __init__(self, springs: Springs) -> None:
-        self.springs, self.num_envs = springs, springs.num_envs
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-
-    def reset(self, *, seed=None, options=None):
-        return self.springs.state.cpu().numpy(), {}
-
-    def step(self, actions):
-        actions = torch.as_tensor(actions, device=self.springs.device)
-        seen, rewards, ended, extras = self.springs.step(actions)
-        parts = seen["policy"], rewards, ended, extras["final_obs"]["policy"]
-        seen, rewards, ended, final = (part.cpu().numpy() for part in parts)
-        return seen, rewards, np.zeros_like(ended), ended, {"final_obs": final, "_final_obs": ended}
 
 
 def clock(device: str) -> float:
@@ -103,7 +82,7 @@ def time_surefoot(options: argparse.Namespace) -> Times:
     rows = options.envs * STEPS
     rsl_rls_loss = {"ent_coef": 0.01, "vf_coef": 1.0, "clip_range_vf": 0.2, "max_grad_norm": 1.0}
     sf.train(
-        InNumPy(Springs(options.envs, options.device)),
+        Springs(options.envs, options.device),
         sf.PPO(n_steps=STEPS, n_epochs=EPOCHS, batch_size=rows // MINIBATCHES, **rsl_rls_loss),
         network=sf.MLP(actor_layers=LAYERS, critic_layers=LAYERS, activation="elu"),
         preset="paper",
