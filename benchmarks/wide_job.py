@@ -1,8 +1,8 @@
 """The job that legged-robot trainers run, in Surefoot and in rsl_rl, each in its own process.
 
 A round is 24 steps of 4,096 environments, and then 5 epochs of 4 minibatches. The actor and the
-critic are 512-256-128 with ELU, for 48 observed numbers and 12 actions. Both get the same simulator,
-which costs almost nothing. Each time is the median of the rounds that follow two untimed ones.
+critic are 512-256-128 with ELU, for 48 observed numbers and 12 actions. Both get the same
+simulator, which costs almost nothing. A time is the median of the rounds after two untimed ones.
 
 It needs the extra rsl: pip install ".[rsl]".
 """
@@ -78,6 +78,8 @@ def time_surefoot(options: argparse.Namespace) -> Times:
         def on_update(self, event):
             updates.append(event.seconds)
             ends.append(clock(options.device))
+            if len(ends) == UNTIMED_ROUNDS + options.rounds:
+                event.stop()
 
     rows = options.envs * STEPS
     rsl_rls_loss = {"ent_coef": 0.01, "vf_coef": 1.0, "clip_range_vf": 0.2, "max_grad_norm": 1.0}
@@ -86,7 +88,7 @@ def time_surefoot(options: argparse.Namespace) -> Times:
         sf.PPO(n_steps=STEPS, n_epochs=EPOCHS, batch_size=rows // MINIBATCHES, **rsl_rls_loss),
         network=sf.MLP(actor_layers=LAYERS, critic_layers=LAYERS, activation="elu"),
         preset="paper",
-        steps=rows * (UNTIMED_ROUNDS + options.rounds),
+        steps=rows * (UNTIMED_ROUNDS + options.rounds + 2),  # so that no timed rollout is short
         engine=options.engine,
         device=options.device,
         eval_every=0,

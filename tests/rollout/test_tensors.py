@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 from helpers import oracle
 from helpers import simulators as sims
-from torch.overrides import TorchFunctionMode
+from helpers.reads import Reads
 
 import surefoot as sf
 from surefoot.config.plan import make_plan
@@ -95,30 +95,6 @@ def test_the_buffer_is_the_one_that_arrays_give(Env, arguments, network, engine,
     assert causes == {0, 1, 2}
 
 
-class Reads(TorchFunctionMode):
-    """Notes the simulator's step at each call that needs a tensor's values on the host."""
-
-    NAMES = (
-        "item tolist numpy cpu nonzero argwhere unique masked_select equal allclose is_nonzero "
-        "__array__ __bool__ __int__ __float__ __index__ __contains__"
-    )
-
-    def __init__(self, env):
-        super().__init__()
-        self.env, self.at = env, []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = function.__name__
-        if name in ("__getitem__", "__setitem__"):
-            indices = args[1] if isinstance(args[1], tuple) else [args[1]]
-            is_read = any(getattr(index, "dtype", None) == torch.bool for index in indices)
-        else:
-            is_read = name in self.NAMES.split() or (name == "where" and len(args) == 1)
-        if is_read:
-            self.at.append(self.env.steps)
-        return function(*args, **kwargs or {})
-
-
 @each_device
 @pytest.mark.parametrize("case", [name for name in CASES if name != "no autoreset"])
 def test_the_host_reads_no_value_until_the_rollouts_end(case, device):
@@ -129,7 +105,7 @@ def test_the_host_reads_no_value_until_the_rollouts_end(case, device):
     counts = []
     for steps in (4, 16):
         first = env.steps
-        with Reads(env) as reads:
+        with Reads(lambda: env.steps) as reads:
             collect(collector, actor, steps)
         if case == "next step":  # It then makes up for the steps that were only resets.
             assert min(reads.at) == first + steps
@@ -144,7 +120,7 @@ def test_training_on_a_vec_env_reads_no_value_within_a_rollout(device):
     env = sims.Legged(device=device)
     algorithm, keys = sf.PPO(n_steps=8, n_epochs=1), ["height", "Metrics/two"]
     settings = {"preset": "paper", "norm_obs": False, "engine": "torch", "verbose": False}
-    with Reads(env) as reads:
+    with Reads(lambda: env.steps) as reads:
         run = sf.train(env, algorithm, steps=120, info_keys=keys, **settings)
     assert run.settings["device"] == device
     assert set(reads.at) == {1, 9, 17, 25}  # The first step times the episodes out.
