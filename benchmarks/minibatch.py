@@ -81,15 +81,17 @@ def seconds(epoch: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def measure(label: str, size: int, threads: int) -> None:
-    torch.set_num_threads(threads)
+def make_job(
+    width: int, size: int, samples: int, threads: int
+) -> tuple[CompiledEngine, list[np.ndarray], Minibatches, Callable[[], object]]:
+    """An engine, its random data, minibatches of this size, and one epoch over them."""
     rng = np.random.default_rng(0)
-    mlp = MLP(actor_layers=(size, size), critic_layers=(size, size), log_std_init=0)
+    mlp = MLP(actor_layers=(width, width), critic_layers=(width, width), log_std_init=0)
     architecture = DenseArchitecture(18, (Head(HeadKind.GAUSSIAN, 6),), mlp)
     flat = initial_parameters(architecture, rng)
     engine = CompiledEngine(architecture, flat, threads=threads)
-    data = [rng.standard_normal((SAMPLES, *shape), np.float32) for shape in ([18], [6], [], [])]
-    states = Observations(data[0], np.empty((SAMPLES, 0), np.uint8), np.empty((SAMPLES, 0), bool))
+    data = [rng.standard_normal((samples, *shape), np.float32) for shape in ([18], [6], [], [])]
+    states = Observations(data[0], np.empty((samples, 0), np.uint8), np.empty((samples, 0), bool))
     old = Distribution(engine.forward(ACTOR, states)[0], engine.log_std())
     batch, values = Batch(states, data[1], old), engine.forward(CRITIC, states)[0][:, 0]
     terms = [
@@ -99,9 +101,16 @@ def measure(label: str, size: int, threads: int) -> None:
         Regression(name=CRITIC, network=CRITIC, weight=0.5, targets=data[3], old_values=values),
         ClipFraction(clip_range=0.2),
     ]
-    eager, cuts = Eager(flat, data, size), make_minibatches(SAMPLES, size, rng)
+    cuts = make_minibatches(samples, size, rng)
     config = OptimizerConfig(dict.fromkeys((ACTOR, CRITIC), StepRule(3e-4)), max_grad_norm=0.5)
-    epochs = [lambda: eager.epoch(cuts), lambda: engine.epoch(batch, terms, cuts, config)]
+    return engine, data, cuts, lambda: engine.epoch(batch, terms, cuts, config)
+
+
+def measure(label: str, size: int, threads: int) -> None:
+    torch.set_num_threads(threads)
+    engine, data, cuts, our_epoch = make_job(size, size, SAMPLES, threads)
+    eager = Eager(engine.parameters(), data, size)
+    epochs = [lambda: eager.epoch(cuts), our_epoch]
 
     for epoch in epochs:
         epoch()
