@@ -28,6 +28,10 @@ class SegmentEnd(IntEnum):
     INTERRUPTED = 3  # by other code that used the environment, so the return means nothing
 
 
+# For what runs at every step: NumPy takes microseconds to convert a member of an enum.
+TERMINATED, TRUNCATED = int(SegmentEnd.TERMINATED), int(SegmentEnd.TRUNCATED)
+
+
 @dataclass(eq=False)
 class RolloutBuffer:
     """N steps as K segments, each of one agent in one environment. They are in order of `seats`.
@@ -130,7 +134,7 @@ class RolloutBuffer:
         """The same for many segments at once. `numbers` and `pixels` are their final rows."""
         k = slice(self.n_segments, self.n_segments + len(rows))
         self.n_segments = k.stop
-        self.terminated[rows] = causes == SegmentEnd.TERMINATED
+        self.terminated[rows] = causes == TERMINATED
         self.segment_ends[k], self.segment_envs[k], self.segment_causes[k] = rows + 1, envs, causes
         self.final_observations[k], self.final_pixels[k] = numbers, pixels
 
@@ -151,7 +155,7 @@ class RolloutBuffer:
     def ends_an_episode(self) -> Array:
         """For each segment."""
         causes = self.segment_causes
-        ended: Array = (causes == SegmentEnd.TERMINATED) | (causes == SegmentEnd.TRUNCATED)
+        ended: Array = (causes == TERMINATED) | (causes == TRUNCATED)
         return ended
 
     def carried_in(self, by_seat: Array, at_start: float = 0) -> Array:

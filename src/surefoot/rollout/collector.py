@@ -97,7 +97,7 @@ class Collector(ABC):
         rule = Steps({}, episodes=1, seeded=True, deterministic=until.deterministic)
         left = np.full(len(seeds), until.max_steps)
         while left.any():
-            steps = {i: count for i, count in enumerate(left.tolist()) if count}
+            steps = dict(zip(np.flatnonzero(left).tolist(), left[left > 0].tolist(), strict=True))
             buffer = self.collect(actor, rule._replace(by_env=steps))
             left[buffer.segment_envs] -= buffer.segment_sizes
             left[buffer.segment_envs[buffer.ends_an_episode()]] = 0

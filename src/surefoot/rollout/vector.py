@@ -22,7 +22,7 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import is_vector, unwrapped
-from surefoot.envs.infos import batched_info, steps_in_batch
+from surefoot.envs.infos import SUCCESS_KEYS, batched_info, steps_in_batch
 from surefoot.envs.masks import (
     INFO_KEY,
     mask_in_info,
@@ -33,7 +33,7 @@ from surefoot.envs.masks import (
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
-from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
+from surefoot.rollout.buffer import TERMINATED, TRUNCATED, EpisodeTracker, RolloutBuffer, SegmentEnd
 from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.spaces import Observations
@@ -50,6 +50,8 @@ class EpisodeEnds(NamedTuple):
     finals: Observations  # raw
 
     def where(self, wanted: Array) -> "EpisodeEnds":
+        if np.count_nonzero(wanted) == len(wanted):
+            return self
         return EpisodeEnds(self.envs[wanted], self.causes[wanted], self.finals.rows(wanted))
 
 
@@ -129,12 +131,10 @@ class BatchedGymEnv:
             info = batched_info(info)
             rewards, over = as_rewards(rewards, self.size), np.logical_or(terminated, truncated)
             ended = over.nonzero()[0]
-            ends = (
-                self._read_ends(ended, np.asarray(terminated, bool), info) if len(ended) else None
-            )
+            ends = self._read_ends(ended, terminated, info) if len(ended) else None
             if self._final_check.in_doubt:
                 self._check_finals(ends)
-            infos = self._read_infos(info, ended) if ends or self._info_keys else None
+            infos = self._read_infos(info, ended)
             if self.masks is not None:
                 self._read_masks(info, ~over | (self._mode == AutoresetMode.SAME_STEP))
             if ends and self._mode == AutoresetMode.DISABLED:
@@ -143,29 +143,32 @@ class BatchedGymEnv:
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else NO_ENVS
         return VectorStep(rewards, ends, self._resetting, infos=infos)
 
-    def _read_infos(self, info: Any, ended: Array) -> Array:
-        keys = self._info_keys
+    def _read_infos(self, info: Any, ended: Array) -> Array | None:
+        """Success counts only at an episode's end, so without keys no other step is read."""
+        keys, final = self._info_keys, info
+        if len(ended) and self._mode == AutoresetMode.SAME_STEP:
+            final = batched_info(info.get("final_info"))
         if keys:
             steps = steps_in_batch(info, np.arange(self.size), keys)
-        else:  # Success counts only at an episode's end.
+        elif len(ended) and isinstance(final, Mapping) and final.keys() & SUCCESS_KEYS:
             steps = np.full((self.size, 1), np.nan)
+        else:
+            return None
         if len(ended):
-            same_step = self._mode == AutoresetMode.SAME_STEP
-            final = batched_info(info.get("final_info")) if same_step else info
             steps[ended] = steps_in_batch(final, ended, keys)
         return steps
 
-    def _read_ends(self, ended: Array, terminated: Array, info: Any) -> EpisodeEnds:
-        terminated = terminated.reshape(self.size)
+    def _read_ends(self, ended: Array, terminated: Any, info: Any) -> EpisodeEnds:
+        terminated = np.asarray(terminated, bool).reshape(self.size)
         if self._mode == AutoresetMode.SAME_STEP:
             self._write_finals(info, ended, terminated)
         else:
             self._write(slice(None), self.observations)
-        causes = np.where(terminated[ended], SegmentEnd.TERMINATED, SegmentEnd.TRUNCATED)
+        causes = np.where(terminated[ended], TERMINATED, TRUNCATED)
         ends = EpisodeEnds(ended, causes, self._rows.rows(ended))
         if self._mode != AutoresetMode.SAME_STEP:
             invalid = ended[self._layout.invalid_rows(ends.finals.numbers)]
-            if terminated[invalid].any():
+            if len(invalid):
                 self._replace_observations(invalid[terminated[invalid]])
         return ends
 
@@ -197,7 +200,7 @@ class BatchedGymEnv:
 
     def _check_finals(self, ends: EpisodeEnds | None) -> None:
         if ends:
-            cut = ends.where(ends.causes == SegmentEnd.TRUNCATED)
+            cut = ends.where(ends.causes == TRUNCATED)
             self._final_check.observe(self.observations, cut.envs, cut.finals)
         else:
             self._final_check.observe(self.observations, NO_ENVS, self._rows.rows(NO_ENVS))

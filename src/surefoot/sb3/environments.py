@@ -11,7 +11,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.masks import METHOD
 from surefoot.policy.actor import Actor
-from surefoot.rollout.buffer import SegmentEnd
+from surefoot.rollout.buffer import TERMINATED, TRUNCATED, SegmentEnd
 from surefoot.rollout.vector import NO_ENVS, EpisodeEnds, VectorStep
 from surefoot.sb3.common.env_util import make_env
 from surefoot.sb3.common.maskable.utils import check_masking
@@ -82,6 +82,7 @@ class BatchedVecEnv:
         """The seeds are the environment's own, from its `seed` method."""
         self._layout = actor.observations
         self.starting = np.arange(self.size)
+        self._placeholder = self._layout.placeholder()
         self._latest = self._layout.empty(self.size)
         self._write_latest = self._layout.writer(self._latest)
         self._observe(self.env.reset())
@@ -141,14 +142,13 @@ class BatchedVecEnv:
     def _read_ends(self, ended: Array, infos: Any) -> EpisodeEnds:
         # A terminal state's value is 0, so its observation is not used. With no state to bootstrap
         # from, a truncated episode counts as terminated too.
-        causes, finals = np.full(len(ended), SegmentEnd.TERMINATED), self._layout.empty(len(ended))
-        finals.numbers[:] = self._layout.starts
-        write = self._layout.writer(finals)
+        causes = np.full(len(ended), TERMINATED)
+        finals = self._placeholder.rows(np.zeros(len(ended), np.intp))
         for row, i in enumerate(ended.tolist()):
             final = infos[i].get("terminal_observation")
             if final is not None and infos[i].get("TimeLimit.truncated"):
-                causes[row] = SegmentEnd.TRUNCATED
-                write(row, shaped_observation(self._space, final))
+                causes[row] = TRUNCATED
+                self._layout.writer(finals)(row, shaped_observation(self._space, final))
         return EpisodeEnds(ended, causes, finals)
 
     def _interrupted(self, ends: EpisodeEnds | None) -> EpisodeEnds:

@@ -52,7 +52,14 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
         packed = pack(required=required) if count > 1 or run.worker_restarts else None
         if packed is None:
             accelerator = None if on_cpu else plan.backend
-            local = LocalWorker(factory, seeds, eval_factory, accelerator, trained_on=plan.backend)
+            local = LocalWorker(
+                factory,
+                seeds,
+                eval_factory,
+                accelerator,
+                trained_on=plan.backend,
+                actor_threads=run.threads,
+            )
             return stack.enter_context(closing(local))
         launch, restarts = partial(ProcessHandle, packed), 0
     restarts = restarts if run.worker_restarts is None else run.worker_restarts

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
@@ -30,7 +31,7 @@ class LocalWorker:
     """Results depend on the environments' seeds alone, never on how the work is shared out.
 
     An actor on an `accelerator` acts for all environments at once, as for a vector environment.
-    Compiled environments are shared among `threads`.
+    Compiled environments are shared among `threads`, and a large vector step among `actor_threads`.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class LocalWorker:
         accelerator: Backend | None = None,
         threads: ThreadSettings = ONE_THREAD,
         trained_on: Backend = AUTO_ON_CPU,
+        actor_threads: int = 1,
     ) -> None:
         self._code, self.size = factory.code, threads.size
-        self._backend = accelerator or AUTO_ON_CPU
+        self._actor = partial(Actor, backend=accelerator or AUTO_ON_CPU, threads=actor_threads)
         with ExitStack() as stack:
             envs = {}
             for index in seeds:
@@ -59,7 +61,7 @@ class LocalWorker:
             self._stack = stack.pop_all()
 
     def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
-        actor = Actor(behaviour, self._backend)
+        actor = self._actor(behaviour)
         with actor.repeatable(), self._code.own_imports():
             return self._collector.collect(actor, until)
 
@@ -70,11 +72,11 @@ class LocalWorker:
 
     def find_carryover(self, policy: PolicyState, until: Episodes) -> Carryover:
         """How the evaluation environment's episodes depend on each other."""
-        return self._evaluation.find_carryover(Actor(policy, self._backend), until)
+        return self._evaluation.find_carryover(self._actor(policy), until)
 
     def play(self, policy: PolicyState, share: Share) -> list[Episode]:
         """Some of an evaluation's episodes."""
-        return self._evaluation.play(Actor(policy, self._backend), share)
+        return self._evaluation.play(self._actor(policy), share)
 
     def call(self, policy: PolicyState, call: EnvCall) -> list[Any]:
         """Each training environment's result or `CallFailure`, in order."""
@@ -93,7 +95,7 @@ class LocalWorker:
         """Take new environments there, through the run's calls. Returns those that start anew."""
         self._evaluation.calls = [call for call in calls if call.evaluation]
         with self._code.own_imports():
-            return self._collector.restore(Actor(policy, self._backend), snapshots, calls)
+            return self._collector.restore(self._actor(policy), snapshots, calls)
 
     def close(self) -> None:
         with self._code.own_imports():
