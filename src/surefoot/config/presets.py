@@ -5,7 +5,7 @@ A setting that is declared with the default `FROM_PRESET` needs a value in each 
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,12 +13,32 @@ from surefoot.algorithms import ALGORITHMS
 from surefoot.maths.schedules import Schedule
 
 
+# From each of these budgets on, the default recipe's rollouts are twice as large again.
+DOUBLING_BUDGETS = (1_000_000, 3_000_000, 8_000_000, 30_000_000, 100_000_000)
+MOST_OBSERVED_NUMBERS = 2**26  # in a rollout that a rule has enlarged
+
+
 class RunSize(NamedTuple):
-    """What a `Rule` may depend on."""
+    """What a `Rule` may depend on. The last two are 0 until the rules for them have run."""
 
     actions: int  # the numbers in a Box action, or 0 if there is none
     steps: int  # the budget
     observations: int  # the numbers in an observation
+    envs: int = 0
+    rollout: int = 0  # the steps in one update, over all environments
+
+    @property
+    def doublings(self) -> int:
+        """How often the budget doubles a rollout of 2,048 steps, as far as its memory allows."""
+        count = sum(self.steps >= budget for budget in DOUBLING_BUDGETS)
+        while count and 2048 * 2**count * self.observations > MOST_OBSERVED_NUMBERS:
+            count -= 1
+        return count
+
+    @property
+    def scale(self) -> int:
+        """The factor on a rollout: s in the rules' texts."""
+        return 1 << self.doublings
 
 
 @dataclass(frozen=True)
@@ -32,6 +52,14 @@ class Rule:
         return self.text
 
 
+def values_for(size: RunSize, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's settings, with each rule replaced by its value."""
+    return {
+        name: value.value_for(size) if isinstance(value, Rule) else value
+        for name, value in settings.items()
+    }
+
+
 @dataclass(frozen=True)
 class Preset:
     """Settings for every algorithm and for each by name.
@@ -41,12 +69,12 @@ class Preset:
     `with_cell` and `rollout_steps_with_cell` have what differs for a recurrent network.
     """
 
-    rollout_steps: dict[str, int]
+    rollout_steps: Mapping[str, int | Rule]
     common: dict[str, Any] = field(default_factory=dict)
     by_algorithm: dict[str, dict[str, Any]] = field(default_factory=dict)
     by_task: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     with_cell: dict[str, Any] = field(default_factory=dict)
-    rollout_steps_with_cell: dict[str, int] = field(default_factory=dict)
+    rollout_steps_with_cell: Mapping[str, int | Rule] = field(default_factory=dict)
 
     def settings_for(self, algorithm: str, module: str = "") -> dict[str, Any]:
         own = self.by_algorithm.get(algorithm, {})
@@ -85,13 +113,43 @@ def _trust_region(actions: int) -> Schedule:
 
 
 _TARGET_KL = _by_actions("0.021 + 0.004 n, at most 0.053, falling to 0.3 of that", _trust_region)
-_BATCH_SIZE = Rule(
-    "256, or 128 under 250k steps", lambda size: 128 if size.steps < 250_000 else 256
-)
+
+
+def _rollout_steps(usual: int) -> Rule:
+    """Thousands of environments get up to 24 steps each, if that leaves a run enough updates."""
+
+    def steps_for(size: RunSize) -> int:
+        affordable = usual * size.steps // 500_000 if size.doublings else 0
+        return max(usual * size.scale, min(24 * size.envs, affordable))
+
+    return Rule(f"{usual} s", steps_for)
+
+
+def _is_robot(size: RunSize) -> bool:
+    """Whether a step probably costs far more than an epoch's pass over it, as in MuJoCo."""
+    return size.actions >= 3
+
+
+def _batch_size(size: RunSize) -> int:
+    if not size.doublings:
+        return 128 if size.steps < 250_000 else 256
+    minibatches = 8 if _is_robot(size) else 16
+    return min(max(size.rollout // minibatches, 256), 512 * size.scale)
+
+
+def _epochs(size: RunSize) -> int:
+    by_doublings = (8, 8, 6, 4, 3, 3) if _is_robot(size) else (8, 4, 2, 1, 1, 1)
+    return by_doublings[size.doublings]
+
+
+_BATCH_SIZE = Rule("128 under 250k steps, then 256, and more as s grows", _batch_size)
+_EPOCHS = Rule("8, and fewer as s grows", _epochs)
 _MAX_ROLLOUT_STEPS = Rule(
-    "16384, or what holds 2^26 observed numbers",
-    lambda size: max(2**26 // max(size.observations, 2**12), 1),
+    "16384 s, or what holds 2^26 observed numbers",
+    lambda size: max(min(16384 * size.scale, MOST_OBSERVED_NUMBERS // (size.observations or 1)), 1),
 )
+_N_ENVS = Rule("8 s, at most 64", lambda size: min(8 * size.scale, 64))
+_EVAL_EVERY = Rule("10000, or 2% of steps if more", lambda size: max(10_000, size.steps // 50))
 
 # Adam and white noise, with every rule of the default recipe turned off.
 _PLAIN = {
@@ -120,6 +178,7 @@ WITH_TRUNK = {
 }
 
 _ADAPTIVE_COMMON = {
+    "n_envs": _N_ENVS,
     "max_rollout_steps": _MAX_ROLLOUT_STEPS,
     "log_std_init": _LOG_STD,
     "max_std_ratio": Schedule(1.2, 0.35),
@@ -134,8 +193,14 @@ _ADAPTIVE_COMMON = {
 
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
-    rollout_steps={"ppo": 2048, "trpo": 2048, "pg": 64},
-    common=_PLAIN | {"gamma": "auto", "finite_horizon": "auto", "count_forced_steps": False},
+    rollout_steps={"ppo": _rollout_steps(2048), "trpo": _rollout_steps(2048), "pg": 64},
+    common={
+        **_PLAIN,
+        "gamma": "auto",
+        "finite_horizon": "auto",
+        "count_forced_steps": False,
+        "eval_every": _EVAL_EVERY,
+    },
     by_algorithm={
         "ppo": {
             **_ADAPTIVE_COMMON,
@@ -145,7 +210,7 @@ _ADAPTIVE = Preset(
             "max_kl_ratio": 2.0,
             "critic_learning_rate": Schedule(2e-3, 2e-4),
             "clip_range": 0.35,
-            "n_epochs": 8,
+            "n_epochs": _EPOCHS,
         },
         "trpo": {
             **_ADAPTIVE_COMMON,
@@ -153,13 +218,14 @@ _ADAPTIVE = Preset(
             "target_kl": _TARGET_KL,
             "cg_damping": _CG_DAMPING,
             "learning_rate": Schedule(2e-3, 2e-4),
-            "n_critic_updates": 8,
+            "n_critic_updates": _EPOCHS,
+            "sub_sampling_factor": Rule("s / 2, at least 1", lambda size: max(size.scale // 2, 1)),
         },
         "pg": {"learning_rate": Schedule(1e-3)},
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},
-    rollout_steps_with_cell={"ppo": 1024},
+    rollout_steps_with_cell={"ppo": _rollout_steps(1024)},
 )
 
 

@@ -14,9 +14,11 @@ from surefoot.config.presets import (
     PRESETS,
     REMOVED_PRESETS,
     WITH_TRUNK,
+    Preset,
     Rule,
     RunSize,
     preset_named,
+    values_for,
 )
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
@@ -259,9 +261,13 @@ class Config:
 
 
 def resolve_run(
-    given: Mapping[str, Any], algorithm: Algorithm, *, is_vector: bool = False
+    given: Mapping[str, Any],
+    algorithm: Algorithm,
+    env: EnvInfo | None = None,
+    *,
+    is_vector: bool = False,
 ) -> RunSettings:
-    """The run's own settings, which say how to make the environment."""
+    """The run's own settings. Those that say how to make the environment need no `env`."""
     if not isinstance(algorithm, Algorithm):
         raise SettingError(f"algorithm must be settings such as surefoot.PPO(), not {algorithm!r}.")
     asked = RunSettings(**given)
@@ -272,7 +278,9 @@ def resolve_run(
             "config.toml repeats it."
         )
     recipe = preset_named(asked.preset).settings_for(algorithm._name)
-    preset = settings.belonging_to(RunSettings, recipe)
+    preset = values_for(_size_of_run(env, asked.steps), settings.belonging_to(RunSettings, recipe))
+    if _sets_own_rollout(settings.given(algorithm)) and isinstance(recipe.get("n_envs"), Rule):
+        del preset["n_envs"]  # More environments would multiply the rollout that the user chose.
     if is_vector:  # It comes with its own preprocessing.
         preset = {name: value for name, value in preset.items() if name not in _PREPROCESSING}
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
@@ -283,14 +291,13 @@ def resolve(
     run: Mapping[str, Any], algorithm: Algorithm, network: Network, env: EnvInfo | None = None
 ) -> Config:
     """What the user gave wins over the preset, which wins over the defaults."""
-    resolved_run = resolve_run(run, algorithm, is_vector=bool(env and env.vector_size))
-    given = settings.given(algorithm)
+    resolved_run = resolve_run(run, algorithm, env, is_vector=bool(env and env.vector_size))
+    given, n_envs = settings.given(algorithm), resolved_run.n_envs
     preset = preset_named(resolved_run.preset)
-    size = _size_of_run(env, resolved_run.steps) if env else RunSize(0, resolved_run.steps, 0)
-    mixed = {
-        name: value.value_for(size) if isinstance(value, Rule) else value
-        for name, value in preset.settings_for(algorithm._name, env.module if env else "").items()
-    }
+    size = _size_of_run(env, resolved_run.steps)._replace(envs=n_envs)
+    n_steps = given.get("n_steps") or _default_n_steps(preset, algorithm, network, size)
+    recipe = preset.settings_for(algorithm._name, env.module if env else "")
+    mixed = values_for(size._replace(rollout=n_steps * n_envs), recipe)
     if network.cell:
         mixed |= preset.with_cell
     if network._has_trunk:
@@ -299,14 +306,9 @@ def resolve(
         mixed["share_trunk"] = False
     if _sets_own_step_size(given):
         mixed["desired_kl"] = None
-    if given.get("n_steps") or given.get("n_episodes"):
+    if _sets_own_rollout(given):
         mixed["max_rollout_steps"] = None
-    mixed |= given | settings.given(network)
-
-    if mixed.get("n_steps") is None:
-        rollouts = preset.rollout_steps | (preset.rollout_steps_with_cell if network.cell else {})
-        share = math.ceil(rollouts.get(algorithm._name, rollouts["ppo"]) / resolved_run.n_envs)
-        mixed["n_steps"] = max(share, network.sequence_length or 0)
+    mixed |= given | settings.given(network) | {"n_steps": n_steps}
     config = Config(
         resolved_run,
         type(algorithm)(**settings.belonging_to(type(algorithm), mixed)),
@@ -316,12 +318,27 @@ def resolve(
     return config
 
 
-def _size_of_run(env: EnvInfo, steps: int) -> RunSize:
+def _default_n_steps(preset: Preset, algorithm: Algorithm, network: Network, size: RunSize) -> int:
+    """Each environment's share of the preset's rollout, but at least one whole sequence."""
+    rollouts = values_for(size, preset.rollout_steps)
+    if network.cell:
+        rollouts |= values_for(size, preset.rollout_steps_with_cell)
+    share: int = math.ceil(rollouts.get(algorithm._name, rollouts["ppo"]) / size.envs)
+    return max(share, network.sequence_length or 0)
+
+
+def _size_of_run(env: EnvInfo | None, steps: int) -> RunSize:
+    if env is None:
+        return RunSize(0, steps, 0)
     heads = ActionLayout(env.action_space, rescale=False).heads
     actions = sum(head.size for head in heads if head.kind == HeadKind.GAUSSIAN)
     leaves = leaves_of(env.observation_space, "observation")
     observations = sum(int(leaf.choices.sum()) if leaf.one_hot else leaf.size for leaf in leaves)
     return RunSize(actions, steps, observations)
+
+
+def _sets_own_rollout(given: Mapping[str, Any]) -> bool:
+    return bool(given.get("n_steps") or given.get("n_episodes"))
 
 
 def _sets_own_step_size(given: Mapping[str, Any]) -> bool:

@@ -64,9 +64,10 @@ class Horizon(NamedTuple):
         """The least multiple of the `usual` steps that holds 8 large rewards.
 
         Episodes start together, so a shorter rollout often holds none. The critic then unlearns
-        them, and the actor takes a full step along its errors.
+        them, and the actor takes a full step along its errors. A larger usual rollout has more
+        environments, and needs one large reward for each 256 of its steps.
         """
-        return usual * max(math.ceil(8 * self.wait / usual), 1)
+        return usual * max(math.ceil(max(8, usual // 256) * self.wait / usual), 1)
 
 
 def misleading_horizon(discounted: Array, sums: Array, gamma: float) -> float:
