@@ -52,13 +52,17 @@ peers:
 	$(PYTHON) -m venv "$(PEERS)"
 	"$(PEERS)/bin/python" -m pip install --quiet --no-compile "rltools[mkl]==2.2.1" rejax==0.1.3 gymnax==0.0.9
 
-benchmark: .venv/has-test .venv/has-suite .venv/has-rsl
+benchmark: .venv/has-test .venv/has-suite .venv/has-rsl .venv/has-rsl
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/pendulum.py --peers "$(PEERS)"
 	$(BIN)/python benchmarks/compiled_env.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/wide_job.py
 	$(BIN)/python benchmarks/wide_job.py --scaling
+	$(BIN)/python benchmarks/time_to_return.py
+	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/wide_job.py
+	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/minibatch.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/torch_engine.py

@@ -1,13 +1,11 @@
 """`surefoot train Walker2d-v5` with its evaluations, against SB3's job of the same kind.
 
-The second table has the time until an evaluation first reaches a return of 3,000. The third has
-Surefoot's job alone.
+The second table has Surefoot's job alone.
 """
 
 import argparse
 import csv
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,24 +13,7 @@ from machine import PEER, SUREFOOT, describe, env_form, header, row, seconds
 
 import surefoot as sf
 
-WALKER, GOAL = "Walker2d-v5", 3_000
-
-
-class UntilGoal(sf.Hook):
-    """Stops at the goal, and notes the steps as peer.py does."""
-
-    def __init__(self, folder: Path) -> None:
-        self.note = folder / "reached"
-
-    def on_evaluation(self, event: sf.EvaluationEvent) -> None:
-        if event.evaluation.mean >= GOAL:
-            self.note.write_text(str(event.steps))
-            event.stop()
-
-
-def until_goal(algo: str, steps: str, seed: str, folder: str) -> None:
-    hook = UntilGoal(Path(folder))
-    sf.train(WALKER, getattr(sf, algo)(), steps=steps, seed=seed, hooks=[hook], verbose=False)
+WALKER = "Walker2d-v5"
 
 
 def whole_job(steps: int, seeds: list[int], folder: Path) -> None:
@@ -47,24 +28,9 @@ def whole_job(steps: int, seeds: list[int], folder: Path) -> None:
     row("Median", "", "", f"{statistics.median(ratios):.1f}×")
 
 
-def time_to_goal(steps: int, seeds: list[int], folder: Path) -> None:
-    ours, note = [sys.executable, __file__, "until_goal"], folder / "reached"
-
-    def cell(command: list[object], seed: int) -> str:
-        note.unlink(missing_ok=True)
-        time = seconds([*command, steps, seed, folder])
-        reached = f"at {int(note.read_text()):,} steps" if note.exists() else "not reached"
-        return f"{time:.0f} s, {reached}"
-
-    header("Seed", "sb3-contrib's TRPO", "Surefoot's PPO", "Surefoot's TRPO")
-    commands = [[*PEER, "until_goal"], [*ours, "PPO"], [*ours, "TRPO"]]
-    for seed in seeds:
-        row(seed, *(cell(command, seed) for command in commands))
-
-
 def alone(steps: int, seeds: list[int], folder: Path) -> None:
     """Times to a return are the run's own, which leave out the second or two of its start."""
-    marks = (GOAL, 4_000)
+    marks = (3_000, 4_000)
     header("Seed", "Whole job", *(f"To {mark:,}" for mark in marks), "Last evaluation")
     for seed in seeds:
         flags = f"--steps {steps} --seed {seed} --quiet --overwrite --out".split()
@@ -79,20 +45,19 @@ def alone(steps: int, seeds: list[int], folder: Path) -> None:
 
 
 def main() -> None:
-    tables = {"job": whole_job, "goal": time_to_goal, "alone": alone}
+    tables = {"job": whole_job, "alone": alone}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=500_000)
     options = parser.parse_args()
-    print(describe("gymnasium", "mujoco", "torch", "stable-baselines3", "sb3-contrib"))
+    print(describe("gymnasium", "mujoco", "torch", "stable-baselines3"))
     print(env_form(WALKER))
-    for algorithm in (sf.PPO(), sf.TRPO()):  # warms the compilation cache
-        sf.train(WALKER, algorithm, steps=1_000, eval_every=500, verbose=False)
+    sf.train(WALKER, steps=1_000, eval_every=500, verbose=False)  # warms the compilation cache
     for name in options.tables:
         with tempfile.TemporaryDirectory() as folder:
             tables[name](options.steps, options.seeds, Path(folder))
 
 
 if __name__ == "__main__":
-    until_goal(*sys.argv[2:]) if sys.argv[1:2] == ["until_goal"] else main()
+    main()

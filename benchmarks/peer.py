@@ -8,11 +8,11 @@ import gymnasium as gym
 import torch
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-WALKER, GOAL = "Walker2d-v5", 3_000
+WALKER = "Walker2d-v5"
 
 
 def two_normalised(algorithm: type, env: str, seed: int, **settings: int) -> PPO:
@@ -47,21 +47,11 @@ def reference(steps: int, seed: int, folder: Path) -> None:
     PPO("MlpPolicy", env, seed=seed, device="cpu").learn(steps, evaluation)
 
 
-def until_goal(steps: int, seed: int, folder: Path) -> None:
-    """Tuned TRPO until such an evaluation reaches the goal. It notes the steps if one does."""
-    judge = VecNormalize(make_vec_env(WALKER, seed=seed + 1_000), training=False)
-    stop = StopTrainingOnRewardThreshold(GOAL)
-    evaluation = EvalCallback(judge, stop, n_eval_episodes=10, eval_freq=10_000 // 2, verbose=0)
-    model = tuned_trpo(seed).learn(steps, evaluation)
-    if evaluation.best_mean_reward >= GOAL:
-        (folder / "reached").write_text(str(model.num_timesteps))
-
-
 def main(job: str, steps: int, seed: int, folder: Path, library: str = "stable_baselines3") -> None:
     if not job.startswith("pong"):
         torch.set_num_threads(1)  # More threads only slow down so small a network.
-    if job in ("reference", "until_goal"):
-        globals()[job](steps, seed, folder)
+    if job == "reference":
+        reference(steps, seed, folder)
         return
     ppo = importlib.import_module(library).PPO
     models = {

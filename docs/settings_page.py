@@ -21,7 +21,8 @@ Each setting has one name in Python and in a config file. Its flag is that name 
 [Training](training.md#settings) explains how values are spelt and which one wins.
 
 A default here is what a run gets with the default preset, `adaptive`. Where the algorithms differ,
-PPO's value comes first, and n is the count of numbers in a Box action. [Defaults](defaults.md)
+PPO's value comes first. n is the count of numbers in a Box action, and s is a scale that is 1 below
+[a million steps](defaults.md#long-budgets). [Defaults](defaults.md)
 gives the reasons and the few exceptions. The table after each algorithm compares the presets. In
 Python, `sf.PPO()` shows only what you gave it, and `run.settings` has every value that a run used.
 """

@@ -84,6 +84,20 @@ def test_a_new_variant_gets_the_trust_region_that_the_comparison_began_with(tmp_
     assert [started[0][name] for name in ("cg_damping", "target_kl", "gamma")] == [0.1, 0.025, 0.8]
 
 
+def test_a_long_comparison_keeps_the_sizes_that_it_began_with(tmp_path):
+    table = {"env": "A", "steps": "10M", "seeds": 2, "grid": {"gamma": [0.9, 0.8]}}
+    old, *new = make_jobs(table)
+    (folder := old.folder(tmp_path)).mkdir(parents=True)
+    sizes = {"n_envs": 8, "n_steps": 256, "batch_size": 256, "n_epochs": 8, "eval_every": 10_000}
+    lines = ["format_version = 5", *(f"{name} = {value}" for name, value in sizes.items())]
+    (folder / "config.toml").write_text("\n".join(lines))
+    (folder / "job.json").write_text(json.dumps(old.identity()))
+    (folder / "last.safetensors").touch()
+    started = []
+    run_all(new, tmp_path, lambda job, *_: started.append(job.table), 1, print)
+    assert [{name: table[name] for name in sizes} for table in started] == [sizes] * 3
+
+
 def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
     text = 'envs = ["Pendulum-v1"]\nsteps = 600\nepisodes = 2\n[variants."=1|2"]\ngamma = 0.9\n'
     (tmp_path / "c.toml").write_text(text + "[variants.broken]\nenv_kwargs = {mass = 1}")

@@ -25,7 +25,9 @@ from surefoot.training.run_folder import CONFIG, LAST
 IDENTITY, ERROR = "job.json", "error.txt"
 
 # The settings whose defaults may change from one release to the next.
-_RECIPE = {"preset", "deterministic"}.union(*map(declarations, (MLP, CNN, *ALGORITHMS.values())))
+_RECIPE = {"preset", "deterministic", "n_envs", "eval_every"}.union(
+    *map(declarations, (MLP, CNN, *ALGORITHMS.values()))
+)
 
 # The settings whose values in a preset changed with version 5 of config.toml, and what they go by.
 _CHANGED_IN_PRESETS = {
@@ -33,6 +35,13 @@ _CHANGED_IN_PRESETS = {
     *("count_forced_steps", "max_rollout_steps", "max_kl_ratio"),
 }
 _DECIDING = ("algo", "preset", "env_kwargs", "wrappers")
+
+# The settings that follow the budget, which they did not always do, and what else they go by.
+_BY_BUDGET = {
+    *("n_envs", "n_steps", "max_rollout_steps", "eval_every"),
+    *("batch_size", "n_epochs", "n_critic_updates", "sub_sampling_factor"),
+}
+_DECIDING_SIZE = ("steps", "n_envs", "n_steps", "n_episodes", "cell", "sequence_length")
 
 Runner = Callable[[Job, Path, threading.Event], None]
 
@@ -129,6 +138,8 @@ def _with_earlier_defaults(job: Job, folder: Path) -> dict[str, Any]:
             is_alike = all(asked.get(name) == own.get(name) for name in _DECIDING)
             if is_alike:
                 changed |= {"target_kl", "cg_damping"}
+            if is_alike and all(asked.get(name) == own.get(name) for name in _DECIDING_SIZE):
+                changed |= _BY_BUDGET
             if is_alike and path.read_bytes().startswith(b"format_version = 4"):
                 changed |= _CHANGED_IN_PRESETS
             names = (stored.keys() & changed) - asked.keys()

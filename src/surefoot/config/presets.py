@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from surefoot.algorithms import ALGORITHMS
 from surefoot.maths.schedules import Schedule
 
-
 # From each of these budgets on, the default recipe's rollouts are twice as large again.
 DOUBLING_BUDGETS = (1_000_000, 3_000_000, 8_000_000, 30_000_000, 100_000_000)
 MOST_OBSERVED_NUMBERS = 2**26  # in a rollout that a rule has enlarged
