@@ -1,7 +1,8 @@
 """The wall time until a policy first reaches a given return, with each library's own defaults.
 
-Both train PPO for at most 500,000 steps, and play 10 deterministic episodes after every 10,000. A
-time is that of the whole process, with Surefoot's code already compiled. The work is not equal.
+Both train PPO for at most 500,000 steps, and play 10 deterministic episodes after every 10,000.
+SB3 is also stopped after 7 minutes, and then its time and the speed-up are lower bounds. A time
+is that of the whole process, with Surefoot's code already compiled. The work is not equal.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import sys
 import time
 
 GOALS = {"CartPole-v1": 475, "Hopper-v5": 2_000, "Walker2d-v5": 1_000}
-STEPS = 500_000
+STEPS, MOST_SECONDS = 500_000, 420
 
 
 def train_surefoot(env: str, seed: int) -> int | None:
@@ -35,13 +36,19 @@ def train_sb3(env: str, seed: int) -> int | None:
     """The same."""
     import torch
     from stable_baselines3 import PPO
-    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common.callbacks import (
+        ConvertCallback,
+        EvalCallback,
+        StopTrainingOnRewardThreshold,
+    )
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)  # More threads only slow down so small a network.
     judge, stop = make_vec_env(env, seed=seed + 1_000), StopTrainingOnRewardThreshold(GOALS[env])
     evaluation = EvalCallback(judge, stop, n_eval_episodes=10, verbose=0)
-    model = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(STEPS, evaluation)
+    deadline = time.perf_counter() + MOST_SECONDS
+    in_time = ConvertCallback(lambda *_: time.perf_counter() < deadline)
+    model = PPO("MlpPolicy", env, seed=seed, device="cpu").learn(STEPS, [evaluation, in_time])
     return model.num_timesteps if evaluation.best_mean_reward >= GOALS[env] else None
 
 
