@@ -88,7 +88,7 @@ def test_a_long_comparison_keeps_the_sizes_that_it_began_with(tmp_path):
     table = {"env": "A", "steps": "10M", "seeds": 2, "grid": {"gamma": [0.9, 0.8]}}
     old, *new = make_jobs(table)
     (folder := old.folder(tmp_path)).mkdir(parents=True)
-    sizes = {"n_envs": 8, "n_steps": 256, "batch_size": 256, "n_epochs": 8, "eval_every": 10_000}
+    sizes = {"n_envs": 8, "n_steps": 256, "batch_size": 256, "n_epochs": 8}
     lines = ["format_version = 5", *(f"{name} = {value}" for name, value in sizes.items())]
     (folder / "config.toml").write_text("\n".join(lines))
     (folder / "job.json").write_text(json.dumps(old.identity()))

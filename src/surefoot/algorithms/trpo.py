@@ -83,7 +83,7 @@ class TRPO(Algorithm):
         default=FROM_PRESET, validator=real(0), help="Added to the diagonal of the Fisher matrix."
     )
     sub_sampling_factor: int = setting(
-        default=1, validator=whole(1, 10**9), help="Fisher products use every n-th state."
+        default=FROM_PRESET, validator=whole(1, 10**9), help="Fisher products use every n-th state."
     )
     line_search: bool = setting(
         default=True,

@@ -25,7 +25,7 @@ from surefoot.training.run_folder import CONFIG, LAST
 IDENTITY, ERROR = "job.json", "error.txt"
 
 # The settings whose defaults may change from one release to the next.
-_RECIPE = {"preset", "deterministic", "n_envs", "eval_every"}.union(
+_RECIPE = {"preset", "deterministic", "n_envs"}.union(
     *map(declarations, (MLP, CNN, *ALGORITHMS.values()))
 )
 
@@ -38,7 +38,7 @@ _DECIDING = ("algo", "preset", "env_kwargs", "wrappers")
 
 # The settings that follow the budget, which they did not always do, and what else they go by.
 _BY_BUDGET = {
-    *("n_envs", "n_steps", "max_rollout_steps", "eval_every"),
+    *("n_envs", "n_steps", "max_rollout_steps"),
     *("batch_size", "n_epochs", "n_critic_updates", "sub_sampling_factor"),
 }
 _DECIDING_SIZE = ("steps", "n_envs", "n_steps", "n_episodes", "cell", "sequence_length")
