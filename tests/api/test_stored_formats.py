@@ -147,7 +147,7 @@ class Convolution(nn.Conv2d):
 def test_a_policy_of_version_1_keeps_its_statistics_by_cell_and_its_unused_mask(tmp_path):
     expected = json.loads((BOARD / "expected.json").read_text())
     sf.load(BOARD, network=Convolution()).save(tmp_path / "again")
-    assert container.unpack(tmp_path / "again").header["format_version"] == 3
+    assert container.unpack(tmp_path / "again").header["format_version"] == container.FORMAT_VERSION
     for path in (BOARD, tmp_path / "again"):
         policy = sf.load(path, network=Convolution())
         assert policy.deterministic

@@ -101,8 +101,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_network_decides_which_numbers_share_statistics(case):
     space, network, expected = CASES[case]
-    heads = ActionLayout(Discrete(2), rescale=True).heads
-    architecture = make_architecture(network, observation_layout(space, network), heads)
+    actions = ActionLayout(Discrete(2), rescale=True)
+    architecture = make_architecture(network, observation_layout(space, network), actions)
     groups = architecture.trace_inputs().groups
     assert (groups if groups is None else groups.tolist()) == expected
 

@@ -131,6 +131,7 @@ def _clone(
         if policy.normaliser:
             policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations))
         data = RolloutBuffer.concatenate(labelled)
-        policy = replace(policy, actions=plan.policy.actions.fitted_to(data.actions))
+        actions = plan.policy.actions.fitted_to(data.actions, policy.architecture.symmetry)
+        policy = replace(policy, actions=actions)
         policy = cloning.fit_actor(policy, plan, data)
     return policy

@@ -18,7 +18,7 @@ from surefoot.engines.networks import CNN, MLP, Network, Recurrent
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 
@@ -30,6 +30,7 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     | {"deterministic": True, "info_keys": [], "best_by": "return"}
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
     5: {"finite_horizon": False, "count_forced_steps": True, "max_rollout_steps": "none"},
+    6: {"symmetry": "none"},
 }
 _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
     (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},

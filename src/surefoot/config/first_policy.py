@@ -53,7 +53,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     observations = observation_layout(env_info.observation_space, network)
     actions = ActionLayout(env_info.action_space, rescale=run.rescale_actions)
     actions = actions.with_masks(env_info.masked, env_info.mask_key)
-    architecture = make_architecture(network, observations, actions.heads, run.seed)
+    architecture = make_architecture(network, observations, actions, run.seed)
     config.algorithm._check_actor(architecture)
     check_memory(config, observations, architecture, env_info)
     normaliser = None
@@ -75,4 +75,5 @@ def _first_normaliser(
         if leaf.path[:1] == (mask_key,) and not in_pixels:
             skipped.update(range(columns.start, columns.stop))
     moments = RunningMoments.empty(observations.size)
-    return Normaliser(moments, skipped=tuple(sorted(skipped)), groups=use.groups)
+    mirror = architecture.symmetry.observations if architecture.symmetry else None
+    return Normaliser(moments, skipped=tuple(sorted(skipped)), groups=use.groups, mirror=mirror)

@@ -74,7 +74,7 @@ def make_plan(
     resumed = start if resuming else None
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     if start is None:
-        asked = _with_critic_group(asked, env_info)
+        asked = _with_declared_symmetry(_with_critic_group(asked, env_info), env_info)
     config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
@@ -111,6 +111,13 @@ def _with_critic_group(network: Network, env_info: EnvInfo) -> Network:
     if CRITIC_GROUP not in groups:
         return network
     return type(network)(**given, critic_only=(CRITIC_GROUP,))
+
+
+def _with_declared_symmetry(network: Network, env_info: EnvInfo) -> Network:
+    """The environment's symmetry, unless the user has given one, or None."""
+    if env_info.symmetry is None:
+        return network
+    return type(network)(**{"symmetry": env_info.symmetry} | settings.given(network))
 
 
 def _choose_network(network: Network, env_info: EnvInfo) -> Network:

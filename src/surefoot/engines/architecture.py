@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import CELLS, MLP, Network
 from surefoot.maths.distributions import Head, HeadKind
+from surefoot.maths.mirror import Symmetry
 
 ACTOR, CRITIC = "actor", "critic"
 
@@ -58,6 +59,7 @@ class Architecture:
 
     heads: tuple[Head, ...]
     network: Network  # the settings
+    symmetry: Symmetry | None = None  # that setting, fitted to the spaces
     random_networks: frozenset[str] = frozenset()  # whose outputs vary by the call in training
     actor_has_auxiliary_loss: bool = False
 
@@ -205,6 +207,7 @@ class DenseArchitecture(Architecture):
     heads: tuple[Head, ...]
     network: MLP
     critic_only_inputs: int = 0  # They are the last of the inputs.
+    symmetry: Symmetry | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_size(self.size)

@@ -15,8 +15,10 @@ from surefoot.engines.architecture import Architecture, DenseArchitecture, initi
 from surefoot.engines.compiled.engine import CompiledEngine
 from surefoot.engines.networks import MLP, Network
 from surefoot.engines.protocol import Engine
-from surefoot.maths.distributions import Head
+from surefoot.engines.tied_weights import tie_parameters
+from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.symmetry import fit_symmetry
 
 
 def _to_device(value: Any) -> str:
@@ -68,12 +70,14 @@ def observation_layout(space: Space[Any], network: Network) -> ObservationLayout
 
 
 def make_architecture(
-    network: Network, observations: ObservationLayout, heads: tuple[Head, ...], seed: int = 0
+    network: Network, observations: ObservationLayout, actions: ActionLayout, seed: int = 0
 ) -> Architecture:
     """The network for these spaces. `seed` is for a user's lazy layers."""
+    heads = actions.heads
     if isinstance(network, MLP):
         hidden_from_actor = observations.width - observations.actor_width
-        return DenseArchitecture(observations.width, heads, network, hidden_from_actor)
+        symmetry = network.symmetry and fit_symmetry(network.symmetry, observations, actions)
+        return DenseArchitecture(observations.width, heads, network, hidden_from_actor, symmetry)
     _require_torch(network)
     from surefoot.engines.torch.assembly import ModuleArchitecture
 
@@ -85,7 +89,7 @@ def initial_weights(
 ) -> tuple[Array, dict[str, Array]]:
     """An untrained network's parameters and buffers."""
     if isinstance(architecture, DenseArchitecture):
-        return initial_parameters(architecture, rng), {}
+        return tie_parameters(architecture, initial_parameters(architecture, rng)), {}
     from surefoot.engines.torch.assembly import ModuleArchitecture
 
     assert isinstance(architecture, ModuleArchitecture)

@@ -3,8 +3,12 @@
 Each can have a recurrent cell.
 """
 
+import json
 import sys
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from surefoot.core import validators
 from surefoot.core.errors import SettingError
@@ -24,6 +28,8 @@ class CellShape(NamedTuple):
 CELLS = {"gru": CellShape(gates=3, states=1), "lstm": CellShape(gates=4, states=2)}
 CELL_DEFAULTS = {"hidden_size": 64, "sequence_length": 32}
 
+MAX_SYMMETRY_TEXT = 400_000  # config.toml must hold it
+
 
 def is_module(value: object) -> bool:
     """Whether this is a `torch.nn.Module`. If PyTorch is not imported yet, nothing is."""
@@ -38,6 +44,35 @@ def _to_module(value: object) -> object:
 
 
 _MODULE = validators.optional(validators.Validator("an instance of torch.nn.Module", _to_module))
+
+
+def _to_symmetry(value: object) -> str:
+    """JSON text, which files can hold and settings can compare. The spaces decide if it fits."""
+    if not isinstance(value, str):
+        value = json.dumps(value, default=_as_json)
+    maps = json.loads(value)
+    if not (isinstance(maps, dict) and maps.keys() == {"observation", "action"}):
+        raise TypeError
+    text = json.dumps(maps, sort_keys=True, separators=(",", ":"))
+    if len(text) > MAX_SYMMETRY_TEXT:
+        raise SettingError(f"The limit is {MAX_SYMMETRY_TEXT:,} characters of JSON.")
+    return text
+
+
+def _as_json(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.generic | range):
+        return np.asarray(value).tolist()
+    raise SettingError(f"It holds a {type(value).__name__}.")
+
+
+_SYMMETRY = validators.optional(
+    validators.Validator(
+        'a dict or a JSON object with a map under "observation" and one under "action"',
+        _to_symmetry,
+    )
+)
 
 
 class Network(Settings):
@@ -91,6 +126,13 @@ class Network(Settings):
         fixed=True,
         help="Keys of a Dict observation that reach only the critic. The policy acts without them.",
     )
+    symmetry: Any = setting(
+        default=None,
+        validator=_SYMMETRY,
+        fixed=True,
+        help="How a mirror reorders and negates observations and actions. The policy is then "
+        "exactly symmetric. Unless it is given, an environment's own attribute symmetry counts.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +150,12 @@ class Network(Settings):
             raise SettingError(
                 "critic_only needs a separate critic, because a shared trunk would show those "
                 "entries to the actor. Remove shared_layers, or set share_trunk to false."
+            )
+        if self.symmetry and isinstance(self, CNN | Modules):
+            raise SettingError(
+                "symmetry ties the weights of dense layers and cells, and does not tell how the "
+                "mirror acts on the features of a CNN or of your own modules. Use an MLP, or give "
+                "the network symmetry=None (--symmetry none)."
             )
 
     @property

@@ -61,6 +61,8 @@ class Engine(Protocol):
 
     An engine may keep a copy of a `Batch`, or of observations that come with `starts`, for as long
     as it gets the same `Observations` object. So their arrays are replaced, never changed.
+
+    With a symmetry, gradients, Fisher products and steps keep to `tied_weights.py`'s ties.
     """
 
     @property

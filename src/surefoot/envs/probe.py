@@ -1,5 +1,6 @@
 """What a trial environment tells, before any other is made."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class EnvInfo(NamedTuple):
     kind: str = ""  # the id that Gymnasium made it from, or else its class's name
     is_vec_env: bool = False  # whether it has rsl_rl's interface
     device: str = "cpu"  # where its tensors are, if it has tensors and says where
+    symmetry: Mapping[str, Any] | None = None  # as it declares it, not yet checked
 
 
 def probe(
@@ -76,6 +78,7 @@ def probe(
             observations, actions, masked, size, module, may_compile, limit, mask_key, state, kind
         )
         device = _device_of(env, observations, factory) if size else "cpu"
+        info = info._replace(symmetry=_declared_symmetry(env))
         return info._replace(is_vec_env=isinstance(env, VecEnvAdapter), device=device)
 
 
@@ -135,6 +138,20 @@ def _kind_of(inner: Any) -> str:
     if isinstance(inner, gym.vector.SyncVectorEnv):
         inner = unwrapped(inner.envs[0])
     return str(getattr(getattr(inner, "spec", None), "id", type(inner).__name__))
+
+
+def _declared_symmetry(env: Any) -> Mapping[str, Any] | None:
+    """The outermost attribute `symmetry`. One that is not a dict has some other meaning."""
+    inner, found = unwrapped(env), None
+    if isinstance(inner, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        if all(inner.call("has_wrapper_attr", "symmetry")):
+            found = inner.call("get_wrapper_attr", "symmetry")[0]
+    elif is_vector(env):
+        found = getattr(inner, "symmetry", None)
+    elif env.has_wrapper_attr("symmetry"):
+        found = env.get_wrapper_attr("symmetry")
+    found = getattr(env, "symmetry", found)
+    return found if isinstance(found, Mapping) else None
 
 
 def _gymnasium_module(env: Any) -> str:

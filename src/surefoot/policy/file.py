@@ -34,8 +34,8 @@ from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, desc
 
 _TRAINING = "training."
 
-# The network's settings that came with version 2.
-_SINCE_VERSION_2 = ("cell", "hidden_size", "sequence_length", "critic_only")
+# The version that each of the network's later settings came with.
+_CAME_WITH = {"cell": 2, "hidden_size": 2, "sequence_length": 2, "critic_only": 2, "symmetry": 4}
 
 # The header's entries that came with version 3, and what an older file means by their absence.
 _SINCE_VERSION_3: dict[str, Any] = {
@@ -128,7 +128,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
         mask_columns(observations, actions)  # which refuses a key that holds no mask
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
     with nullcontext() if isinstance(network, Modules) else as_file_error(path):
-        architecture = make_architecture(network, observations, actions.heads)
+        architecture = make_architecture(network, observations, actions)
     if isinstance(network, Modules):
         _check_modules(path, architecture, stored)
 
@@ -145,7 +145,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
             architecture,
             np.concatenate(parts, dtype=np.float32),
             {name: stored.tensors[f"buffer.{name}"] for name in architecture.buffer_shapes},
-            _normaliser(stored, observations.size) if header["normaliser"] else None,
+            _normaliser(stored, observations.size, architecture) if header["normaliser"] else None,
             float(header["value_scale"]),
             read_env_entries(header),
             WrapperSpec(
@@ -196,7 +196,7 @@ def _actions(stored: StoredData, space: Space[Any]) -> ActionLayout:
     return actions.with_masks(bool(header["action_masks"]), header["mask_key"])
 
 
-def _normaliser(stored: StoredData, size: int) -> Normaliser:
+def _normaliser(stored: StoredData, size: int, architecture: Architecture) -> Normaliser:
     mean = _tensor(stored, "normaliser.mean", (size,)).astype(np.float64)
     variance = _tensor(stored, "normaliser.variance", (size,)).astype(np.float64)
     own = stored.header["normaliser"]
@@ -209,14 +209,15 @@ def _normaliser(stored: StoredData, size: int) -> Normaliser:
     if stored.header["shared_statistics"]:
         groups = _tensor(stored, "normaliser.groups", (size,)).astype(np.int64)
     clip, epsilon = float(own["clip"]), float(own["epsilon"])
-    return Normaliser(moments, clip, epsilon, skipped, finer, groups).checked()
+    mirror = architecture.symmetry.observations if architecture.symmetry else None
+    return Normaliser(moments, clip, epsilon, skipped, finer, groups, mirror).checked()
 
 
 def _network(path: Path, stored: dict[str, Any], version: int, given: Network | None) -> Network:
     """Every setting is read from the file, so a change of the defaults cannot change a policy."""
     kind = NETWORKS[stored["type"]]
-    absent = _SINCE_VERSION_2 if version == 1 else ()
-    settings = {name: stored[name] for name in storable_values(kind()) if name not in absent}
+    names = (name for name in storable_values(kind()) if _CAME_WITH.get(name, 1) <= version)
+    settings = {name: stored[name] for name in names}
     if kind is not Modules:
         return kind(**settings)
     if not isinstance(given, Modules):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.maths.mirror import Mirror
 from surefoot.policy import acting
 from surefoot.spaces import Observations
 from surefoot.spaces.observations import ObservationLayout
@@ -77,6 +78,7 @@ class Normaliser(NamedTuple):
     """clip((x - mean) / sqrt(variance + epsilon), ±clip). Before any data, everything is 0.
 
     Columns with one label in `groups` have one mean and variance, such as a channel's cells.
+    With a `mirror`, the statistics are those of the data together with its mirror image.
     """
 
     moments: RunningMoments
@@ -85,6 +87,7 @@ class Normaliser(NamedTuple):
     skipped: tuple[int, ...] = ()  # the columns that pass unchanged
     finer_than_float32: tuple[int, ...] = ()  # those whose signal an export's float32 would blur
     groups: Array | None = None
+    mirror: Mirror | None = None
 
     def checked(self) -> "Normaliser":
         """Itself, or a `ValueError` if a file gave it impossible numbers."""
@@ -102,6 +105,9 @@ class Normaliser(NamedTuple):
         moments = self.moments.merged(observations)
         if self.groups is not None:
             moments = moments.pooled(self.groups)
+        if self.mirror is not None:
+            symmetric = self.mirror.symmetric_moments(moments.mean, moments.variance)
+            moments = RunningMoments(moments.samples, *symmetric)
         finer = {*self.finer_than_float32, *_blurred_by_float32(observations, moments)}
         return self._replace(moments=moments, finer_than_float32=tuple(sorted(finer)))
 

@@ -64,7 +64,8 @@ class ConsoleReport(hooks.Hook):
         if settings["cell"]:
             cell = f"{settings['cell'].upper()} of {settings['hidden_size']}"
             network = cell if settings["network"] == "mlp" else f"{network} and {cell}"
-        self._say(f"{network} on {self._engine}{masks}")
+        symmetric = "Symmetric " if settings["symmetry"] else ""
+        self._say(f"{symmetric}{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
         if self._has_tasks_gamma:
             self._say(f"Gamma is {settings['gamma']:g}, the preset's exception for this task")

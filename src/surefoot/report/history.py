@@ -133,6 +133,7 @@ def _shown_settings(history: RunHistory) -> dict[str, Any]:
     ignored = incidental_settings() | {"env", "seed", "steps", "info_keys", "best_by"}
     named = history.settings.items()
     shown = {k: v for k, v in named if k not in ignored and not k.startswith("eval_")}
+    shown["symmetry"] = "none" if shown.get("symmetry", "none") == "none" else "given"
     kwargs = KEYWORDS.read("env_kwargs", shown.pop("env_kwargs", {}))
     return shown | {f"env.{name}": value for name, value in kwargs.items()}
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, Space
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.maths.distributions import Head, HeadKind
+from surefoot.maths.mirror import Symmetry
 from surefoot.spaces.tree import Leaf, SpaceLayout, nest
 
 # Environments often write the largest float or integer for "no bound". That is not rescaled to.
@@ -56,12 +57,16 @@ class ActionLayout(SpaceLayout):
         layout.offset, layout.scale, layout.low, layout.high = layout.table
         return layout
 
-    def fitted_to(self, actions: Array) -> "ActionLayout":
+    def fitted_to(self, actions: Array, symmetry: Symmetry | None) -> "ActionLayout":
         """A layout in which these rows of actions are samples of about ±1, as a network gives.
 
         A dimension that is rescaled to its bounds stays so, unless they use very little of it.
+        With a `symmetry`, the actions' mirror images count too.
         """
-        mean, spread = actions.mean(axis=0), 2 * actions.std(axis=0)
+        mean, variance = actions.mean(axis=0), actions.var(axis=0)
+        if symmetry:
+            mean, variance = symmetry.actions.symmetric_moments(mean, variance)
+        spread = 2 * np.sqrt(variance)
         varies = spread > _ROUNDING * np.maximum(np.abs(mean), self.scale)
         follows_bounds = self.rescale & (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED)
         fitted = ~follows_bounds | (varies & (spread < _LITTLE_OF_RANGE * self.scale))

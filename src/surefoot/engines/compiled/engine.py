@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from surefoot.engines.compiled.layout import (
 from surefoot.engines.compiled.loss import LossData, term_tables
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
 from surefoot.engines.compiled.through_time import SequenceData, Trace, allocate_trace
+from surefoot.engines.compiled.ties import Ties, ties_of
 from surefoot.engines.losses import Term
 from surefoot.engines.optimizers import OptimizerConfig
 from surefoot.engines.protocol import (
@@ -42,7 +43,9 @@ from surefoot.engines.protocol import (
     epoch_report,
     named_means,
 )
+from surefoot.engines.tied_weights import parameter_mirror
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
+from surefoot.maths.mirror import Mirror
 from surefoot.spaces.observations import Observations
 
 # Less work is over before another thread has woken up. It is in rows times parameters, for a
@@ -172,6 +175,7 @@ class CompiledEngine:
         actor_end = net.networks[ACTOR_INDEX]["end"]
         gradients = [aligned_zeros(actor_end) for _ in range(shards)]
         positions, vector = self._positions(ACTOR), aligned_zeros(actor_end)
+        mirror = self._mirror and self._mirror.within(self.architecture.spans[ACTOR])
 
         def run(shard: int) -> None:
             own = self._memory.net._replace(gradient=gradients[shard])
@@ -181,7 +185,8 @@ class CompiledEngine:
         def multiply(direction: Array) -> Array:
             vector[positions] = direction
             self._run_all([partial(run, shard) for shard in range(shards)])
-            return reduce(np.add, gradients).take(positions)
+            product = reduce(np.add, gradients).take(positions)
+            return mirror.symmetric_part(product) if mirror else product
 
         return multiply
 
@@ -259,6 +264,7 @@ class CompiledEngine:
             backward=backward,
             rules=rules,
             max_grad_norm=float(config.max_grad_norm) if config else math.inf,
+            ties=self._ties,
             gradients=gradients,
             shard_means=np.empty((shards, len(data.terms))),
             squares=np.empty(max(tasks) + 1),
@@ -266,6 +272,14 @@ class CompiledEngine:
             means=np.empty((count, len(data.terms))),
             norms=np.empty(count),
         )
+
+    @cached_property
+    def _mirror(self) -> Mirror | None:
+        return parameter_mirror(self.architecture)
+
+    @cached_property
+    def _ties(self) -> Ties:
+        return ties_of(self._layout, self._mirror)
 
     def _positions(self, network: str | None) -> Array:
         """Where the padded buffers have a network's parameters, or all."""

@@ -20,10 +20,11 @@ from surefoot.core.jit import as_int, concurrent_kernel, inner, reduction
 from surefoot.engines.compiled.adam import StepSettings
 from surefoot.engines.compiled.dense import transpose_weights
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, relax, yield_core
-from surefoot.engines.compiled.layout import NetworkMemory, with_gradient
+from surefoot.engines.compiled.layout import ACTOR_INDEX, NetworkMemory, with_gradient
 from surefoot.engines.compiled.loss import LossData, loss_and_gradient, prepare_loss
 from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layer
 from surefoot.engines.compiled.through_time import SequenceData, sequence_loss
+from surefoot.engines.compiled.ties import Ties, symmetrise
 
 GRADIENT, SUM, STEP = range(3)  # Phase p of minibatch i has the number 3 i + p + 1.
 CHUNK = 16_384  # parameters in a task of the sum
@@ -49,6 +50,7 @@ class EpochWork(NamedTuple):
     backward: bool  # whether to find gradients at all
     rules: Array  # (networks, 3): each one's `StepRule`
     max_grad_norm: float
+    ties: Ties
     gradients: Array  # one for each shard. The first gets their sum.
     shard_means: Array  # (shards, terms)
     squares: Array  # of each task's part of the gradient, summed. The last entry is its scale.
@@ -81,6 +83,10 @@ def find_gradient(
         loss_and_gradient(own, work.data, rows, networks, share, work.backward, means)
     else:
         sequence_loss(own, work.data, sequences, rows, networks, share, work.backward, means)
+    if work.backward:
+        first_layer = 0 if first == ACTOR_INDEX else net.networks[first].first  # with any trunk
+        last_layer = net.networks[first + count - 1].last
+        symmetrise(work.ties, at(own.gradient, 0), first_layer, last_layer)
     if work.tasks[STEP] and not work.tasks[SUM]:
         start, end = net.networks[first].start, net.networks[first + count - 1].end
         work.squares[task] = sum_of_squares(at(own.gradient, start), end - start)
@@ -108,6 +114,7 @@ def take_step(net: NetworkMemory, optimizer: OptimizerMemory, work: EpochWork, t
     rule = work.rules[network]
     step = StepSettings(rule[0], rule[1], rule[2], work.squares[len(work.squares) - 1])
     step_layer(with_gradient(net, work.gradients[0]), optimizer, layer, step)
+    symmetrise(work.ties, at(net.parameters, 0), layer, layer + 1)
     transpose_weights(net, layer, layer + 1)
 
 

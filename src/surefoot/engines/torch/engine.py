@@ -120,6 +120,7 @@ class TorchEngine:
             total, own = loss.of_block(rows)
             means.append(torch.stack(own).detach())
             gradient += gradient_of(share * total, loss.parameters)
+        self._model.symmetrise(loss.networks, gradient)
         return named_means(terms, _over_blocks(loss.inputs, means)), to_numpy(gradient)
 
     def fisher_product(self, observations: Observations) -> Callable[[Array], Array]:
@@ -141,6 +142,7 @@ class TorchEngine:
             v, product = self._model.tensor(direction), self._model.flat.new_zeros(len(direction))
             for index in range(len(blocks)):
                 product += gradient_of(graph(index) @ v, parameters, retain_graph=True)
+            self._model.symmetrise([ACTOR], product)
             return to_numpy(product)
 
         return multiply

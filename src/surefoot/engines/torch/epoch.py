@@ -96,6 +96,7 @@ class Epoch:
         """The gradient and the figures."""
         total, means, auxiliary = self._loss.of_minibatch(minibatch)
         gradient = gradient_of(total, self._loss.parameters)
+        self._loss.model.symmetrise(self._loss.networks, gradient)
         return gradient, torch.stack([*means, auxiliary, gradient.norm()]).detach()
 
     def _step(self, gradient: Tensor, norm: Tensor) -> None:
@@ -104,6 +105,7 @@ class Epoch:
             gradient *= torch.div(self._max_norm, norm + 1e-6).clamp_(max=1.0)
         # Until such a step is undone, NaN weights could make a user's module raise an error.
         self._optimizer.step(gradient.nan_to_num_(0.0, 0.0, 0.0), self._rules)
+        self._loss.model.symmetrise(self._loss.networks)
         if ACTOR in self._rules:
             self._loss.model.bound_log_std()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import CNN
+from surefoot.engines.tied_weights import parameter_mirror
 from surefoot.engines.torch.assembly import ModuleArchitecture, module_of
 from surefoot.engines.torch.distributions import TorchDistribution, from_outputs
 from surefoot.engines.torch.modules import structured, trainable, untrained
@@ -70,6 +71,10 @@ class FlatModule:
         self.spans = list(spans(architecture.heads))
         self._gaussian = torch.tensor(architecture.gaussian_outputs, device=self.device).long()
         self._zeros = torch.zeros(architecture.outputs, device=self.device)
+        self._mirror: tuple[Tensor, Tensor] | None = None
+        if mirror := parameter_mirror(architecture):
+            order = torch.as_tensor(mirror.order, device=self.device)
+            self._mirror = order, self.tensor(mirror.signs)
 
     def tensor(self, array: Array) -> Tensor:
         """An array as float32 on the device."""
@@ -114,6 +119,15 @@ class FlatModule:
     def bound_log_std(self) -> None:
         if self.module.log_std is not None:
             self.module.log_std.data.clamp_(MIN_LOG_STD, MAX_LOG_STD)
+
+    def symmetrise(self, networks: Sequence[str], gradient: Tensor | None = None) -> None:
+        """Keep only the symmetric part of neighbouring networks' gradient, or else parameters."""
+        if self._mirror is None:
+            return
+        (order, signs), by_name = self._mirror, self.architecture.spans
+        span = slice(by_name[networks[0]].start, by_name[networks[-1]].stop)
+        values = self.flat[span] if gradient is None else gradient
+        values.addcmul_(signs[span], values.index_select(0, order[span] - span.start)).mul_(0.5)
 
     def distribution_of(self, outputs: Tensor, masks: Tensor) -> TorchDistribution:
         """π, from the actor's means and logits."""
