@@ -1,4 +1,4 @@
-"""Whole runs with a symmetry. The task favours one side, so a free policy would not be symmetric."""
+"""Whole runs with a symmetry, on a task that would make a free policy favour one side."""
 
 import json
 import shutil
@@ -174,8 +174,12 @@ def test_onnx_is_symmetric(run):
     sf.export(run.policy, "policy.onnx")
     session, seen = onnxruntime.InferenceSession("policy.onnx"), draw(np.random.default_rng(0), 20)
     action, image = (
-        dict(zip(["legs", "steer"], session.run(["action.legs", "action.steer"], feed), strict=True))
-        for feed in (named("observation", Lopsided.observation_space, x) for x in (seen, mirrored(seen)))
+        dict(
+            zip(["legs", "steer"], session.run(["action.legs", "action.steer"], feed), strict=True)
+        )
+        for feed in (
+            named("observation", Lopsided.observation_space, x) for x in (seen, mirrored(seen))
+        )
     )
     for key, wanted in mirrored_action(action).items():
         np.testing.assert_allclose(image[key], wanted, rtol=0, atol=2e-6)
@@ -197,7 +201,7 @@ def test_a_flag_and_a_table_in_toml_give_one_run(tmp_path, capsys):
     symmetry = {"observation": {"signs": [1, -1, -1]}, "action": {"signs": [-1]}}
     table = "[symmetry]\nobservation = {signs = [1, -1, -1]}\naction.signs = [-1]"
     (tmp_path / "own.toml").write_text(table)
-    words = "train Pendulum-v1 --steps 300 --workers 1 --eval-every 0 --actor-layers 4".split()
+    words = ["train", "Pendulum-v1", "--steps=300", "--workers=1", "--eval-every=0"]
     assert main([*words, "--out", "flag", "--symmetry", json.dumps(symmetry)]) == 0
     assert "Symmetric MLP" in capsys.readouterr().out
     assert main([*words, "--out", "table", "--config", "own.toml"]) == 0

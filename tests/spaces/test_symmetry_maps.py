@@ -35,7 +35,11 @@ def image(mirror):
         (Box(-1, 1, (5,)), [2, {"order": (1, 0)}, {"signs": [-1]}], [1, 2, 4, 3, -5]),
         (Box(-1, 1, (2, 3)), FLIP, [-1, 2, 3, -4, 5, 6]),
         (Box(0, 9, (2, 2), np.uint8), {"order": np.arange(4).reshape(2, 2)[::-1]}, [3, 4, 1, 2]),
-        (Box(np.float32([-2, -1]), np.float32([1, 2])), {"order": [1, 0], "signs": [-1, -1]}, [-2, -1]),
+        (
+            Box(np.float32([-2, -1]), np.float32([1, 2])),
+            {"order": [1, 0], "signs": [-1, -1]},
+            [-2, -1],
+        ),
         (Discrete(3, start=-1), {"order": [2, 1, 0]}, [3, 2, 1]),
         (MultiDiscrete([2, 2]), {"order": [1, 0]}, [2, 1, 4, 3]),
         (MultiDiscrete([2, 1, 2]), {"order": [4, 3, 2, 1, 0]}, [5, 4, 3, 2, 1]),

@@ -172,7 +172,9 @@ def _flat_numbers(given: Any, name: str) -> Array:
     try:
         return np.ravel(given).astype(np.float64, casting="safe")
     except (TypeError, ValueError):
-        raise SettingError(f"{name} must be a list of numbers, not {reprlib.repr(given)}.") from None
+        raise SettingError(
+            f"{name} must be a list of numbers, not {reprlib.repr(given)}."
+        ) from None
 
 
 def _kind_and_width(leaf: Leaf) -> tuple[bool, bool, int]:
@@ -215,9 +217,9 @@ def _check_bounds(one: LeafMap, other: LeafMap) -> None:
     image = np.sort(one.mirror.image_of(source), axis=0)
     for i in np.flatnonzero(~np.isclose(own, image, rtol=1e-6, atol=0).all(axis=0)):
         raise SettingError(
-            f"{one.name} does not fit the bounds: entry {i} is from {own[0, i]:g} to {own[1, i]:g}, "
-            f"but it takes {signs[i]:+} × entry {order[i]}, which is from {image[0, i]:g} to "
-            f"{image[1, i]:g}. Correct the map, or the bounds."
+            f"{one.name} does not fit the bounds: entry {i} is from {own[0, i]:g} to "
+            f"{own[1, i]:g}, but it takes {signs[i]:+} × entry {order[i]}, which is from "
+            f"{image[0, i]:g} to {image[1, i]:g}. Correct the map, or the bounds."
         )
 
 
