@@ -159,14 +159,13 @@ def test_a_run_that_starts_from_a_symmetric_policy_stays_so(run):
 
 
 def test_a_clone_of_a_lopsided_expert_is_symmetric():
-    def expert(seen):  # It uses so little of the range that the clone gets units of its own.
+    def expert(seen):
         return {"legs": [0.5, 0.3, 3] + 0.01 * seen["body"][:3], "steer": 0}
 
     network = sf.MLP(**SMALL)
     options = {"steps": 500, "network": network, "rescale_actions": False, "verbose": False}
-    with pytest.warns(match="The expert must depend"):
-        clone = sf.imitate(Lopsided, expert, **options)
-    assert clone._state.actions.is_fitted
+    clone = sf.imitate(Lopsided, expert, **options)
+    assert clone._state.actions.is_fitted  # to the expert's actions, and their images
     assert largest_asymmetry(clone) < 5e-5
 
 
