@@ -14,6 +14,7 @@ from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import PathLike, as_path, output_path, write_atomically
 from surefoot.core.validators import KEYWORDS, SWITCH, optional, whole
 from surefoot.engines.backend import DEVICE, ENGINE, choose_backend
+from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.factory import (
     EnvFactory,
     EnvLike,
@@ -21,6 +22,7 @@ from surefoot.envs.factory import (
     kwargs_taken_by,
     make_factory,
     name_of,
+    unwrapped,
 )
 from surefoot.envs.probe import check_spaces, spaces_of
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
@@ -28,10 +30,12 @@ from surefoot.policy.file import read_policy_file
 from surefoot.policy.policy import Policy, actor_of, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.notices import warn_of_absent_keys
-from surefoot.report.screens import choose_back_end, drawing, follow_body
+from surefoot.report.screens import choose_back_end, drawing, find_simulator, follow_body
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import Evaluation, Evaluator, replay_if_long, summarise
 from surefoot.training import run_folder
+
+_FILMED = {"render_mode": "rgb_array"}
 
 
 def load(
@@ -216,7 +220,8 @@ def video(
 ) -> Evaluation:
     """Film the episodes that `evaluate` would play, to an .mp4 or a .gif `width` pixels wide.
 
-    A ready environment, or one from a factory that takes no `render_mode`, must have
+    An environment that holds a `mujoco.MjModel` and a `mujoco.MjData` needs no `render`. If it has
+    one, and is ready-made or comes from a factory that takes no `render_mode`, it must have
     `render_mode="rgb_array"`.
     """
     from surefoot.report import film
@@ -224,19 +229,42 @@ def video(
     path = output_path(out, *film.MAX_FRAME_RATE)
     width = optional(whole(16, 4096)).read("width", width)
     factory = factory_for(policy, env, env_kwargs, wrappers)
-    if factory.env_id or (callable(env) and "render_mode" in inspect.signature(env).parameters):
-        factory = replace(factory, kwargs=factory.kwargs | {"render_mode": "rgb_array"})
 
     def show(made: Any, stack: ExitStack) -> Any:
+        if not (is_vector(made) or film.has_render(made)) and find_simulator(made):
+            choose_back_end()
+            from surefoot.report.mujoco_view import MuJoCoView
+
+            made = stack.enter_context(MuJoCoView(made, width))
+        elif isinstance(unwrapped(made), CompiledEnv) and film.has_render(made):
+            made.unwrapped.render_mode = made.render_mode or "rgb_array"
         if is_vector(made) or made.render_mode != "rgb_array":
-            raise EnvError(f'To film {factory.label}, make one Env with render_mode="rgb_array".')
+            raise EnvError(
+                f'To film {factory.label}, make one Env with render_mode="rgb_array" and a render '
+                "method, or one that has a mujoco.MjModel and a mujoco.MjData as attributes."
+            )
         if hasattr(made.unwrapped, "mujoco_renderer"):
             choose_back_end()
             follow_body(made, factory.kwargs)
-        return stack.enter_context(film.filming(made, path, width))
+        return film.Camera(made, path, width, stack)
 
     with drawing():
+        if _is_made_with_render_mode(env, factory):
+            factory = replace(factory, kwargs=factory.kwargs | _FILMED)
         return _score(policy, factory, episodes, seed, max_steps, deterministic, show)
+
+
+def _is_made_with_render_mode(env: EnvLike | None, factory: EnvFactory) -> bool:
+    """Whether to give it that argument. Only a trial shows what class an id stands for."""
+    from surefoot.report.film import has_render
+
+    if not factory.env_id:
+        return callable(env) and "render_mode" in inspect.signature(env).parameters
+    with factory.code.own_imports(), ExitStack() as stack:
+        made = factory.open(stack, quiet=True)
+        if isinstance(inner := unwrapped(made), CompiledEnv):
+            return has_render(made) and bool(kwargs_taken_by(type(inner), _FILMED))
+        return has_render(made)
 
 
 def export(policy: Policy, out: PathLike, *, deterministic: bool | None = None) -> None:

@@ -5,7 +5,7 @@ import math
 import reprlib
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +16,72 @@ from PIL import Image
 
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import write_atomically, writing
+from surefoot.envs.wrappers import parts_of
+from surefoot.report.screens import find_simulator
 
 # Faster environments skip frames, so that the film plays in real time.
 MAX_FRAME_RATE = {".mp4": 50, ".gif": 25}
+USUAL_STEP_RATE = 30  # a second, for an environment that does not say
 MAX_GIF_PIXELS = 1_000_000_000  # over all frames, which are held in memory
+
+_ROUNDING = 1e-4  # of a frame
 
 Sink = Callable[[Image.Image], None]
 
 
 class Camera(gym.Wrapper[Any, Any, Any, Any]):
-    """Hands every `stride`-th frame of each episode to `sink`."""
+    """Films the episodes in real time. The file appears when `stack` closes, if all went well.
 
-    def __init__(self, env: Any, sink: Sink, stride: int, width: int | None) -> None:
+    A step lasts as `render_fps` says, or else as long as it advances MuJoCo's clock. The first step
+    decides the frame rate.
+    """
+
+    def __init__(self, env: Any, path: Path, width: int | None, stack: ExitStack) -> None:
         super().__init__(env)
-        self._sink, self._stride, self._width, self._steps = sink, stride, width, 0
+        self._path, self._width, self._stack = path, width, stack
+        self._sink: Sink | None = None
+        self._step_seconds = 1 / (env.metadata.get("render_fps") or USUAL_STEP_RATE)
 
     def reset(self, **options: Any) -> Any:
-        result, self._steps = self.env.reset(**options), 0
-        self._shoot()
+        result = self.env.reset(**options)
+        self._waiting, self._frames_due = [self._picture()], 0.0
         return result
 
     def step(self, action: Any) -> Any:
-        result, self._steps = self.env.step(action), self._steps + 1
-        if self._steps % self._stride == 0:
-            self._shoot()
+        began = self._simulated_time()
+        result = self.env.step(action)
+        if (seconds := self._simulated_time() - began) > 0:  # The clock may stand, or be set back.
+            self._step_seconds = seconds
+        sink = self._sink or self._open()
+        self._frames_due += self._step_seconds / self._frame_seconds
+        if count := math.floor(self._frames_due + _ROUNDING):
+            self._waiting += [self._picture()] * count
+            self._frames_due -= count
+        while self._waiting:
+            sink(self._waiting.pop(0))
         return result
 
-    def _shoot(self) -> None:
-        self._sink(picture_of(self.env.render(), self._width))
+    def _simulated_time(self) -> float:
+        simulator = None if self.metadata.get("render_fps") else find_simulator(self.env)
+        return simulator.data.time if simulator else 0.0
+
+    def _picture(self) -> Image.Image:
+        return picture_of(self.env.render(), self._width)
+
+    def _open(self) -> Sink:
+        kind = self._path.suffix.lower()
+        stride = math.ceil(1 / (self._step_seconds * MAX_FRAME_RATE[kind]) - _ROUNDING) or 1
+        self._frame_seconds = stride * self._step_seconds
+        writer = _gif if kind == ".gif" else mp4_writer
+        self._sink = self._stack.enter_context(writer(self._path, 1 / self._frame_seconds))
+        return self._sink
+
+
+def has_render(env: Any) -> bool:
+    """Whether the environment or a wrapper has a `render` that is not one of Gymnasium's blanks."""
+    blanks = gym.Env.__module__, gym.wrappers.OrderEnforcing.__module__
+    renders = (getattr(part, "render", gym.Env.render) for part in parts_of(env))
+    return any(getattr(render, "__module__", None) not in blanks for render in renders)
 
 
 def picture_of(rendered: Any, width: int | None = None) -> Image.Image:
@@ -61,15 +99,6 @@ def picture_of(rendered: Any, width: int | None = None) -> Image.Image:
     width = width or frame.width
     size = [side + side % 2 for side in (width, max(1, frame.height * width // frame.width))]
     return frame.resize((size[0], size[1]), Image.Resampling.LANCZOS)  # H.264 needs even sides.
-
-
-@contextmanager
-def filming(env: Any, path: Path, width: int | None) -> Iterator[Camera]:
-    """The environment before a camera. The file appears only if all goes well."""
-    rate, kind = env.metadata.get("render_fps") or 30, path.suffix.lower()
-    stride = math.ceil(rate / MAX_FRAME_RATE[kind])
-    with (_gif if kind == ".gif" else mp4_writer)(path, rate / stride) as sink:
-        yield Camera(env, sink, stride, width)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Getting MuJoCo to draw: a back end that works, and a camera that follows the body."""
+"""Getting MuJoCo to draw: its simulator, a back end that works, and Gymnasium's camera."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.factory import unwrapped
@@ -20,6 +20,28 @@ with mujoco.Renderer(model, 8, 8) as renderer:
     renderer.update_scene(mujoco.MjData(model))
     renderer.render()
 """
+
+
+class Simulator(NamedTuple):
+    """A `mujoco.MjModel` and its `mujoco.MjData`."""
+
+    model: Any
+    data: Any
+
+
+def find_simulator(env: Any) -> Simulator | None:
+    """Those among an environment's attributes. Of several, `model` and `data`, or the first."""
+    if not (mujoco := sys.modules.get("mujoco")):
+        return None
+    inner, found = unwrapped(env), []
+    owners = (inner, *type(inner).__mro__)
+    attributes = [pair for owner in owners for pair in getattr(owner, "__dict__", {}).items()]
+    for usual_name, kind in (("model", mujoco.MjModel), ("data", mujoco.MjData)):
+        own = {name: value for name, value in attributes if isinstance(value, kind)}
+        if not own:
+            return None
+        found.append(getattr(inner, usual_name if usual_name in own else next(iter(own))))
+    return Simulator(*found)
 
 
 def has_screen() -> bool:
