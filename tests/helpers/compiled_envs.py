@@ -1,13 +1,14 @@
 """The compiled environments of the tests. Compiling is slow, so constants switch what they do."""
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 import surefoot as sf
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.compiled.selection import source_of
 
 NO_FAULT, NAN_OBSERVATION, NAN_REWARD, BAD_INDEX, ENDLESS_LOOP, EMPTY_MASK = range(6)
+BAD_FLAG, SHORT_PART, HUGE_INTEGER = range(6, 9)
 FAULT_AT = 100  # after the trial at the start of a run
 
 
@@ -133,3 +134,59 @@ class Course(sf.CompiledEnv):
 
     def set_limit(self, steps):
         self.max_episode_steps = steps
+
+
+def unbounded(*shape, dtype=np.float32):
+    return Box(-np.inf, np.inf, shape, dtype)
+
+
+class Rover(sf.CompiledEnv):
+    """Nested spaces whose keys are not sorted, with the mask in the observation."""
+
+    observation_space = Dict(
+        [
+            ("sensed", unbounded(3)),
+            ("hidden", Tuple([Discrete(3, start=1), Dict(wind=unbounded(2, 1, dtype=np.float64))])),
+            ("action_mask", MultiBinary(5)),
+        ]
+    )
+    action_space = Dict(
+        [("push", Box(-2, 2, (2,))), ("gear", Discrete(3, start=-1)), ("horn", MultiBinary(1))]
+    )
+    max_episode_steps = 11
+    edge, fault = 1.5, NO_FAULT
+
+    x: float = 0.0
+    gear: int = 0
+    speeds: np.ndarray = np.zeros(2)
+    wind: np.ndarray = np.zeros(2)
+    lifetime: int = 0
+
+    def start(self, rng):
+        self.x, self.gear = rng.uniform(-1.0, 1.0), 0
+        self.speeds[:] = 0.0
+        self.wind[:] = rng.uniform(-0.1, 0.1, 2)
+
+    def advance(self, action, rng):
+        assert action["gear"] != self.gear
+        self.lifetime += 1
+        self.gear = action["gear"]
+        self.speeds += 0.3 * action["push"] + self.wind
+        self.x += 0.2 * self.speeds[0] + 0.1 * self.gear + 0.05 * rng.standard_normal()
+        return action["horn"][0] - self.x * self.x, abs(self.x) > self.edge
+
+    def observe(self):
+        gears = self.gear != -1, self.gear != 0, self.gear != 1
+        horn = 1, 2 if self.has(BAD_FLAG) else 300 if self.has(HUGE_INTEGER) else 1
+        speeds = self.speeds[: 1 if self.has(SHORT_PART) else 2]
+        return {
+            "action_mask": (gears, horn),
+            "sensed": (np.nan if self.has(NAN_OBSERVATION) else self.x, speeds),
+            "hidden": (self.gear + 2, {"wind": self.wind}),
+        }
+
+    def has(self, fault):
+        return self.fault == fault and self.lifetime == FAULT_AT
+
+    def move_to(self, x):
+        self.x = x

@@ -85,7 +85,10 @@ def resume(
         given["env_kwargs"] = _kwargs_for(env, run.env_kwargs, state.env, is_change=is_change)
         eval_env = start.origin.eval_env if eval_env is None else eval_env
         network = state.architecture.network
-        plan = make_plan(env, eval_env, given, algorithm, network, state, resuming=True)
+        stays = "compile_env" not in changes and _fell_back_to_python(start, folder)
+        plan = make_plan(
+            env, eval_env, given, algorithm, network, state, resuming=True, stays_in_python=stays
+        )
 
         budget, taken = plan.config.run.steps, start.progress.steps
         if "steps" in changes and budget < taken:
@@ -130,6 +133,17 @@ def resume(
                 logging.getLogger("surefoot").warning(f"{BEST} {cause}, so it is kept as {kept}")
 
         return run_training(plan, start, folder, user_hooks, verbose, ray, claim, best)
+
+
+def _fell_back_to_python(start: TrainState, folder: Path) -> bool:
+    """Whether the run was stepped in Python with `compile_env` on.
+
+    This release may be able to compile it, but only the Python form can replay its episodes.
+    """
+    stored = upgraded(parse_toml(start.origin.config, folder / LAST), folder / LAST)
+    snapshots = start.env_snapshots.values()
+    in_python = any(snapshot.in_episode and snapshot.state is None for snapshot in snapshots)
+    return in_python and stored.get("compile_env") is True
 
 
 def _kwargs_for(

@@ -71,7 +71,11 @@ def _make_training_factory(env: EnvLike, run: RunSettings, plain: RunSettings) -
 
 
 def choose_form(
-    factory: EnvFactory, env_info: EnvInfo, run: RunSettings, policy: PolicyState
+    factory: EnvFactory,
+    env_info: EnvInfo,
+    run: RunSettings,
+    policy: PolicyState,
+    stays_in_python: bool,
 ) -> tuple[EnvFactory, str]:
     """The factory, marked as compiled if it can be, and what the start-up line says of that."""
     if not env_info.may_compile:
@@ -81,7 +85,9 @@ def choose_form(
             raise NotCompiled("compile_env is off")
         if not isinstance(policy.architecture, DenseArchitecture):
             raise NotCompiled("only an MLP acts in a compiled rollout")
-        is_twin = try_compiling(factory, masked=policy.actions.masked)
+        if stays_in_python:
+            raise NotCompiled("it did before this resume")
+        is_twin = try_compiling(factory, policy)
     except NotCompiled as reason:
         return factory, f"in Python, because {reason}"
     return replace(factory, compiled=True), "as a compiled twin" if is_twin else "compiled"
@@ -120,6 +126,7 @@ def make_eval_factory(
     policy: PolicyState,
     *,
     is_new: bool,
+    stays_in_python: bool,
 ) -> EnvFactory | None:
     """Where evaluation environments come from. They get the run's `env_kwargs` too."""
     if not run.eval_every:
@@ -135,4 +142,4 @@ def make_eval_factory(
     eval_factory = make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
     eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
     check_spaces(policy, eval_factory.label, eval_info)
-    return choose_form(eval_factory, eval_info, run, policy)[0]
+    return choose_form(eval_factory, eval_info, run, policy, stays_in_python)[0]

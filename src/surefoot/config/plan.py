@@ -65,10 +65,12 @@ def make_plan(
     start: PolicyState | None = None,
     *,
     resuming: bool = False,
+    stays_in_python: bool = False,
 ) -> Plan:
     """Look at the environment, resolve the settings and make a policy, or fit `start` to them.
 
-    With `resuming`, `start` is a stored run's policy, and that run goes on as it was.
+    With `resuming`, `start` is a stored run's policy, and that run goes on as it was. With
+    `stays_in_python`, its environments are not compiled even if they could be.
     """
     asked = as_network(network)
     resumed = start if resuming else None
@@ -78,8 +80,10 @@ def make_plan(
     config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
-    factory, env_form = choose_form(factory, env_info, config.run, policy)
-    eval_factory = make_eval_factory(factory, eval_env, config.run, policy, is_new=not resuming)
+    factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
+    eval_factory = make_eval_factory(
+        factory, eval_env, config.run, policy, is_new=not resuming, stays_in_python=stays_in_python
+    )
     exceptions = preset_named(config.run.preset).exceptions_for(algorithm._name, env_info.module)
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)
     return Plan(

@@ -35,6 +35,8 @@ def env_failure(what: str, error: BaseException) -> SurefootError:
     pass_on_signal(error)
     if isinstance(error, SurefootError):
         return error
+    if isinstance(error, DataError):
+        return EnvError(f"{what}: the {error}.")
     if re.search(r"expected 5, got 4|unexpected keyword argument '(seed|options)'", str(error)):
         return EnvError(f"{what} {type(error).__name__}: {error}. {_NEW_API}")
     return EnvError(f"{what}:\n{''.join(traceback.format_exception(error)).rstrip()}")

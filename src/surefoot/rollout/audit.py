@@ -116,7 +116,7 @@ class Audit:
         self, rollout: CompiledRollout, both_forms: Comparison, copy: int, step: int
     ) -> None:
         row, actions = rollout.first_rows[copy] + step, rollout.actions
-        if actions.masked:
+        if actions.masked and actions.mask_key is None:
             both_forms.mask(copy)
         has_ended = both_forms.step(copy, actions.reader(rollout.env_actions[row : row + 1])(0))
         if has_ended and rollout.resets_after_ends:
@@ -125,8 +125,8 @@ class Audit:
     def _usual_size(self, rollout: CompiledRollout, name: str) -> Any:
         if name == comparison.REWARD:
             values = rollout.buffer.rewards
-        elif name == comparison.OBSERVATION:
-            values = rollout.buffer.observations
+        elif name.startswith(comparison.OBSERVATION):
+            values = rollout.newest_frames(name.removeprefix(comparison.OBSERVATION))
         else:
             field = name.removeprefix(comparison.FIELD)
             before = rollout.before.records.view(self._copies.entry.layout.state_dtype)[:, 0]

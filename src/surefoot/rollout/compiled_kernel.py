@@ -12,7 +12,6 @@ from surefoot.engines.compiled.heads import BERNOULLI, GAUSSIAN
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read
 from surefoot.engines.compiled.matrix import fill_zeros
 from surefoot.envs.compiled.intrinsics import MASK, RESET, STEP, call_entry, generator_at
-from surefoot.envs.compiled.record import OBSERVATION_AT
 from surefoot.policy.acting import Choosing, choose_one, encode_one
 from surefoot.rollout.buffer import SegmentEnd
 
@@ -45,6 +44,8 @@ class RolloutWork(NamedTuple):
     entry: int = 0  # the address of the environments' code
     records: Array = np.zeros((0, 0))  # (environments, words)
     record_bytes: Array = np.zeros((0, 0), np.uint8)  # the same as uint8
+    observed_words: Array = np.zeros(0, np.intp)  # where in a record each observed number is
+    mask_columns: Array = np.zeros(0, np.intp)  # of the observation, if that holds the mask
     cursors: Array = np.zeros(0, CURSOR)
     block_size: int = 1  # environments
     turns: Array = np.zeros(0, np.int64)  # of each block: twice its turns, + 1 while one is taken
@@ -148,10 +149,14 @@ def _observe(work: RolloutWork, env: int, features: Pointer) -> bool:
     if not cursor.in_episode:
         call_entry(work.entry, RESET, record, 0)
         cursor.in_episode = 1
-    if masks.shape[1]:
+    if masks.shape[1] and not len(work.mask_columns):
         call_entry(work.entry, MASK, record, _row_address(masks, cursor.row))
     _copy_observation(work, env, work.observations, cursor.row)
     valid = encode_one(work.observations, cursor.row, work.observation_table, features)
+    for j in range(len(work.mask_columns)):
+        flag = work.observations[cursor.row, work.mask_columns[j]]
+        masks[cursor.row, j] = flag == 1
+        valid &= flag == 0 or flag == 1
     cursor.doing = NOTHING if valid else CHECKING_ITS_DATA
     return valid
 
@@ -193,4 +198,4 @@ def _state_of(work: RolloutWork, env: int) -> Pointer:
 @inlined
 def _copy_observation(work: RolloutWork, env: int, target: Array, row: int) -> None:
     for j in range(target.shape[1]):
-        target[row, j] = work.records[env, OBSERVATION_AT + j]
+        target[row, j] = work.records[env, work.observed_words[j]]

@@ -13,6 +13,7 @@ from surefoot.engines.compiled.layout import BLOCK, aligned_zeros
 from surefoot.envs import infos
 from surefoot.envs.checks import step_failure
 from surefoot.envs.compiled.copies import EnvCopies
+from surefoot.envs.compiled.record import OBSERVATION_AT
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.actor import Actor
 from surefoot.rollout import compiled_kernel as kernel
@@ -38,6 +39,7 @@ class CompiledRollout:
         self.buffer = RolloutBuffer.allocate(actor, cursors["end_row"][-1], self._info_keys)
         self.actions = actor.actions
         self.env_actions = np.empty(self.buffer.actions.shape)  # as the environments got them
+        self._observed_columns = copies.columns_for(actor.observations)
         # These have a row for each copy.
         self.before = copies.save()
         self.was_in_episode = cursors["in_episode"].copy()
@@ -54,6 +56,11 @@ class CompiledRollout:
         """For a message."""
         return self._tracker.name_of(self._first + copy)
 
+    def newest_frames(self, label: str) -> Array:
+        """Those of one leaf of the observations, at each step."""
+        frames, columns = self._copies.frames[label], self._observed_columns
+        return self.buffer.observations[:, (frames.newest <= columns) & (columns < frames.end)]
+
     def run(self, noise: Array, *, resets_after_last_episode: bool) -> None:
         """Take the steps, and complete the buffer."""
         self.resets_after_ends = resets_after_last_episode
@@ -68,6 +75,7 @@ class CompiledRollout:
             entry=copies.entry.address,
             records=copies.words,
             record_bytes=copies.words.view(np.uint8),
+            observed_words=OBSERVATION_AT + self._observed_columns,
             cursors=cursors,
             block_size=block_size,
             turns=np.zeros(math.ceil(len(copies) / block_size), np.int64),
@@ -169,6 +177,7 @@ def _actors_work(
 ) -> kernel.RolloutWork:
     """The kernel's work with its actor and its buffer, but no environments."""
     layers, parameters, log_std_at, _ = actor.dense_network
+    mask_columns = actor.behaviour.policy.mask_columns
     return kernel.RolloutWork(
         layers=layers,
         parameters=parameters,
@@ -180,4 +189,5 @@ def _actors_work(
         causes=buffer.segment_causes,
         final_observations=buffer.final_observations,
         stop=np.zeros(1, np.int64),
+        mask_columns=np.zeros(0, np.intp) if mask_columns is None else mask_columns,
     )

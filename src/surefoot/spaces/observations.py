@@ -238,6 +238,11 @@ class ObservationLayout(SpaceLayout):
 
     def describe_invalid(self, numbers: Array) -> str | None:
         """What is wrong with a row of raw numbers, as the end of a sentence."""
+        if self._mask_columns is not None:
+            try:
+                self._flags_in(numbers)
+            except DataError as error:
+                return str(error)
         for leaf, in_pixels, columns, _ in self.parts:
             alone = self.starts.copy()
             if not in_pixels:

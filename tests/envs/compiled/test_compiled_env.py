@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, MultiBinary
+from gymnasium.spaces import Box, MultiBinary
 from gymnasium.utils.env_checker import check_env
 from helpers.compiled_envs import Cart, Echo, Ring, copies_of
 from helpers.processes import environment
@@ -51,7 +51,6 @@ def test_each_instance_has_its_own_state_and_keywords_set_it():
         ({"lifetime": 0.5}, "Cart.lifetime is declared as int, and cannot be 0.5"),
         ({"speeds": np.zeros(2_000_000)}, "state of Cart is over 10,000,000 bytes"),
         ({"max_episode_steps": 0}, "max_episode_steps must be None or a whole number above 0"),
-        ({"action_space": Dict(a=Box(0, 1))}, "spaces must each be one Box"),
     ],
 )
 def test_a_bad_value_is_refused(values, message):

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
 
-from surefoot.core.arrays import Array
-from surefoot.core.errors import DataError, EnvError, suggestion
+from surefoot.core.errors import EnvError, suggestion
+from surefoot.envs.compiled.parts import as_action, as_observation
 from surefoot.envs.infos import SUCCESS_KEYS
 
 REQUIRED_METHODS = ("start", "advance", "observe")
@@ -43,6 +42,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     max_episode_steps: int | None = None
     _episode_steps = 0
     _limit_of_copy = 0  # a compiled copy's time limit, which may be that of a wrapper
+    _frames_of_copy = 1  # how many a compiled copy stacks, in place of a wrapper
     _info_keys: tuple[str, ...] = ()  # the fields that a run has asked for
 
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
@@ -83,7 +83,10 @@ class CompiledEnv(gym.Env[Any, Any]):
         raise missing_method_error(self, "advance")
 
     def observe(self) -> Any:
-        """The observation: a number, an array, or a tuple of those, which are joined."""
+        """The observation: a number, an array, or a tuple of those, which are joined.
+
+        For a Dict or a Tuple space, it is a dict or a tuple with one such for each part.
+        """
         raise missing_method_error(self, "observe")
 
     def reset(
@@ -95,7 +98,7 @@ class CompiledEnv(gym.Env[Any, Any]):
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result = self.advance(_as_action(self.action_space, action), self.np_random)
+        result = self.advance(as_action(self.action_space, action), self.np_random)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise EnvError(
                 f"{type(self).__name__}.advance must return (reward, terminated), not {result!r}."
@@ -116,29 +119,7 @@ class CompiledEnv(gym.Env[Any, Any]):
         return self.max_episode_steps
 
     def _observation(self) -> Any:
-        space, flat = self.observation_space, _joined(self.observe())
-        if space.shape is None:
-            raise nested_space_error(self)
-        if flat.size != (size := int(np.prod(space.shape))):
-            raise DataError(f"observation has {flat.size} numbers, and its space has {size}")
-        if np.dtype(space.dtype).kind == "f":
-            flat = flat.astype(space.dtype)
-        else:
-            low, high = integer_range(space.dtype)
-            if (outside := flat[(flat < low) | (flat > high)]).size:
-                raise DataError(
-                    f"observation has {outside[0]:g}, which its space's {space.dtype} cannot hold"
-                )
-            if (flat == flat.round()).all():  # A fraction stays, so that it is seen.
-                flat = flat.astype(space.dtype)
-        return flat[0] if isinstance(space, Discrete) else flat.reshape(space.shape)
-
-
-def integer_range(dtype: Any) -> tuple[int, int]:
-    """The lowest and the highest value of an integer or boolean dtype."""
-    if np.dtype(dtype).kind == "b":
-        return 0, 1
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        return as_observation(self.observation_space, self.observe())
 
 
 def state_bytes(env: CompiledEnv) -> int:
@@ -150,14 +131,6 @@ def missing_method_error(env: CompiledEnv, name: str) -> EnvError:
     """The error for a class that lacks one of `REQUIRED_METHODS`."""
     method = f"{name}({', '.join(SIGNATURES[name])})"
     return EnvError(f"{type(env).__name__} is a CompiledEnv, so it must define {method}.")
-
-
-def nested_space_error(env: CompiledEnv) -> EnvError:
-    """The error for a Dict or a Tuple."""
-    return EnvError(
-        f"{type(env).__name__} is a CompiledEnv, whose spaces must each be one Box, Discrete, "
-        "MultiDiscrete or MultiBinary. Join the parts into one."
-    )
 
 
 def annotated_fields(env: CompiledEnv) -> dict[str, type]:
@@ -211,16 +184,3 @@ def _settable_names(env: CompiledEnv) -> list[str]:
 
 def _as_tuple(value: Any) -> Any:
     return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
-
-
-def _as_action(space: Any, action: Any) -> Any:
-    """The action as compiled code gets it: in float64 or int64, and a number if it has no shape."""
-    wide = np.float64 if isinstance(space, Box) and space.dtype.kind == "f" else np.int64
-    array = np.array(action, wide).reshape(space.shape)
-    return array if space.shape else array.item()
-
-
-def _joined(value: Any) -> Array:
-    if isinstance(value, tuple | list) and not all(map(np.isscalar, value)):
-        return np.concatenate([_joined(part) for part in value])
-    return np.array(value, np.float64).ravel()

@@ -19,6 +19,7 @@ from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.compiled.intrinsics import generator_words
 from surefoot.envs.masks import mask_reader
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.tree import leaves_of
 
 # All three allow for a few last bits of float32, which a float64 field may have passed through.
 RELATIVE_TOLERANCE = 1e-5
@@ -49,14 +50,18 @@ class Comparison:
         self._copies = copies
         self._actions = actions
         self._usual_size = usual_size
+        self._leaves = list(leaves_of(copies.envs[0].observation_space, "observation"))
         # The real task keeps a twin's state in other attributes, and shows it in the observation.
         self._fields = [] if copies.is_twin else [field.name for field in copies.entry.layout.state]
 
     def reset(self, copy: int) -> None:
         def in_python(env: CompiledEnv) -> Results:
-            return {OBSERVATION: np.ravel(env.reset()[0])}
+            return self._parts(env.reset()[0])
 
-        self._compare("start", copy, in_python, lambda: {OBSERVATION: self._copies.reset(copy)})
+        def compiled() -> Results:
+            return self._newest_frames(self._copies.reset(copy))
+
+        self._compare("start", copy, in_python, compiled)
 
     def mask(self, copy: int) -> None:
         def in_python(env: CompiledEnv) -> Results:
@@ -71,17 +76,28 @@ class Comparison:
     def step(self, copy: int, action: Any) -> bool:
         """Returns whether the episode has ended."""
 
-        def named(observation: Any, reward: Any, terminated: Any, truncated: Any) -> Results:
-            ends = {"terminated": bool(terminated), "truncated": truncated}
-            return {REWARD: float(reward), **ends, OBSERVATION: np.ravel(observation)}
+        def named(reward: Any, terminated: Any, truncated: Any) -> Results:
+            return {REWARD: float(reward), "terminated": bool(terminated), "truncated": truncated}
 
-        results = self._compare(
-            "advance",
-            copy,
-            lambda env: named(*env.step(action)[:4]),
-            lambda: named(*self._copies.step(copy, action)),
-        )
+        def in_python(env: CompiledEnv) -> Results:
+            observation, *outcome, _ = env.step(action)
+            return named(*outcome) | self._parts(observation)
+
+        def compiled() -> Results:
+            row, *outcome = self._copies.step(copy, action)
+            return named(*outcome) | self._newest_frames(row)
+
+        results = self._compare("advance", copy, in_python, compiled)
         return bool(results["terminated"] or results["truncated"])
+
+    def _parts(self, observation: Any) -> Results:
+        """Of the Python form's observation, which is one frame."""
+        return {OBSERVATION + leaf.label: np.ravel(leaf.pick(observation)) for leaf in self._leaves}
+
+    def _newest_frames(self, row: Array) -> Results:
+        """The same parts of a record's observation."""
+        stacks = {leaf.label: self._copies.frames[leaf.label] for leaf in self._leaves}
+        return {OBSERVATION + label: row[own.newest : own.end] for label, own in stacks.items()}
 
     def _compare(
         self,

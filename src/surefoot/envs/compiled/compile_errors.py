@@ -16,6 +16,7 @@ from numba.core import event
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.compiled.base import SIGNATURES
+from surefoot.envs.compiled.language.dicts import WRITE_IN_BRACES, FixedDict
 from surefoot.envs.compiled.language.numbers import kinds_of
 from surefoot.envs.compiled.line_errors import ONE_NUMBER, cannot_compile
 
@@ -112,11 +113,18 @@ def _describe_result(method: str, result: Any) -> str | None:
             hint = f" {ONE_NUMBER}" if has_array else ""
             return f"It must return (reward, terminated), and returns {_plain(result)}.{hint}"
     if method in ("observe", "action_masks") and not _holds_numbers(result):
-        return f"It must return a number, an array or a tuple of those, not {_plain(result)}."
+        if re.search("DictType|LiteralStrKey", str(result)):
+            return WRITE_IN_BRACES
+        where = ", for each key" if isinstance(result, FixedDict) else ""
+        return (
+            f"It must return a number, an array or a tuple of those{where}, not {_plain(result)}."
+        )
     return None
 
 
 def _holds_numbers(kind: Any) -> bool:
+    if isinstance(kind, FixedDict):
+        return all(map(_holds_numbers, kind.entries.values()))
     if isinstance(kind, types.BaseTuple):
         return all(map(_holds_numbers, kind))
     if isinstance(kind, types.Array | types.List):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -14,14 +14,8 @@ from numba import carray, types
 from numba.core import compiler_lock
 
 from surefoot.core.jit import cached
-from surefoot.envs.compiled import class_cache
-from surefoot.envs.compiled.base import (
-    SIGNATURES,
-    CompiledEnv,
-    integer_range,
-    missing_method_error,
-    nested_space_error,
-)
+from surefoot.envs.compiled import class_cache, rows
+from surefoot.envs.compiled.base import SIGNATURES, CompiledEnv, missing_method_error
 from surefoot.envs.compiled.compile_errors import advice_on, check_signature, short_errors
 from surefoot.envs.compiled.intrinsics import (
     ENTRY_SIGNATURE,
@@ -30,10 +24,10 @@ from surefoot.envs.compiled.intrinsics import (
     address_as,
     generator_at,
 )
-from surefoot.envs.compiled.language.arrays import write_flat
 from surefoot.envs.compiled.language.emitter import OPTIONS, Operation
 from surefoot.envs.compiled.language.values import as_bool, as_float
 from surefoot.envs.compiled.line_errors import FUNCTIONS
+from surefoot.envs.compiled.parts import Frames, frames_by_leaf, integer_range, leaf_types
 from surefoot.envs.compiled.record import (
     EPISODE_STEPS_AT,
     OBSERVATION_AT,
@@ -44,16 +38,16 @@ from surefoot.envs.compiled.self_type import make_self_class
 from surefoot.envs.compiled.translation import Translation, is_constant
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.tree import Leaf, leaves_of
 
 _compiled: dict[str, tuple[Any, int, Any]] = {}  # by digest: the function, its address, its owner
 
 
 def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
     """The parts of an `EntryPoint`. A twin is written for Numba, and gets none of our rules."""
-    spaces: Any = env.observation_space, env.action_space
-    if any(space.shape is None for space in spaces):
-        raise nested_space_error(env)
-    if any(space.dtype == np.float16 for space in spaces):
+    actions = ActionLayout(env.action_space, rescale=False)
+    leaves = [*leaves_of(env.observation_space, "observation"), *actions.leaves]
+    if any(leaf.space.dtype == np.float16 for leaf in leaves):
         raise NotCompiled("Numba has no float16, which one of its spaces has")
     translation = Translation(env, is_twin=is_twin)
     for name in SIGNATURES:
@@ -68,10 +62,10 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
     given = {name: value for name, value in values.items() if _can_freeze(value)}
     frozen = {name: translation.freeze(value, not is_twin) for name, value in given.items()}
     numpys = [name for name, *_ in layout.constants if isinstance(getattr(env, name), np.generic)]
-    translation.note(repr(layout), tuple(frozen), *((s.shape, s.dtype) for s in spaces))
-    mask_size = ActionLayout(spaces[1], rescale=False).mask_size
-    translation.note(mask_size, isinstance(spaces[1], Box), tuple(numpys), np.__version__)
+    translation.note(repr(layout), tuple(frozen), leaf_types(env), env._frames_of_copy)
+    translation.note(actions.heads, tuple(numpys), np.__version__)
 
+    space_keys = {key for leaf in leaves for key in leaf.path if isinstance(key, str)}
     digest = translation.digest()
     for number, (original, function) in enumerate(translation.copies.items()):
         key = f"{digest}_{number}"
@@ -80,14 +74,13 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
         if original.follows_python:
             from surefoot.envs.compiled.language.rewrite import follow_python  # slow to import
 
-            follow_python(function, key)
+            follow_python(function, key, space_keys)
     if digest not in _compiled:
         refused = {name: advice_on(f"self.{name}", values[name]) for name in values.keys() - given}
         methods = translation.methods
         self_class = make_self_class(f"Env_{digest}", methods, translation.properties, OPTIONS)
         self_type = self_class(layout, frozen, refused, numpys)
-        has_masks = callable(getattr(env, "action_masks", None))
-        template = _fill_template(env, self_type, mask_size if has_masks else 0)
+        template = _fill_template(env, self_type, actions)
         template.__qualname__ += f"_{digest}"
         functions = set(translation.copies.values())
         with (
@@ -139,18 +132,28 @@ def _configured(**settings: Any) -> Iterator[None]:
             vars(numba.config).update(before)
 
 
+class _ObservedLeaf(NamedTuple):
+    """Where its frames are, as in `Frames`, and what its dtype can hold."""
+
+    first: int
+    newest: int
+    end: int
+    lowest: float
+    highest: float
+    is_float32: bool
+
+
 # `_fill_template` gives these their values for each class.
 _as_env: Any = None
 _read_action: Any = None
+_write_observation: Any = None
 _write_mask: Any = None
-_ACTION_OFFSET = 0
-_OBSERVATION_SIZE, _OBSERVATION_TYPE = 0, np.float64
-_LOWEST, _HIGHEST = -math.inf, math.inf
+_ACTION_OFFSET = _OBSERVATION_SIZE = 0
+_OBSERVED_LEAVES: tuple[_ObservedLeaf, ...] = ()
 
 _pointer = address_as(types.voidptr)
 _to_float: Any = Operation(as_float)
 _to_bool: Any = Operation(as_bool)
-_write: Any = Operation(write_flat)
 
 
 def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
@@ -165,54 +168,78 @@ def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
         counts[EPISODE_STEPS_AT] = 0
         env.start(rng)
     else:
-        earned, ended = env.advance(_read_action(data, record + _ACTION_OFFSET), rng)
+        earned, ended = env.advance(_read_action(_read_action, data, record + _ACTION_OFFSET), rng)
         counts[EPISODE_STEPS_AT] += 1
         reward, terminated = _to_float(_to_float, earned), _to_bool(_to_bool, ended)
         truncated = 0 < counts[TIME_LIMIT_AT] <= counts[EPISODE_STEPS_AT]
     observation = carray(_pointer(record + 8 * OBSERVATION_AT), _OBSERVATION_SIZE, np.float64)
-    if _write(_write, env.observe(), observation, 0) != _OBSERVATION_SIZE:
-        raise ValueError("observe gave another count of numbers than observation_space has")
-    for i in range(_OBSERVATION_SIZE):
-        if observation[i] < _LOWEST or observation[i] > _HIGHEST:
-            raise ValueError("observe gave a number that its space's dtype cannot hold")
-        observation[i] = _OBSERVATION_TYPE(observation[i])
+    for leaf in _OBSERVED_LEAVES:  # In a stack, each frame takes the place of the one before.
+        for i in range(leaf.first, leaf.newest):
+            observation[i] = observation[i + leaf.end - leaf.newest]
+    _write_observation(_write_observation, env.observe(), observation)
+    for leaf in _OBSERVED_LEAVES:
+        for i in range(leaf.newest, leaf.end):
+            if observation[i] < leaf.lowest or observation[i] > leaf.highest:
+                raise ValueError("observe gave a number that its space's dtype cannot hold")
+            if leaf.is_float32:
+                observation[i] = np.float32(observation[i])
+        if operation == RESET:  # An episode's first frame stands for the earlier ones too.
+            for i in range(leaf.newest - 1, leaf.first - 1, -1):
+                observation[i] = observation[i + leaf.end - leaf.newest]
     return reward, terminated, truncated
 
 
-def _fill_template(env: CompiledEnv, self_type: Any, mask_size: int) -> FunctionType:
+def _fill_template(env: CompiledEnv, self_type: Any, actions: ActionLayout) -> FunctionType:
     """`_entry` for one class. Numba's cache would not know it again if it were a closure."""
-
-    def write_mask(env: Any, address: int) -> None:
-        flags = carray(_pointer(address), mask_size, np.bool_)
-        if _write(_write, env.action_masks(), flags, 0) != mask_size:
-            raise ValueError("action_masks gave another count of flags than there are choices")
-
-    observed = np.dtype(env.observation_space.dtype)
-    lowest, highest = (-math.inf, math.inf) if observed.kind == "f" else integer_range(observed)
+    space, name = env.observation_space, self_type.name
+    frames = frames_by_leaf(space, env._frames_of_copy)
+    observed = [_observed(leaf, frames[leaf.label]) for leaf in leaves_of(space, "observation")]
+    readers, first = [], 0
+    for index, leaf in enumerate(actions.leaves):
+        readers.append(_helper(_action_reader(leaf.space, first), f"{index}_{name}"))
+        first += leaf.size
     scope = globals() | {
-        "_LOWEST": float(lowest),
-        "_HIGHEST": float(highest),
         "_as_env": address_as(self_type),
-        "_read_action": _helper(_action_reader(env.action_space), self_type),
-        "_write_mask": _helper(write_mask if mask_size else lambda env, address: None, self_type),
+        "_read_action": Operation(rows.read_action, actions, readers),
+        "_write_observation": Operation(rows.write_observation, space, frames),
+        "_write_mask": _helper(_mask_writer(env, actions), name),
         "_ACTION_OFFSET": self_type.layout.offset("_action"),
         "_OBSERVATION_SIZE": self_type.layout.observation_size,
-        "_OBSERVATION_TYPE": np.float32 if observed == np.float32 else np.float64,
+        "_OBSERVED_LEAVES": tuple(observed),
     }
     return FunctionType(_entry.__code__, scope)
 
 
-def _helper(function: Callable[..., Any], self_type: Any) -> Any:
-    function.__qualname__ += f"_{self_type.name}"
+def _observed(leaf: Leaf, frames: Frames) -> _ObservedLeaf:
+    dtype = np.dtype(leaf.space.dtype)
+    lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else integer_range(dtype)
+    return _ObservedLeaf(*frames, float(lowest), float(highest), dtype == np.float32)
+
+
+def _helper(function: Callable[..., Any], name: str) -> Any:
+    function.__qualname__ += f"_{name}"
     return numba.njit(**OPTIONS)(function)
 
 
-def _action_reader(space: Any) -> Callable[[int, int], Any]:
-    """A function from the address of float64 numbers to the action that `advance` takes.
+def _mask_writer(env: CompiledEnv, actions: ActionLayout) -> Callable[[Any, int], None]:
+    """A function that writes the flags of `action_masks` at an address."""
+    size = actions.mask_size
+    if not (size and callable(getattr(env, "action_masks", None))):
+        return lambda env, address: None
+    write: Any = Operation(rows.write_mask, actions)
 
-    An array is copied to the second address, since the audit needs the numbers as they were.
+    def write_mask(env: Any, address: int) -> None:
+        write(write, env.action_masks(), carray(_pointer(address), size, np.bool_))
+
+    return write_mask
+
+
+def _action_reader(space: Any, first: int) -> Callable[[int, int], Any]:
+    """A function from the address of a row of float64 to the leaf that starts in column `first`.
+
+    An array is copied to a second row, since the audit needs the numbers as they were.
     """
-    shape, size = tuple(map(int, space.shape)), math.prod(space.shape)
+    shape, size, offset = tuple(map(int, space.shape)), int(math.prod(space.shape)), 8 * first
     dtype: Any = np.int64
     rounded: Any = np.rint
     if isinstance(space, Box) and space.dtype.kind == "f":
@@ -220,13 +247,13 @@ def _action_reader(space: Any) -> Callable[[int, int], Any]:
         rounded = np.float32 if space.dtype == np.float32 else np.float64
 
     def read_array(address: int, copy_at: int) -> Any:
-        numbers = carray(_pointer(address), size, np.float64)
-        copy = carray(_pointer(copy_at), size, dtype)
+        numbers = carray(_pointer(address + offset), size, np.float64)
+        copy = carray(_pointer(copy_at + offset), size, dtype)
         for i in range(size):
             copy[i] = rounded(numbers[i])
-        return carray(_pointer(copy_at), shape, dtype)
+        return carray(_pointer(copy_at + offset), shape, dtype)
 
     def read_number(address: int, _copy_at: int) -> Any:
-        return dtype(rounded(carray(_pointer(address), 1, np.float64)[0]))
+        return dtype(rounded(carray(_pointer(address + offset), 1, np.float64)[0]))
 
     return read_array if shape else read_number

@@ -18,8 +18,10 @@ from surefoot.envs.compiled.intrinsics import (
     generator_state,
     generator_words,
 )
+from surefoot.envs.compiled.parts import flat_action, frames_by_leaf, leaf_types
 from surefoot.envs.compiled.record import record_layout
 from surefoot.envs.compiled.twins.base import NotCompiled, Simulator, Twin
+from surefoot.spaces.observations import ObservationLayout
 
 
 class CompiledSource(NamedTuple):
@@ -52,6 +54,7 @@ class EnvCopies:
             env.np_random = np.random.default_rng(0)  # of the kind that a record holds
         self._wrappers_limits = [source.wrappers_limit for source in sources]
         self._write_records()
+        self.frames = frames_by_leaf(self.envs[0].observation_space, self.envs[0]._frames_of_copy)
         self.simulators: list[Simulator] = []
         if isinstance(self.envs[0], Simulator):
             self.simulators = self.envs  # type: ignore[assignment]
@@ -67,6 +70,11 @@ class EnvCopies:
     def words(self) -> Array:
         """The records as rows of float64, as the rollout's kernel takes them."""
         return self.records.view(np.float64).reshape(len(self), -1)
+
+    def columns_for(self, observations: ObservationLayout) -> Array:
+        """For each number in a policy's row, where it is in a record's observation."""
+        stacks = [self.frames[leaf.label] for leaf in observations.leaves]
+        return np.concatenate([np.arange(stack.first, stack.end) for stack in stacks])
 
     def address(self, copy: int) -> int:
         """Where a copy's record is."""
@@ -148,7 +156,7 @@ class EnvCopies:
 
     def step(self, copy: int, action: Any) -> tuple[Array, float, bool, bool]:
         """One step from Python: the flat observation, the reward, terminated and truncated."""
-        numbers = np.array(action, np.float64).reshape(self.envs[copy].action_space.shape or ())
+        numbers = flat_action(self.envs[copy].action_space, action)
         outcome = self.entry.call(STEP, self.address(copy), numbers.ctypes.data)
         return np.array(self.records["_observation"][copy]), *outcome
 
@@ -179,13 +187,9 @@ class EnvCopies:
 
     def _shares_the_code(self, env: CompiledEnv) -> bool:
         first, entry = self.envs[0], self.entry
-        spaces = (
-            (env.observation_space, first.observation_space),
-            (env.action_space, first.action_space),
-        )
         return (
             type(env) is type(first)
-            and all(own.shape == other.shape for own, other in spaces)
+            and leaf_types(env) == leaf_types(first)
             and all(hasattr(env, name) for name in entry.attributes)
             and all(getattr(env, name) == value for name, value in entry.frozen.items())
             and record_layout(env, entry.attributes) == entry.layout

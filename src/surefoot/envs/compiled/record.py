@@ -1,6 +1,5 @@
 """The record that holds one copy of a compiled environment."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
 from surefoot.envs.compiled.base import CompiledEnv, annotated_fields, as_field, state_bytes
 from surefoot.envs.compiled.intrinsics import GENERATOR_WORDS
+from surefoot.envs.compiled.parts import flat_size
 
 MAX_STATE_BYTES = 10_000_000
 
@@ -121,7 +121,8 @@ def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
             writable = name in getattr(env, "_writable_tables", ())
             contiguous = value.flags.c_contiguous
             tables.append(Table(name, value.dtype.str, value.ndim, writable, contiguous))
-    observed, acted = (math.prod(s.shape or ()) for s in (env.observation_space, env.action_space))
+    observed = env._frames_of_copy * flat_size(env.observation_space, "observation")
+    acted = flat_size(env.action_space, "action")
     layout = RecordLayout(observed, acted, tuple(state), tuple(constants), tuple(tables))
     if state_bytes(env) > MAX_STATE_BYTES:
         raise EnvError(

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
@@ -18,7 +19,9 @@ from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.compiled.twins.lookup import twin_of
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.masks import mask_reader
+from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.tree import leaves_of
 
 TRIAL_STEPS = 40
 
@@ -28,13 +31,16 @@ _USUAL_WRAPPERS = (
     gym.wrappers.OrderEnforcing,
     gym.wrappers.TimeLimit,
 )
+_FRAME_STACK = gym.wrappers.FrameStackObservation  # as `frame_stack` makes it
 
 
 def source_of(env: Any) -> CompiledSource:
     """What to compile in place of `env`, or else `NotCompiled`."""
-    limits = []
+    limits, frames = [], 1
     while isinstance(env, gym.Wrapper):
-        if type(env) not in _USUAL_WRAPPERS:
+        if type(env) is _FRAME_STACK and env.padding_type == "reset" and frames == 1:
+            frames = int(env.stack_size)
+        elif type(env) not in _USUAL_WRAPPERS:
             raise NotCompiled(f"it is inside a {type(env).__name__} wrapper")
         _refuse_replaced_methods(env, ("step", "reset", "action_masks"))
         if isinstance(env, gym.wrappers.TimeLimit):
@@ -42,9 +48,15 @@ def source_of(env: Any) -> CompiledSource:
         env = env.env
     if env.render_mode == "human":
         raise NotCompiled("it draws each step")
-    if not isinstance(env, CompiledEnv):
-        return CompiledSource(twin_of(env), min(limits, default=None))
+    if isinstance(env, CompiledEnv):
+        _check_users_env(env)
+    else:
+        env = twin_of(env)
+    env._frames_of_copy = frames
+    return CompiledSource(env, min(limits, default=None))
 
+
+def _check_users_env(env: CompiledEnv) -> None:
     _refuse_replaced_methods(env, ("step", "reset", "action_masks", *REQUIRED_METHODS))
     for name in ("step", "reset"):
         if getattr(type(env), name) is not getattr(CompiledEnv, name):
@@ -53,7 +65,6 @@ def source_of(env: Any) -> CompiledSource:
     is_whole = isinstance(own, int | float | np.integer) and own >= 1 and own % 1 == 0
     if own is not None and not is_whole:
         raise EnvError(f"max_episode_steps must be None or a whole number above 0, not {own!r}.")
-    return CompiledSource(env, min(limits, default=None))
 
 
 def _refuse_replaced_methods(env: Any, names: tuple[str, ...]) -> None:
@@ -61,12 +72,12 @@ def _refuse_replaced_methods(env: Any, names: tuple[str, ...]) -> None:
         raise NotCompiled(f"its {replaced[0]} has been replaced")
 
 
-def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
+def try_compiling(factory: EnvFactory, policy: PolicyState) -> bool:
     """Compile an environment and compare it with its Python form. Returns whether it is a twin."""
     if factory.is_instance:
         raise NotCompiled("a ready environment is stepped itself. Give its class or its id")
     with factory.code.own_imports(), ExitStack() as stack:
-        is_twin, made = _try_one(factory.open(stack, quiet=True), factory, masked)
+        is_twin, made = _try_one(factory.open(stack, quiet=True), factory, policy)
     if made() is not None and factory.is_users_function:
         gc.collect()
         if made() is not None:  # Whoever keeps it may read or change it during the run.
@@ -74,12 +85,15 @@ def try_compiling(factory: EnvFactory, *, masked: bool) -> bool:
     return is_twin
 
 
-def _try_one(env: Any, factory: EnvFactory, masked: bool) -> tuple[bool, "weakref.ref[Any]"]:
+def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, "weakref.ref[Any]"]:
     if factory.info_keys and not isinstance(env.unwrapped, CompiledEnv):
         raise NotCompiled("info_keys needs its info")
+    own_order = [leaf.path for leaf in leaves_of(env.action_space, "action")]
+    if own_order != [leaf.path for leaf in policy.actions.leaves]:
+        raise NotCompiled("its action space has its keys in another order than the policy's")
     copies, label = EnvCopies([source_of(env)]), factory.label
     try:
-        difference = first_difference(env, copies, TRIAL_STEPS, seed=0, masked=masked)
+        difference = _first_difference(env, copies, policy)
     except LineError as error:  # Python has taken that step, and compiled code cannot.
         raise NotCompiled(f"of {error.summary.rstrip('.')}") from None
     except FAILURES as error:
@@ -99,30 +113,32 @@ def _try_one(env: Any, factory: EnvFactory, masked: bool) -> tuple[bool, "weakre
     return copies.is_twin, weakref.ref(env.unwrapped)
 
 
-def first_difference(
-    env: Any, copies: EnvCopies, steps: int, *, seed: int, masked: bool = False
-) -> str | None:
+def _first_difference(env: Any, copies: EnvCopies, policy: PolicyState) -> str | None:
     """Give `env` and the first copy the same random actions, and name what they disagree on."""
     # A twin may add up a float32 cost in another order than NumPy.
     tolerance = 1e-5 if copies.is_twin else 1e-3
-    actions = ActionLayout(env.action_space, rescale=True, masked=masked)
-    read_mask, rng = mask_reader(env, actions), np.random.default_rng(seed)
+    actions = ActionLayout(env.action_space, rescale=True)
+    actions = actions.with_masks(policy.actions.masked, policy.actions.mask_key)
+    observations = policy.observations.with_mask_at(policy.mask_columns)
+    row = observations.empty(1, actions.mask_size)  # Its mask allows all, unless it has one.
+    write, columns = observations.writer(row), copies.columns_for(observations)
+    read_mask, rng = mask_reader(env, actions), np.random.default_rng(0)
 
     def differ(first: Any, second: Any) -> bool:
-        first, second = np.ravel(first), np.ravel(second)
-        return first.shape != second.shape or not np.allclose(
-            first, second, tolerance, tolerance, equal_nan=True
-        )
+        return not np.allclose(first, second, tolerance, tolerance, equal_nan=True)
 
-    copies.seed(0, seed)
-    observation, compiled = env.reset(seed=seed)[0], copies.reset(0)
-    for step in range(steps):
-        if differ(observation, compiled):
-            return f"observation after {step} steps"
-        mask = read_mask({}) if read_mask else None
-        if mask is not None and differ(mask, copies.mask(0, len(mask))):
-            return f"action mask after {step} steps"
-        action = _random_action(actions, mask, rng)
+    copies.seed(0, 0)
+    observation, compiled = env.reset(seed=0)[0], copies.reset(0)
+    for step in range(TRIAL_STEPS):
+        write(0, observation)
+        for part in observations.parts:
+            if differ(row.numbers[0, part.columns], compiled[columns[part.columns]]):
+                return f"observation{part.leaf.label} after {step} steps"
+        if read_mask:
+            row.masks[0] = read_mask({})
+            if differ(row.masks[0], copies.mask(0, actions.mask_size)):
+                return f"action mask after {step} steps"
+        action = _random_action(actions, row.masks[0], rng)
         if action is None:  # The run itself will name a mask that allows nothing.
             return None
         observation, reward, *ends, _ = env.step(action)
@@ -136,15 +152,17 @@ def first_difference(
     return None
 
 
-def _random_action(actions: ActionLayout, mask: Any, rng: np.random.Generator) -> Any:
-    if isinstance(actions.space, gym.spaces.Box):
-        samples = rng.uniform(-1, 1, len(actions.offset))
-    else:
-        counts = (actions.high - actions.low + 1).astype(int)
-        flags = np.ones(counts.sum(), bool) if mask is None else mask
-        allowed = [np.flatnonzero(part) for part in np.split(flags, np.cumsum(counts)[:-1])]
-        if not all(map(len, allowed)):
-            return None
-        samples = np.array([rng.choice(choices) for choices in allowed])
+def _random_action(actions: ActionLayout, mask: Array, rng: np.random.Generator) -> Any:
+    leaves = actions.leaves
+    is_choice = np.repeat(
+        [not isinstance(leaf.space, gym.spaces.Box) for leaf in leaves],
+        [leaf.size for leaf in leaves],
+    )
+    samples = rng.uniform(-1, 1, len(is_choice))
+    counts = (actions.high[is_choice] - actions.low[is_choice] + 1).astype(int)
+    allowed = [np.flatnonzero(flags) for flags in np.split(mask, np.cumsum(counts))[:-1]]
+    if not all(map(len, allowed)):
+        return None
+    samples[is_choice] = [rng.choice(choices) for choices in allowed]
     row = np.clip(actions.offset + actions.scale * samples, actions.low, actions.high)
     return actions.reader(row[None])(0)

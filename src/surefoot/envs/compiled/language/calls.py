@@ -10,6 +10,7 @@ from numba import types
 
 from surefoot.envs.compiled.language import numbers, numpy_calls, python_calls
 from surefoot.envs.compiled.language.arrays import is_array
+from surefoot.envs.compiled.language.dicts import FixedDict, call_dict_method
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Value, no_such_function
 from surefoot.envs.compiled.language.numbers import family, kinds_of, name_of
 from surefoot.envs.compiled.language.random_calls import call_random_method
@@ -62,6 +63,8 @@ def call_method(emitter: Emitter, name: str, names: tuple[str, ...], *values: Va
         method = call_random_method
     elif isinstance(owner.type, _CONTAINERS):
         method = python_calls.call_container_method
+    elif isinstance(owner.type, FixedDict):
+        method = call_dict_method
     elif isinstance(emitter.attribute_type(owner, name), types.BoundFunction):
         return emitter.call_method(owner, name, *given, **named)
     else:

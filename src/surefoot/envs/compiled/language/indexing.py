@@ -7,13 +7,13 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from surefoot.envs.compiled.language import arrays
+from surefoot.envs.compiled.language import arrays, dicts
 from surefoot.envs.compiled.language.arrays import element_kind, is_array, shape_of
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Value
 from surefoot.envs.compiled.language.numbers import kinds_of
 from surefoot.envs.compiled.language.operators import key_for
 from surefoot.envs.compiled.language.scalars import plain_number
-from surefoot.envs.compiled.language.values import as_index, as_iterable, fitted
+from surefoot.envs.compiled.language.values import as_index, as_iterable, fitted, keep_kind, plain
 
 
 def get_item(emitter: Emitter, constant: Any, container: Value, index: Value | None = None) -> Any:
@@ -25,6 +25,9 @@ def get_item(emitter: Emitter, constant: Any, container: Value, index: Value | N
         return _tuple_item(
             emitter, getattr(index.type, "literal_value", constant), container, index
         )
+    if isinstance(container.type, dicts.FixedDict):
+        key = getattr(index.type, "literal_value", constant)
+        return dicts.get_entry(emitter, key, container, plain(emitter, index))
     if isinstance(container.type, types.Record) and isinstance(constant, str):
         return emitter.as_numpys(emitter.attribute(container, constant))
     if is_array(container):
@@ -40,6 +43,8 @@ def set_item(emitter: Emitter, container: Value, index: Value, value: Value) -> 
     if is_array(container):
         _set_array_item(emitter, container, _array_index(emitter, container, index), value)
         return
+    if isinstance(container.type, dicts.FixedDict):
+        raise Refusal(dicts.CANNOT_CHANGE)
     if isinstance(index.type, types.SliceType):
         if value.type != container.type:
             raise Refusal(f"A slice of {container.type} cannot take {value.type}.")
@@ -53,7 +58,18 @@ def set_item(emitter: Emitter, container: Value, index: Value, value: Value) -> 
     emitter.call(operator.setitem, container, _position(emitter, container, index), value)
 
 
+def with_entry(emitter: Emitter, key: str, container: Value, value: Value) -> Value:
+    """What a variable holds after `variable[key] = value`."""
+    if not isinstance(container.type, dicts.FixedDict):
+        set_item(emitter, container, emitter.constant(key), value)
+        return container
+    entries = dicts.entries_of(emitter, container)
+    return dicts.dict_of(emitter, entries | {key: keep_kind(emitter, value)})
+
+
 def delete_item(emitter: Emitter, container: Value, index: Value) -> None:
+    if isinstance(container.type, dicts.FixedDict):
+        raise Refusal(dicts.CANNOT_CHANGE)
     emitter.call(operator.delitem, container, _position(emitter, container, index))
 
 

@@ -19,6 +19,7 @@ from surefoot.envs.compiled.language.arrays import (
     is_sequence,
     shape_of,
 )
+from surefoot.envs.compiled.language.dicts import as_keys
 from surefoot.envs.compiled.language.emitter import Emitter, Operation, Refusal, Scalar, Value
 from surefoot.envs.compiled.language.numbers import Number, family, kinds_of
 from surefoot.envs.compiled.language.scalars import (
@@ -68,7 +69,7 @@ def operate(emitter: Emitter, function: Function, *operands: Value) -> Value:
         return _negated(emitter, as_bool(emitter, operands[0]))
     operands = tuple(map(emitter.present, operands))
     if function is operator.contains:
-        return _contains(emitter, *operands)
+        return _contains(emitter, as_keys(emitter, operands[0]), operands[1])
     if function is operator.matmul:
         return dot(emitter, *operands)
     ufunc = UFUNCS[function]

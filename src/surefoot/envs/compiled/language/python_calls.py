@@ -13,6 +13,7 @@ from numba import types
 
 from surefoot.envs.compiled.language import loops, scalars
 from surefoot.envs.compiled.language.arrays import is_array, require_number
+from surefoot.envs.compiled.language.dicts import as_keys
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Scalar, Value
 from surefoot.envs.compiled.language.numbers import family
 from surefoot.envs.compiled.language.operators import UFUNCS, key_for, operate, operate_in_place
@@ -207,7 +208,7 @@ RULES: dict[Any, Rule] = {
     set: lambda emitter, values: emitter.call(loops.as_set, values),
     tuple: _numbas(tuple),
     slice: _slice,
-    len: _numbas(len),
+    len: _numbas(len, as_keys),
     range: _numbas(range, as_index),
     numba.prange: _numbas(range, as_index),
     numba.literal_unroll: as_iterable,

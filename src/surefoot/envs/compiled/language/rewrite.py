@@ -7,7 +7,7 @@ A function is rewritten if its globals have `FOLLOWS_PYTHON`. That holds the fun
 import dis
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -24,6 +24,7 @@ from surefoot.envs.compiled.language import (
     values,
 )
 from surefoot.envs.compiled.language.emitter import Emitter, Operation, Rule, Value
+from surefoot.envs.compiled.language.returned_dicts import ReturnedDicts
 from surefoot.envs.compiled.language.values import Library, is_library_function
 from surefoot.envs.compiled.line_errors import FUNCTIONS
 
@@ -41,9 +42,12 @@ _ADDING_METHODS: dict[str, list[Rule]] = {
 }
 
 
-def follow_python(function: FunctionType, key: str) -> None:
-    """Have Numba compile this function by our rules. It must have globals of its own."""
-    function.__globals__["FOLLOWS_PYTHON"] = key
+def follow_python(function: FunctionType, key: str, space_keys: Collection[str] = ()) -> None:
+    """Have Numba compile this function by our rules. It must have globals of its own.
+
+    `space_keys` are those of the environment's Dict spaces.
+    """
+    function.__globals__.update(FOLLOWS_PYTHON=key, SPACE_KEYS=space_keys)
 
 
 @rewrites.register_rewrite("before-inference")
@@ -98,6 +102,8 @@ class _Rewriter:
         statements = [statement for block in self._code.blocks.values() for statement in block.body]
         self._methods = self._called_attributes(statements)
         self._returns = sum(isinstance(statement, ir.Return) for statement in statements)
+        space_keys = self._code.func_id.func.__globals__.get("SPACE_KEYS", ())
+        self._dicts = ReturnedDicts(self._code, self._constant_in, space_keys)
         self._pass_lists_as_tuples(statements)
         self._replace_each_statement(self._rewrite_statement)
 
@@ -112,7 +118,11 @@ class _Rewriter:
         self._code._definitions = ir_utils.build_definitions(self._code.blocks)
 
     def _rewrite_statement(self, statement: Any) -> None:
-        if isinstance(statement, ir.Assign):
+        if assignment := self._dicts.assignments.get(id(statement)):
+            target, key, entry = assignment
+            changed = self._apply(indexing.with_entry, key, on=[target, entry])
+            self._body.append(ir.Assign(changed, target, statement.loc))
+        elif isinstance(statement, ir.Assign):
             value = self._rewritten(statement.value)
             if self._meets_other_values(statement) and _kind_of(value) == "cast":
                 value.value = self._apply(values.keep_kind, on=[value.value])
@@ -134,6 +144,8 @@ class _Rewriter:
             self._body.append(statement)
 
     def _rewritten(self, value: Any) -> Any:
+        if (entries := self._dicts.displays.get(id(value))) is not None:
+            return self._apply(values.fixed_dict, tuple(entries), on=list(entries.values()))
         constant = self._constant_of(value)
         if calls.holds_numpy_or_huge_number(constant):
             return self._apply(Emitter.constant, constant, on=[])
@@ -217,7 +229,8 @@ class _Rewriter:
     def _set_item(self, statement: Any) -> None:
         target, value = statement.target, statement.value
         index = statement.index if isinstance(statement, ir.SetItem) else statement.index_var
-        if self._is_new(self._definition(target), dict):
+        definition = self._definition(target)
+        if self._is_new(definition, dict) and id(definition) not in self._dicts.displays:
             # Numba learns an empty dict's types from this, and our rule then checks them.
             key = self._apply(values.as_key, on=[index])
             item = self._apply(values.as_item, on=[value])
@@ -305,6 +318,9 @@ class _Rewriter:
                 seen.add(one.name)
                 waiting += self._code._definitions.get(one.name, [None])
         return found[0] if len(found) == 1 else None
+
+    def _constant_in(self, variable: Any) -> Any:
+        return self._constant_of(self._definition(variable))
 
     def _constant_of(self, value: Any) -> Any:
         """The value of a constant, a global or a module's attribute, or else `_UNKNOWN`."""

@@ -7,7 +7,6 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from surefoot.envs.compiled.base import integer_range
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
 from surefoot.envs.compiled.language.numbers import (
     PYTHON_KINDS,
@@ -16,6 +15,7 @@ from surefoot.envs.compiled.language.numbers import (
     machine_type,
     name_of,
 )
+from surefoot.envs.compiled.parts import integer_range
 
 COMPARISONS = {
     np.equal: "==",

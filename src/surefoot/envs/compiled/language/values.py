@@ -11,6 +11,7 @@ from numba.extending import is_jitted, models, register_model, typeof_impl
 
 from surefoot.envs.compiled.language import numbers
 from surefoot.envs.compiled.language.arrays import is_array, require_number
+from surefoot.envs.compiled.language.dicts import Key, as_keys, dict_of
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Scalar, Value
 from surefoot.envs.compiled.language.numbers import Kind, Number, family, kinds_of, name_of
 from surefoot.envs.compiled.language.scalars import convert, holds, plain_number, truth
@@ -53,6 +54,12 @@ def keep_kind(emitter: Emitter, value: Value) -> Value:
     if kinds_of(value.type) and not isinstance(value.type, types.IntEnumMember):
         return emitter.cast(value, Number(kinds_of(value.type)))
     return _on_parts(emitter, keep_kind, value)
+
+
+def fixed_dict(emitter: Emitter, keys: tuple[Key, ...], *values: Value) -> Value:
+    """A dict in braces. Its numbers keep their kinds, wherever it may meet another."""
+    kept = [keep_kind(emitter, value) for value in values]
+    return dict_of(emitter, dict(zip(keys, kept, strict=True)))
 
 
 def as_pythons(emitter: Emitter, value: Value) -> Value:
@@ -149,7 +156,7 @@ def fitted(emitter: Emitter, value: Value, wanted: Any) -> Value:
 
 def as_iterable(emitter: Emitter, value: Value) -> Value:
     """Numba can loop over a tuple, or index it with a variable, only if its items have one type."""
-    value = emitter.present(value)
+    value = as_keys(emitter, emitter.present(value))
     if isinstance(value.type, types.Set):
         raise Refusal("A set has another order in compiled code. Keep its items in a list too.")
     if isinstance(value.type, types.BaseTuple) and not isinstance(value.type, types.UniTuple):
