@@ -81,7 +81,7 @@ def test_the_architecture_page_names_real_files_and_has_the_layers_of_the_import
 @pytest.mark.usefixtures("_one_core")
 def test_the_examples_run():
     names = {}
-    pages = "../README environments compiled-environments networks memory sb3 python trpo"
+    pages = "../README environments compiled-environments mujoco networks memory sb3 python trpo"
     for page in pages.split():
         for example in re.findall(r"```python\n(.*?)```", text(f"docs/{page}.md"), re.DOTALL):
             exec(example.replace("Taxi-v4", TAXI), names)

@@ -122,6 +122,8 @@ class EnvFactory:
         if not is_vector(env):
             if hasattr(type(unwrapped(env)), "_put_fields_in_info"):  # a CompiledEnv
                 unwrapped(env)._put_fields_in_info(self.info_keys)
+                if not self.is_instance:
+                    unwrapped(env)._make_models_own(env)
             with self.code.own_imports():
                 env = wrap(env, self.wrapping, self.code)
         elif self.wrapping != NO_WRAPPERS:

@@ -41,6 +41,7 @@ class ConsoleReport(hooks.Hook):
         self._best: BestPolicy | None = None
         self._chooses_actions = plan.config.run.deterministic == "auto"
         self._line_elapsed, self._line_tenth = 0.0, 0
+        self._episodes = self._unstable_episodes = 0
 
     def on_start(self, event: hooks.StartEvent) -> None:
         settings, n_envs = event.settings, event.settings["n_envs"]
@@ -82,6 +83,9 @@ class ConsoleReport(hooks.Hook):
         self._recent = f"return {number(event.mean_return)}"
         if event.success_rate is not None:
             self._recent += f" | success {percentage(event.success_rate)}"
+        self._unstable_episodes += len(event.rollout.unstable_rows())
+        if self._unstable_episodes:
+            self._recent += f" | {self._unstable_episodes:,} unstable"
 
     def on_update(self, event: hooks.UpdateEvent) -> None:
         self._gamma_so_far = event.metrics["gamma"]
@@ -105,6 +109,10 @@ class ConsoleReport(hooks.Hook):
             best += " (new)" if best else " (new best)"
         self._say(f"{label}: {_figures(event.evaluation, event.policy)}{best}")
 
+    def _on_round(self, event: hooks.RoundEvent) -> None:
+        self._episodes = event.progress.episodes
+        self._unstable_episodes = event.progress.unstable_episodes  # A resume has earlier ones.
+
     def on_end(self, event: hooks.EndEvent) -> None:
         if self._bar:
             self._bar.stop()
@@ -114,6 +122,11 @@ class ConsoleReport(hooks.Hook):
             f"{'Finished' if finished else 'Stopped after'} {event.steps:,} steps in "
             f"{duration(event.elapsed)}{f' ({speed:,.0f} steps/s)' if speed else ''}"
         )
+        if self._unstable_episodes:
+            episodes = _count(max(self._episodes, self._unstable_episodes), "episode")
+            self._say(
+                f"The simulation became unstable in {self._unstable_episodes:,} of {episodes}"
+            )
         if self._gamma_so_far != self._gamma_shown:
             why = "since rewards come late" if self._time_limit else "from the episodes and rewards"
             self._say(f"Gamma ended at {self._gamma_so_far:g}, {why}")

@@ -11,7 +11,7 @@ _ENOUGH_EPISODES = 10
 
 
 class Notices(hooks.Hook):
-    """Tells of a figure that never appears."""
+    """Tells of a figure that never appears, and of an unstable simulation."""
 
     def __init__(self, run: RunSettings) -> None:
         self._run, self._progress, self._has_checked_keys = run, Progress(), False
@@ -21,6 +21,13 @@ class Notices(hooks.Hook):
         self._lacks_success = event.evaluation.success_rate is None
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
+        if event.progress.unstable_episodes and not self._progress.unstable_episodes:
+            warnings.warn(
+                "MuJoCo's simulation became unstable. Such a step ends its episode and is not "
+                "learnt from (see unstable_episodes in the metrics). If that happens often, "
+                "shorten the model's timestep, or lower its gains.",
+                stacklevel=1,
+            )
         self._progress = event.progress
         if event.progress.episodes >= _ENOUGH_EPISODES:
             self._check_keys()

@@ -127,6 +127,10 @@ class Audit:
             values = rollout.buffer.rewards
         elif name.startswith(comparison.OBSERVATION):
             values = rollout.newest_frames(name.removeprefix(comparison.OBSERVATION))
+        elif "." in name.removeprefix(comparison.FIELD):
+            return (
+                1.0  # It is MuJoCo's, whose solver has tolerances for numbers of about this size.
+            )
         else:
             field = name.removeprefix(comparison.FIELD)
             before = rollout.before.records.view(self._copies.entry.layout.state_dtype)[:, 0]

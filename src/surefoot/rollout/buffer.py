@@ -1,7 +1,7 @@
 """The rollout buffer, which a collector fills and the learner reads, and its episode counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Self
 
@@ -26,10 +26,12 @@ class SegmentEnd(IntEnum):
     TERMINATED = 1
     TRUNCATED = 2
     INTERRUPTED = 3  # by other code that used the environment, so the return means nothing
+    UNSTABLE = 4  # Its last step lost MuJoCo's state. That ends the episode, and is no transition.
 
 
 # For what runs at every step: NumPy takes microseconds to convert a member of an enum.
 TERMINATED, TRUNCATED = int(SegmentEnd.TERMINATED), int(SegmentEnd.TRUNCATED)
+UNSTABLE = int(SegmentEnd.UNSTABLE)
 
 
 @dataclass(eq=False)
@@ -155,8 +157,31 @@ class RolloutBuffer:
     def ends_an_episode(self) -> Array:
         """For each segment."""
         causes = self.segment_causes
-        ended: Array = (causes == TERMINATED) | (causes == TRUNCATED)
+        ended: Array = (causes == TERMINATED) | (causes == TRUNCATED) | (causes == UNSTABLE)
         return ended
+
+    def unstable_rows(self) -> Array:
+        """The steps in which a simulation became unstable."""
+        return self.segment_ends[self.segment_causes == UNSTABLE] - 1
+
+    def transitions(self) -> Self:
+        """Without the unstable steps. Such a segment then ends a step sooner, as if interrupted."""
+        is_unstable = self.segment_causes == UNSTABLE
+        if not is_unstable.any():
+            return self
+        rows = np.delete(np.arange(len(self)), self.unstable_rows())
+        shorter = replace(
+            self,
+            segment_ends=self.segment_ends - np.cumsum(is_unstable),
+            segment_causes=np.where(
+                is_unstable, np.int8(SegmentEnd.INTERRUPTED), self.segment_causes
+            ),
+            lengths_so_far=self.lengths_so_far - is_unstable,
+        )
+        segments = np.flatnonzero(shorter.segment_sizes)
+        arrays = {name: getattr(self, name)[rows] for name in _STEP_ARRAYS}
+        arrays |= {name: getattr(shorter, name)[segments] for name in _SEGMENT_ARRAYS}
+        return replace(self, **arrays, n_segments=len(segments))
 
     def carried_in(self, by_seat: Array, at_start: float = 0) -> Array:
         """For each segment, its seat's row of `by_seat`, or `at_start` if it starts an episode."""
@@ -211,6 +236,11 @@ class EpisodeTracker:
 
     def record(self, buffer: RolloutBuffer, layout: ObservationLayout) -> None:
         """Check a full buffer's numbers, and add its episodes' returns and lengths to it."""
+        if len(rows := buffer.unstable_rows()):  # What they gave came from another state.
+            buffer.rewards[rows], buffer.infos[rows] = 0.0, np.nan
+            segments = buffer.segment_causes == UNSTABLE
+            buffer.final_observations[segments] = buffer.observations[rows]
+            buffer.final_pixels[segments] = buffer.pixels[rows]
         self._check(buffer, layout)
         seats, sizes = buffer.seats, buffer.segment_sizes
         buffer.segment_is_first[:] = self.lengths[seats] == 0

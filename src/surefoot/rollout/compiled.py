@@ -150,12 +150,12 @@ class CompiledCollector(Collector):
         try:
             copies.seed_generator(copy, seed)
             copies.reset(copy)
-            after_episode = copies.state_of(copy)
+            after_episode = copies.fingerprint(copy)
             copies.seed(copy, seed)
             copies.reset(copy)
         except Exception:  # Playing the episodes in turn will say where it fails.
             return False
-        return copies.state_of(copy) == after_episode
+        return copies.fingerprint(copy) == after_episode
 
 
 def _by_time(noise: Array, quotas: Array) -> Iterator[Array]:

@@ -16,6 +16,7 @@ from surefoot.policy.acting import Choosing, choose_one, encode_one
 from surefoot.rollout.buffer import SegmentEnd
 
 ROLLOUT_ENDED, TERMINATED, TRUNCATED = (int(SegmentEnd(i)) for i in range(3))
+UNSTABLE = int(SegmentEnd.UNSTABLE)
 NO_END = -1
 
 # Where each environment is in a rollout. The gap keeps threads out of each other's cache lines.
@@ -91,7 +92,7 @@ def repeat_steps(entry: int, record: int, actions: Array, mask: Array) -> None:
     for row in range(len(actions)):
         if len(mask):
             call_entry(entry, MASK, record, _row_address(mask, 0))
-        _, terminated, truncated = call_entry(entry, STEP, record, _row_address(actions, row))
+        _, terminated, truncated, _ = call_entry(entry, STEP, record, _row_address(actions, row))
         if terminated or truncated:
             call_entry(entry, RESET, record, 0)
 
@@ -171,11 +172,13 @@ def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> boo
         return False
     cursor.row, cursor.doing = row + 1, RUNNING_ITS_CODE
     action = _row_address(env_actions, row)
-    work.rewards[row], terminated, truncated = call_entry(work.entry, STEP, record, action)
+    work.rewards[row], terminated, truncated, unstable = call_entry(
+        work.entry, STEP, record, action
+    )
     for j in range(len(work.info_offsets)):
         work.info_bytes[row, j] = work.record_bytes[env, work.info_offsets[j]]
     if terminated or truncated:
-        work.causes[row] = TERMINATED if terminated else TRUNCATED
+        work.causes[row] = UNSTABLE if unstable else TERMINATED if terminated else TRUNCATED
         _copy_observation(work, env, work.final_observations, row)
         cursor.episodes_left -= 1
         if cursor.episodes_left != 0 or work.resets_after_last_episode:

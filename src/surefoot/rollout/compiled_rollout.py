@@ -13,6 +13,7 @@ from surefoot.engines.compiled.layout import BLOCK, aligned_zeros
 from surefoot.envs import infos
 from surefoot.envs.checks import step_failure
 from surefoot.envs.compiled.copies import EnvCopies
+from surefoot.envs.compiled.line_errors import UnsafeCall
 from surefoot.envs.compiled.record import OBSERVATION_AT
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.actor import Actor
@@ -129,7 +130,7 @@ class CompiledRollout:
             ) from None
         except Exception as error:
             copy = self._failed_copy(kernel.RUNNING_ITS_CODE)
-            if not self._copies.is_twin:
+            if not (self._copies.is_twin or isinstance(error, UnsafeCall)):
                 error = self._repeat_in_python(copy) or error
             step = int(self.earlier_steps[copy] + self.taken[copy])
             raise step_failure(self.name_of(copy), step, error) from error

@@ -12,6 +12,7 @@ from surefoot.core.errors import EnvError
 from surefoot.envs import infos
 from surefoot.envs.factory import EnvFactory, time_limit
 from surefoot.policy.actor import Actor
+from surefoot.rollout.buffer import UNSTABLE
 from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
@@ -37,6 +38,7 @@ class Episode(NamedTuple):
     length: int
     capped: bool  # cut by the step cap, not ended by the environment
     info: Array  # its summary, as `envs/infos.py` describes it
+    unstable: bool = False  # whether it ended because its simulation became unstable
 
 
 Play = Callable[[Episodes], list[Episode]]
@@ -73,6 +75,12 @@ def summarise(
             f"Evaluation episodes were cut at {capped[0]:,} steps, because they seem endless, so "
             "their returns are not whole. Give the environment a time limit (max_episode_steps), "
             "or set the cap: eval_max_steps in training, max_steps in evaluation.",
+            stacklevel=2,
+        )
+    if unstable := sum(episode.unstable for episode in episodes):
+        warnings.warn(
+            f"MuJoCo's simulation became unstable in {unstable} of the {len(episodes)} episodes of "
+            "an evaluation, which ended there. Shorten the model's timestep, or lower its gains.",
             stacklevel=2,
         )
     summaries = np.array([episode.info for episode in episodes])
@@ -133,6 +141,7 @@ class Evaluator:
         count = len(until.seeds)
         totals, lengths, capped = np.zeros(count), np.zeros(count, int), np.zeros(count, bool)
         summaries = infos.no_summaries(count, self._info_keys)
+        unstable = np.zeros(count, bool)
         for buffer in self.collector.collect_episodes(actor, until):
             seats = buffer.seats
             totals[seats] = buffer.carried_in(totals)
@@ -140,4 +149,6 @@ class Evaluator:
             np.add.at(totals, seats.repeat(buffer.segment_sizes), buffer.rewards)
             lengths[seats], capped[seats] = buffer.lengths_so_far, ~buffer.ends_an_episode()
             summaries[seats] = buffer.info_summaries(summaries)
-        return list(map(Episode, totals.tolist(), lengths.tolist(), capped.tolist(), summaries))
+            unstable[seats] = buffer.segment_causes == UNSTABLE
+        columns = totals.tolist(), lengths.tolist(), capped.tolist(), summaries, unstable.tolist()
+        return list(map(Episode, *columns))

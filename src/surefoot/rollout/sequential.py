@@ -8,6 +8,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, SurefootError
+from surefoot.envs import instability
 from surefoot.envs.calls import EnvCall, call_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
@@ -109,12 +110,17 @@ class EnvRunner:
         t = episode_start = episodes_ended = 0
         try:
             self._write_first_observation(actor, raw)
+            counts = instability.counts_in(unwrapped(self.env))
             while t < steps and episodes_ended != episodes:
                 if act(t, t + 1) != ALL_VALID:
                     raise DataError(actor.describe_invalid(raw, t))
                 t += 1
                 observation, reward, terminated, truncated, info = step(action_at(t - 1))
                 heartbeat.beat()
+                is_unstable = counts and instability.is_unstable(counts)
+                if is_unstable:
+                    instability.clear(counts)
+                    reward, terminated, info = 0.0, True, {}
                 try:
                     rewards[t - 1] = reward
                 except (TypeError, ValueError):
@@ -124,13 +130,17 @@ class EnvRunner:
                 if terminated or truncated:
                     infos[t - 1, 0] = success_in(info)
                     cause = SegmentEnd.TERMINATED if terminated else SegmentEnd.TRUNCATED
-                    final = actor.observations.copied(observation, terminated=terminated)
+                    if is_unstable:
+                        cause, final = SegmentEnd.UNSTABLE, raw.rows(np.array([t - 1]))
+                    else:
+                        final = actor.observations.copied(observation, terminated=terminated)
                     buffer.end_segment(index, start + t - 1, cause, final)
                     if until.seeded:
                         return t
                     episode_start, episodes_ended = t, episodes_ended + 1
                     generator = generator_state(self.env)
                     observation, info = self._reset(t)
+                    counts = counts and instability.counts_in(unwrapped(self.env))  # if it is new
                     states.fill(0)
                 write(t, observation)
                 if read_mask:

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
+from surefoot.envs import instability
 from surefoot.envs.autoreset import FinalObservationCheck, autoreset_mode
 from surefoot.envs.calls import EnvCall, call_vector_env, repeat_call
 from surefoot.envs.checks import (
@@ -94,6 +95,9 @@ class BatchedGymEnv:
                 "The vector environment holds the same environment more than once, so its copies "
                 "would step each other's episodes. Make a new one in each of its factories."
             )
+        # Only in this mode can an episode be ended from here.
+        endable = self._envs if self._mode == AutoresetMode.DISABLED else []
+        self._with_mujoco = [i for i, one in enumerate(endable) if instability.counts_in(one)]
         self.observations: Any = None
         self.masks: Array | None = None
         self._steps = 0
@@ -128,10 +132,14 @@ class BatchedGymEnv:
         self._steps += 1
         with self._as_env_error():
             self.observations, rewards, terminated, truncated, info = self._env.step(actions)
-            info = batched_info(info)
+            info, unstable = batched_info(info), self._take_unstable()
+            if unstable:  # As after a termination, their observations may be anything.
+                terminated = np.logical_or(terminated, np.isin(np.arange(self.size), unstable))
             rewards, over = as_rewards(rewards, self.size), np.logical_or(terminated, truncated)
             ended = over.nonzero()[0]
             ends = self._read_ends(ended, terminated, info) if len(ended) else None
+            if ends and unstable:
+                ends.causes[np.isin(ended, unstable)] = SegmentEnd.UNSTABLE
             if self._final_check.in_doubt:
                 self._check_finals(ends)
             infos = self._read_infos(info, ended)
@@ -142,6 +150,15 @@ class BatchedGymEnv:
                 self._read_masks(batched_info(info), over)
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else NO_ENVS
         return VectorStep(rewards, ends, self._resetting, infos=infos)
+
+    def _take_unstable(self) -> list[int]:
+        """The environments whose simulation has become unstable since this was last asked."""
+        unstable = []
+        for i in self._with_mujoco:
+            if instability.is_unstable(counts := instability.counts_in(self._envs[i])):
+                instability.clear(counts)
+                unstable.append(i)
+        return unstable
 
     def _read_infos(self, info: Any, ended: Array) -> Array | None:
         """Success counts only at an episode's end, so without keys no other step is read."""

@@ -23,7 +23,13 @@ Row = dict[str, float]
 _FIRST = ("steps", "episodes", "mean_return", "mean_length", "eval_mean", "eval_std", "eval_best")
 _LAST = ("rollout_seconds", "update_seconds", "eval_seconds", "elapsed_seconds")
 _OF_UPDATES = [name for algorithm in ALGORITHMS.values() for name in algorithm._report._fields]
-_OF_SOME_RUNS = ("success_rate", "eval_success_rate", "eval_cut", "eval_sampled")
+_OF_SOME_RUNS = (
+    "success_rate",
+    "eval_success_rate",
+    "eval_cut",
+    "eval_sampled",
+    "unstable_episodes",
+)
 _OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, *_OF_SOME_RUNS}
 
 MAX_NAME_LENGTH = 200
@@ -100,6 +106,8 @@ class MetricsLog(hooks.Hook):
             "mean_return": so_far.mean_return,
             "mean_length": so_far.mean_length,
         }
+        if so_far.unstable_episodes:
+            self._row["unstable_episodes"] = so_far.unstable_episodes
         self._write_row(event)
 
     def on_end(self, event: hooks.EndEvent) -> None:

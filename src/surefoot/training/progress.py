@@ -84,6 +84,7 @@ class Progress(NamedTuple):
     infos: RecentInfos | None = None
     calls: tuple[EnvCall, ...] = ()  # that hooks have made
     made_trial: bool = False  # whether evaluation has played one cut episode on, to see if it ends
+    unstable_episodes: int = 0  # that ended because a simulation became unstable
 
     def after(self, rollout: RolloutBuffer, run: RunSettings) -> "Progress":
         """With a rollout's steps and episodes counted."""
@@ -91,6 +92,7 @@ class Progress(NamedTuple):
         return self._replace(
             steps=self.steps + len(rollout),
             episodes=self.episodes + len(returns),
+            unstable_episodes=self.unstable_episodes + len(rollout.unstable_rows()),
             returns=(*self.returns, *returns)[-RECENT_EPISODES:],
             lengths=(*self.lengths, *rollout.episode_lengths.tolist())[-RECENT_EPISODES:],
             infos=_infos_after(self.infos, rollout, run.info_keys, run.n_envs, self.episodes),
@@ -116,6 +118,8 @@ class Progress(NamedTuple):
             "recent_returns": self.returns,
             "made_trial": self.made_trial,
         }
+        if self.unstable_episodes:
+            header["unstable_episodes"] = self.unstable_episodes
         own = StoredData(header, {"calls": json_tensor(self.calls)} if self.calls else {})
         return join_pieces(own, self.infos.stored()) if self.infos else own
 
@@ -135,6 +139,7 @@ def read_progress(checkpoint: StoredData) -> Progress:
         infos=_read_infos(checkpoint),
         calls=tuple(EnvCall(*call) for call in calls),
         made_trial=header.get("made_trial", False),
+        unstable_episodes=header.get("unstable_episodes", 0),
     )
 
 

@@ -203,7 +203,7 @@ def test_another_gymnasium_or_mujoco_or_a_callback_gets_the_real_task(monkeypatc
     mujoco.set_mjcb_passive(lambda model, data: None)
     try:
         with pytest.raises(selection.NotCompiled, match="mjcb_passive is set"):
-            selection.source_of(env)
+            EnvCopies([selection.source_of(env)])
     finally:
         mujoco.set_mjcb_passive(None)
     monkeypatch.delattr(mujoco.MjData, "_address")
@@ -294,10 +294,11 @@ def test_a_fatal_error_of_mujoco_is_an_error_and_the_run_is_saved(tmp_path, monk
     assert (tmp_path / "run/last.safetensors").exists()
 
 
+@pytest.mark.filterwarnings("ignore:MuJoCo's simulation became unstable")
 def test_a_warning_of_mujoco_is_shown(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(selection, "TRIAL_STEPS", 0)
-    arguments = hopper_with(tmp_path, 'gear="200.0"', 'gear="1e12"')
-    train("Hopper-v5", sf.PPO(n_steps=16), steps=16, n_envs=1, env_kwargs=arguments, verbose=True)
+    arguments = hopper_with(tmp_path, 'gear="200.0"', 'gear="1e8"')
+    train("Hopper-v5", sf.PPO(n_steps=50), steps=200, n_envs=1, env_kwargs=arguments, verbose=True)
     output = "".join(capfd.readouterr())
     assert "as a compiled twin" in output
     assert "The simulation is unstable" in output

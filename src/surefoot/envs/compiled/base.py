@@ -1,5 +1,6 @@
 """`CompiledEnv`, and what it does as plain Python."""
 
+import copy
 import inspect
 import math
 import numbers
@@ -11,7 +12,9 @@ import gymnasium as gym
 import numpy as np
 
 from surefoot.core.errors import EnvError, suggestion
+from surefoot.envs import instability
 from surefoot.envs.compiled.parts import as_action, as_observation
+from surefoot.envs.compiled.physics.objects import structs_of
 from surefoot.envs.infos import SUCCESS_KEYS
 
 REQUIRED_METHODS = ("start", "advance", "observe")
@@ -42,6 +45,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     max_episode_steps: int | None = None
     _episode_steps = 0
     _limit_of_copy = 0  # a compiled copy's time limit, which may be that of a wrapper
+    _latest_observation: Any = None
     _frames_of_copy = 1  # how many a compiled copy stacks, in place of a wrapper
     _info_keys: tuple[str, ...] = ()  # the fields that a run has asked for
 
@@ -94,6 +98,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._episode_steps = 0
+        instability.clear(instability.counts_in(self))
         self.start(self.np_random)
         return self._observation(), {}
 
@@ -104,11 +109,24 @@ class CompiledEnv(gym.Env[Any, Any]):
                 f"{type(self).__name__}.advance must return (reward, terminated), not {result!r}."
             )
         self._episode_steps += 1
+        if instability.is_unstable(instability.counts_in(self)):
+            return self._unstable_step()
         limit = self._limit_of_copy or self.max_episode_steps or math.inf
         truncated = self._episode_steps >= limit
         fields, wanted = annotated_fields(self), (*SUCCESS_KEYS, *self._info_keys)
         info = {name: getattr(self, name) for name in wanted if name in fields}
         return self._observation(), float(result[0]), bool(result[1]), truncated, info
+
+    def _unstable_step(self) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """MuJoCo has lost its state, so the episode is cut where it was before the step."""
+        return copy.deepcopy(self._latest_observation), 0.0, False, True, {instability.KEY: True}
+
+    def _make_models_own(self, outermost: Any) -> None:
+        """For one of a run's copies, which is inside the wrapper `outermost` or is that itself."""
+        if structs_of(self):
+            from surefoot.envs.compiled.physics.own_models import give_own_models  # slow to import
+
+            give_own_models(outermost)
 
     def _put_fields_in_info(self, names: tuple[str, ...]) -> None:
         self._info_keys = names
@@ -119,7 +137,8 @@ class CompiledEnv(gym.Env[Any, Any]):
         return self.max_episode_steps
 
     def _observation(self) -> Any:
-        return as_observation(self.observation_space, self.observe())
+        self._latest_observation = as_observation(self.observation_space, self.observe())
+        return self._latest_observation
 
 
 def state_bytes(env: CompiledEnv) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.envs import instability
 from surefoot.envs.checks import FAILURES, pass_on_signal, users_lines
 from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.compiled.copies import EnvCopies
@@ -50,6 +51,7 @@ class Comparison:
         self._copies = copies
         self._actions = actions
         self._usual_size = usual_size
+        self._shares_simulator = bool(copies.simulators) and not copies.is_twin
         self._leaves = list(leaves_of(copies.envs[0].observation_space, "observation"))
         # The real task keeps a twin's state in other attributes, and shows it in the observation.
         self._fields = [] if copies.is_twin else [field.name for field in copies.entry.layout.state]
@@ -76,11 +78,15 @@ class Comparison:
     def step(self, copy: int, action: Any) -> bool:
         """Returns whether the episode has ended."""
 
+        before = self._copies.records["_observation"][copy].copy()
+
         def named(reward: Any, terminated: Any, truncated: Any) -> Results:
             return {REWARD: float(reward), "terminated": bool(terminated), "truncated": truncated}
 
         def in_python(env: CompiledEnv) -> Results:
-            observation, *outcome, _ = env.step(action)
+            observation, *outcome, info = env.step(action)
+            if info.get(instability.KEY):  # It has no observation of its own.
+                return named(*outcome) | self._newest_frames(before)
             return named(*outcome) | self._parts(observation)
 
         def compiled() -> Results:
@@ -110,12 +116,16 @@ class Comparison:
         start = copies.state_of(copy)
         run_python = partial(self._run_python, copy, in_python)
         python = run_python(nudge=0)
-        results = compiled()
+        if self._shares_simulator:
+            copies.load(copy, start)
+        results = compiled() | self._simulated(copy)
         record = copies.records[copy].copy()
         results = {FIELD + name: record[name] for name in self._fields} | results
         results[_GENERATOR] = record["_generator"]
-        if isinstance(python, dict) and all(map(_is_equal, python.values(), results.values())):
-            return results
+        if isinstance(python, dict):
+            self._add_unchanged(copy, [python, results])
+            if all(_is_equal(python[name], value) for name, value in results.items()):
+                return results
 
         runs = [python] if isinstance(python, dict) else []
         end, nudge = copies.state_of(copy), 0
@@ -123,8 +133,11 @@ class Comparison:
             if nudge == _MOST_NUDGES:
                 raise Difference(_describe(method, python, results, differing))
             nudge += 1
-            copies.load(copy, start)
-            runs += [run for run in map(run_python, (nudge, -nudge)) if isinstance(run, dict)]
+            for signed in (nudge, -nudge):
+                copies.load(copy, start)
+                if isinstance(run := run_python(signed), dict):
+                    runs.append(run)
+            self._add_unchanged(copy, [*runs, results])
             copies.load(copy, end)
         return results
 
@@ -135,14 +148,28 @@ class Comparison:
         if nudge:
             for field in self._copies.entry.layout.state:
                 setattr(env, field.name, _nudged(getattr(env, field.name), nudge))
+            if self._shares_simulator:
+                self._copies.simulators[copy].nudge(partial(_nudged, nudge=nudge))
         try:
-            results = operation(env)
+            results = operation(env) | self._simulated(copy)
         except FAILURES as error:
             pass_on_signal(error)
             return error
         results = {FIELD + name: getattr(env, name) for name in self._fields} | results
         results[_GENERATOR] = generator_words(env.np_random.bit_generator.state)
         return results
+
+    def _simulated(self, copy: int) -> Results:
+        """MuJoCo's state, and the arrays of its model that have changed."""
+        values = self._copies.simulators[copy].values() if self._shares_simulator else {}
+        return {FIELD + name: value for name, value in values.items()}
+
+    def _add_unchanged(self, copy: int, runs: list[Results]) -> None:
+        """Give each run the arrays of the model that only others have changed."""
+        for name in sorted({name for run in runs for name in run}):
+            for run in runs:
+                if name not in run:
+                    run[name] = self._copies.simulators[copy].original(name.removeprefix(FIELD))
 
     def _differing(self, compiled: Results, runs: list[Results]) -> dict[str, Array]:
         """For each result that no run of the Python form explains, which of its numbers."""

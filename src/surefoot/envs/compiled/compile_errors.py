@@ -19,6 +19,7 @@ from surefoot.envs.compiled.base import SIGNATURES
 from surefoot.envs.compiled.language.dicts import WRITE_IN_BRACES, FixedDict
 from surefoot.envs.compiled.language.numbers import kinds_of
 from surefoot.envs.compiled.line_errors import ONE_NUMBER, cannot_compile
+from surefoot.envs.compiled.physics.objects import is_mujocos
 
 USE_RNG = "A run could not repeat these random numbers. Draw them from the `rng` argument."
 # A pattern in the cause, and what to add to it.
@@ -37,6 +38,11 @@ def advice_on(name: str, value: Any) -> str:
     """What to do about a global or an attribute whose value compiled code cannot hold."""
     if isinstance(value, list | dict | set | tuple):
         fix = "Use a NumPy array, or a tuple of numbers."
+    elif is_mujocos(value):
+        fix = (
+            "Make the model and the data in __init__, and keep each in an attribute of its own. Of "
+            "their parts, keep only ids and arrays."
+        )
     elif inspect.ismethod(value):
         fix = "Make it an ordinary method, a staticmethod or a function."
     elif callable(value):

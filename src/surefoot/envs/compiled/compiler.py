@@ -25,9 +25,11 @@ from surefoot.envs.compiled.intrinsics import (
     generator_at,
 )
 from surefoot.envs.compiled.language.emitter import OPTIONS, Operation
+from surefoot.envs.compiled.language.mujoco_types import take_instability
 from surefoot.envs.compiled.language.values import as_bool, as_float
 from surefoot.envs.compiled.line_errors import FUNCTIONS
 from surefoot.envs.compiled.parts import Frames, frames_by_leaf, integer_range, leaf_types
+from surefoot.envs.compiled.physics.objects import DATA
 from surefoot.envs.compiled.record import (
     EPISODE_STEPS_AT,
     OBSERVATION_AT,
@@ -56,6 +58,8 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
         translation.add_attribute(name)
         if name in translation.methods:
             check_signature(name, translation.methods[name])
+    if translation.uses_mujoco:
+        translation.note(_link_mujoco())
     layout = record_layout(env, translation.attributes)
     others = sorted(translation.attributes - set(layout.dtype.names or ()))
     values = {name: getattr(env, name) for name in others}
@@ -95,6 +99,16 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
         _compiled[digest] = call, address, dispatcher
     call, address, dispatcher = _compiled[digest]
     return call, address, layout, dispatcher, frozenset(translation.attributes), given
+
+
+def _link_mujoco() -> str:
+    """Returns its version, on which the layout of its structs depends."""
+    from surefoot.envs.compiled.physics import functions, library  # They import MuJoCo.
+
+    if obstacle := library.obstacle():
+        raise NotCompiled(obstacle)
+    functions.link()
+    return library.VERSION
 
 
 def _can_freeze(value: Any) -> bool:
@@ -148,6 +162,7 @@ _as_env: Any = None
 _read_action: Any = None
 _write_observation: Any = None
 _write_mask: Any = None
+_take_instability: Any = None
 _ACTION_OFFSET = _OBSERVATION_SIZE = 0
 _OBSERVED_LEAVES: tuple[_ObservedLeaf, ...] = ()
 
@@ -156,20 +171,23 @@ _to_float: Any = Operation(as_float)
 _to_bool: Any = Operation(as_bool)
 
 
-def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
+def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool, bool]:
     """`CompiledEnv.reset`, `step` or `action_masks`, on a record."""
     env, rng = _as_env(record), generator_at(record)
     counts = carray(_pointer(record), OBSERVATION_AT, np.int64)
     reward, terminated, truncated = 0.0, False, False
     if operation == MASK:
         _write_mask(env, data)
-        return reward, terminated, truncated
+        return reward, terminated, truncated, False
     if operation == RESET:
         counts[EPISODE_STEPS_AT] = 0
+        _take_instability(_take_instability, record)
         env.start(rng)
     else:
         earned, ended = env.advance(_read_action(_read_action, data, record + _ACTION_OFFSET), rng)
         counts[EPISODE_STEPS_AT] += 1
+        if _take_instability(_take_instability, record):
+            return 0.0, False, True, True
         reward, terminated = _to_float(_to_float, earned), _to_bool(_to_bool, ended)
         truncated = 0 < counts[TIME_LIMIT_AT] <= counts[EPISODE_STEPS_AT]
     observation = carray(_pointer(record + 8 * OBSERVATION_AT), _OBSERVATION_SIZE, np.float64)
@@ -186,7 +204,7 @@ def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool]:
         if operation == RESET:  # An episode's first frame stands for the earlier ones too.
             for i in range(leaf.newest - 1, leaf.first - 1, -1):
                 observation[i] = observation[i + leaf.end - leaf.newest]
-    return reward, terminated, truncated
+    return reward, terminated, truncated, False
 
 
 def _fill_template(env: CompiledEnv, self_type: Any, actions: ActionLayout) -> FunctionType:
@@ -198,13 +216,16 @@ def _fill_template(env: CompiledEnv, self_type: Any, actions: ActionLayout) -> F
     for index, leaf in enumerate(actions.leaves):
         readers.append(_helper(_action_reader(leaf.space, first), f"{index}_{name}"))
         first += leaf.size
+    layout = self_type.layout
+    datas = [layout.offset(own.name) for own in layout.structs if own.struct == DATA]
     scope = globals() | {
         "_as_env": address_as(self_type),
         "_read_action": Operation(rows.read_action, actions, readers),
         "_write_observation": Operation(rows.write_observation, space, frames),
         "_write_mask": _helper(_mask_writer(env, actions), name),
-        "_ACTION_OFFSET": self_type.layout.offset("_action"),
-        "_OBSERVATION_SIZE": self_type.layout.observation_size,
+        "_take_instability": Operation(take_instability, datas),
+        "_ACTION_OFFSET": layout.offset("_action"),
+        "_OBSERVATION_SIZE": layout.observation_size,
         "_OBSERVED_LEAVES": tuple(observed),
     }
     return FunctionType(_entry.__code__, scope)

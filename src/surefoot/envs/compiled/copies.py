@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,11 @@ from surefoot.envs.compiled.intrinsics import (
 )
 from surefoot.envs.compiled.parts import flat_action, frames_by_leaf, leaf_types
 from surefoot.envs.compiled.record import record_layout
-from surefoot.envs.compiled.twins.base import NotCompiled, Simulator, Twin
+from surefoot.envs.compiled.twins.base import NotCompiled, Twin
 from surefoot.spaces.observations import ObservationLayout
+
+if TYPE_CHECKING:
+    from surefoot.envs.compiled.physics.simulator import Simulator
 
 
 class CompiledSource(NamedTuple):
@@ -53,11 +56,9 @@ class EnvCopies:
         for env in self.envs:
             env.np_random = np.random.default_rng(0)  # of the kind that a record holds
         self._wrappers_limits = [source.wrappers_limit for source in sources]
+        self.simulators: list[Simulator] = []  # one for each copy, if they use MuJoCo
         self._write_records()
         self.frames = frames_by_leaf(self.envs[0].observation_space, self.envs[0]._frames_of_copy)
-        self.simulators: list[Simulator] = []
-        if isinstance(self.envs[0], Simulator):
-            self.simulators = self.envs  # type: ignore[assignment]
         self._initial = self._states.copy()
         # A saved state must not undo a change of the fields or of the values that they start with.
         kind = zlib.crc32(repr(self.entry.layout.state).encode())
@@ -83,6 +84,8 @@ class EnvCopies:
     def seed(self, copy: int, seed: int) -> None:
         """Make a copy as it was at first, with the generator that `reset(seed=seed)` gives."""
         self._states[copy] = self._initial[copy]
+        if self.simulators:
+            self.simulators[copy].restart()
         self.seed_generator(copy, seed)
 
     def seed_generator(self, copy: int, seed: int) -> None:
@@ -91,22 +94,26 @@ class EnvCopies:
 
     def state_of(self, copy: int) -> bytes:
         """A copy as it is now, for `load`."""
-        simulator = self.simulators[copy].save_simulator() if self.simulators else b""
+        simulator = self.simulators[copy].save() if self.simulators else b""
         return bytes(self._checksums[copy].tobytes() + self._states[copy].tobytes() + simulator)
 
+    def fingerprint(self, copy: int) -> bytes:
+        """Equal for a copy in equal states. `state_of` is not, since MuJoCo leaves gaps unset."""
+        simulator = self.simulators[copy].state() if self.simulators else b""
+        return bytes(self._states[copy].tobytes() + simulator)
+
     def save(self) -> SavedStates:
-        simulators = [simulator.save_simulator() for simulator in self.simulators]
+        simulators = [simulator.save() for simulator in self.simulators]
         return SavedStates(self._checksums, self._states.copy(), simulators)
 
     def load(self, copy: int, saved: bytes) -> bool:
         """False if the state was saved by an environment with other fields or arguments."""
         end = 4 + self._states.shape[1]
-        size = end + (len(self.simulators[copy].save_simulator()) if self.simulators else 0)
-        if len(saved) != size or saved[:4] != self._checksums[copy].tobytes():
+        if len(saved) < end or saved[:4] != self._checksums[copy].tobytes():
+            return False
+        if not (self.simulators[copy].load(saved[end:]) if self.simulators else len(saved) == end):
             return False
         self._states[copy] = np.frombuffer(saved[4:end], np.uint8)
-        if self.simulators:
-            self.simulators[copy].load_simulator(saved[end:])
         return True
 
     def python_form(self, copy: int) -> CompiledEnv:
@@ -126,7 +133,10 @@ class EnvCopies:
             )
             return [CallFailure(SettingError(message))]
         before, initial = self.records, self._initial_records()
+        simulators_before = [(simulator, simulator.save()) for simulator in self.simulators]
         results = [call_env(self.python_form(copy), call) for copy in range(len(self))]
+        for simulator, saved in simulators_before:
+            simulator.keep_changes_since(saved)
         try:
             self._write_records()
         except NotCompiled as reason:
@@ -157,7 +167,7 @@ class EnvCopies:
     def step(self, copy: int, action: Any) -> tuple[Array, float, bool, bool]:
         """One step from Python: the flat observation, the reward, terminated and truncated."""
         numbers = flat_action(self.envs[copy].action_space, action)
-        outcome = self.entry.call(STEP, self.address(copy), numbers.ctypes.data)
+        outcome = self.entry.call(STEP, self.address(copy), numbers.ctypes.data)[:3]
         return np.array(self.records["_observation"][copy]), *outcome
 
     def mask(self, copy: int, size: int) -> Array:
@@ -180,6 +190,10 @@ class EnvCopies:
             for limit, env in zip(self._wrappers_limits, self.envs, strict=True)
         ]
         self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
+        if layout.structs:
+            from surefoot.envs.compiled.physics.simulator import simulators_of  # It imports MuJoCo.
+
+            self.simulators = simulators_of(self.envs, self.simulators, are_twins=self.is_twin)
 
     def _initial_records(self) -> Array:
         """A view of the first states, by field."""

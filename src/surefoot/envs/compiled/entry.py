@@ -14,7 +14,7 @@ from surefoot.envs.compiled.twins.base import NotCompiled
 class EntryPoint(NamedTuple):
     """The compiled code of one class. `intrinsics.py` describes its arguments."""
 
-    call: Callable[[int, int, int], tuple[float, bool, bool]]
+    call: Callable[[int, int, int], tuple[float, bool, bool, bool]]
     address: int
     layout: RecordLayout
     dispatcher: Any  # which owns the machine code

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -11,9 +11,9 @@ from numba.extending import intrinsic
 from surefoot.core.arrays import Array
 
 # An entry point takes an operation, a record's address, and the address of an action or a mask. It
-# returns the reward, terminated and truncated.
+# returns the reward, terminated, truncated, and whether a simulation became unstable.
 RESET, STEP, MASK = range(3)
-ENTRY_SIGNATURE = types.Tuple((types.float64, types.boolean, types.boolean))(*[types.intp] * 3)
+ENTRY_SIGNATURE = types.Tuple((types.float64, *[types.boolean] * 3))(*[types.intp] * 3)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -35,17 +35,15 @@ def call_entry(typing_context: Any, entry: Any, operation: Any, record: Any, dat
     return result_type(types.intp, *argument_types), emit
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def call_c(typing_context: Any, function: Any, first: Any, second: Any) -> Any:
-    """Call a C function of two pointers that returns nothing. All three are addresses."""
+def name_c_function(name: str, address: int) -> None:
+    """Tell the linker where a function of `call_c_function` is."""
+    binding.add_symbol(name, address)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * 2)
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[1:]]
-        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), pointers)
-        return context.get_dummy_value()
 
-    return types.none(types.intp, types.intp, types.intp), emit
+def call_c_function(builder: Any, name: str, result: Any, arguments: Any) -> Any:
+    """`result` is its LLVM type, or None for `void`. A pointer is given as an integer."""
+    kind = ir.FunctionType(result or ir.VoidType(), [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def address_as(pointer_type: Any) -> Any:

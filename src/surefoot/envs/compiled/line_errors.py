@@ -18,6 +18,8 @@ FUNCTIONS: dict[str, CodeType] = {}
 class LineError(EnvError):
     """Compiled code has come to a value for which it cannot give Python's answer."""
 
+    advice = f"\n{_WAY_OUT}"
+
     def __init__(self, cause: str, key: str = "", line: int = 0) -> None:
         self.summary = message = cause
         if key:
@@ -25,7 +27,13 @@ class LineError(EnvError):
             line += code.co_firstlineno
             self.summary = f"{code.co_qualname}, line {line}. {cause}"
             message = f"Compiled code cannot go on in {_describe_line(code, line)}\n{cause}"
-        super().__init__(f"{message}\n{_WAY_OUT}" if key else message)
+        super().__init__(message + self.advice if key else message)
+
+
+class UnsafeCall(LineError):
+    """An argument with which MuJoCo would read the wrong memory. Its bindings pass that on."""
+
+    advice = ""
 
 
 def cannot_compile(code: CodeType, line: int, cause: str) -> EnvError:

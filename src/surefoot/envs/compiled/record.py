@@ -12,6 +12,8 @@ from surefoot.core.errors import EnvError
 from surefoot.envs.compiled.base import CompiledEnv, annotated_fields, as_field, state_bytes
 from surefoot.envs.compiled.intrinsics import GENERATOR_WORDS
 from surefoot.envs.compiled.parts import flat_size
+from surefoot.envs.compiled.physics.objects import DATA, is_view_of, structs_of
+from surefoot.envs.instability import bad_number_counts
 
 MAX_STATE_BYTES = 10_000_000
 
@@ -37,6 +39,16 @@ class Table(NamedTuple):
     contiguous: bool
 
 
+class Struct(NamedTuple):
+    """MuJoCo's model or data.
+
+    The record holds its address, that of its model, and that of a data's `bad_number_counts`.
+    """
+
+    name: str
+    struct: str  # its name in C
+
+
 @dataclass(frozen=True)
 class RecordLayout:
     """What a record holds. It has no values, so other values need no new compilation."""
@@ -46,6 +58,7 @@ class RecordLayout:
     state: tuple[Field, ...]
     constants: tuple[Field, ...]
     tables: tuple[Table, ...]
+    structs: tuple[Struct, ...]
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -59,6 +72,7 @@ class RecordLayout:
             ("_action", "f8", (self.action_size,)),  # a copy, which `advance` may change
             *((name, dtype, ()) for name, dtype, _ in self.constants),
             *((table.name, "i8", (1 + 2 * table.ndim,)) for table in self.tables),
+            *((struct.name, "i8", (3,)) for struct in self.structs),
             ("_gap", "u1", (64,)),  # so that two threads never write to one cache line
         ]
         return np.dtype(parts, align=True)
@@ -94,6 +108,12 @@ class RecordLayout:
         tables = [np.require(getattr(env, table.name), requirements="A") for table in self.tables]
         for table, array in zip(self.tables, tables, strict=True):
             record[table.name] = (array.ctypes.data, *array.shape, *array.strides)
+        for name, struct in self.structs:
+            own = getattr(env, name)
+            if struct == DATA:
+                record[name] = own._address, own.model._address, bad_number_counts(own).ctypes.data
+            else:
+                record[name] = own._address, own._address, 0
         return tables
 
     def read(self, record: Any, env: CompiledEnv) -> None:
@@ -106,7 +126,8 @@ class RecordLayout:
 def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
     """The layout for an instance whose compiled methods may read the attributes in `used`."""
     state, constants, tables = [], [], []
-    fields = annotated_fields(env)
+    fields, structs = annotated_fields(env), tuple(map(Struct._make, structs_of(env).items()))
+    datas = [getattr(env, name) for name, struct in structs if struct == DATA]
     for name in fields:
         if not hasattr(env, name):
             raise EnvError(
@@ -119,11 +140,12 @@ def record_layout(env: CompiledEnv, used: Iterable[str]) -> RecordLayout:
             constants.append(_field(name, value))
         elif type(value) in (np.ndarray, np.memmap) and value.ndim and _is_plain(value.dtype):
             writable = name in getattr(env, "_writable_tables", ())
+            writable |= value.dtype.kind == "f" and any(is_view_of(data, value) for data in datas)
             contiguous = value.flags.c_contiguous
             tables.append(Table(name, value.dtype.str, value.ndim, writable, contiguous))
     observed = env._frames_of_copy * flat_size(env.observation_space, "observation")
     acted = flat_size(env.action_space, "action")
-    layout = RecordLayout(observed, acted, tuple(state), tuple(constants), tuple(tables))
+    layout = RecordLayout(observed, acted, tuple(state), tuple(constants), tuple(tables), structs)
     if state_bytes(env) > MAX_STATE_BYTES:
         raise EnvError(
             f"The state of {type(env).__name__} is over {MAX_STATE_BYTES:,} bytes. Remove the "

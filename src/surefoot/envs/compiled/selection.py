@@ -1,9 +1,13 @@
 """Deciding whether an environment runs compiled."""
 
 import gc
+import queue
+import threading
 import warnings
 import weakref
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,10 +15,11 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
+from surefoot.envs import instability
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
 from surefoot.envs.compiled.copies import CompiledSource, EnvCopies
-from surefoot.envs.compiled.line_errors import LineError
+from surefoot.envs.compiled.line_errors import LineError, UnsafeCall
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.compiled.twins.lookup import twin_of
 from surefoot.envs.factory import EnvFactory
@@ -94,6 +99,8 @@ def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, 
     copies, label = EnvCopies([source_of(env)]), factory.label
     try:
         difference = _first_difference(env, copies, policy)
+    except UnsafeCall:
+        raise
     except LineError as error:  # Python has taken that step, and compiled code cannot.
         raise NotCompiled(f"of {error.summary.rstrip('.')}") from None
     except FAILURES as error:
@@ -128,28 +135,66 @@ def _first_difference(env: Any, copies: EnvCopies, policy: PolicyState) -> str |
         return not np.allclose(first, second, tolerance, tolerance, equal_nan=True)
 
     copies.seed(0, 0)
-    observation, compiled = env.reset(seed=0)[0], copies.reset(0)
+    with _python_first(copies, partial(copies.reset, 0)):
+        observation = env.reset(seed=0)[0]
+    compiled = copies.reset(0)
     for step in range(TRIAL_STEPS):
         write(0, observation)
         for part in observations.parts:
             if differ(row.numbers[0, part.columns], compiled[columns[part.columns]]):
                 return f"observation{part.leaf.label} after {step} steps"
         if read_mask:
-            row.masks[0] = read_mask({})
+            with _python_first(copies, partial(copies.mask, 0, actions.mask_size)):
+                row.masks[0] = read_mask({})
             if differ(row.masks[0], copies.mask(0, actions.mask_size)):
                 return f"action mask after {step} steps"
         action = _random_action(actions, row.masks[0], rng)
         if action is None:  # The run itself will name a mask that allows nothing.
             return None
-        observation, reward, *ends, _ = env.step(action)
+        with _python_first(copies, partial(copies.step, 0, action)):
+            observation, reward, *ends, _ = env.step(action)
+            if instability.is_unstable(instability.counts_in(env.unwrapped)):
+                reward, ends = 0.0, [False, True]  # Gymnasium's own tasks do not notice.
         compiled, compiled_reward, *compiled_ends = copies.step(0, action)
         if differ(reward, compiled_reward):
             return f"reward at step {step + 1}"
         if ends != compiled_ends:
             return f"end of the episode at step {step + 1}"
         if any(ends):
-            observation, compiled = env.reset()[0], copies.reset(0)
+            with _python_first(copies, partial(copies.reset, 0)):
+                observation = env.reset()[0]
+            compiled = copies.reset(0)
     return None
+
+
+@contextmanager
+def _python_first(copies: EnvCopies, compiled: Callable[[], Any]) -> Iterator[None]:
+    """Around the Python form's turn, if it shares MuJoCo's model and data with the first copy.
+
+    They are put back afterwards. Before it, the `compiled` operation is tried and undone, since
+    only that checks the ids that it gives to MuJoCo.
+    """
+    if copies.is_twin or not copies.simulators:
+        yield
+        return
+    before = copies.state_of(0)
+    errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            copies.simulators[0].run_guarded(compiled, errors.put)
+            errors.put(None)
+        except Exception as error:
+            errors.put(error)
+
+    threading.Thread(target=run, daemon=True).start()  # After a fatal error, it never returns.
+    if isinstance(error := errors.get(), UnsafeCall):
+        raise error
+    copies.load(0, before)
+    yield
+    if error:  # Python has not met it, and a fatal one must not come up in this thread.
+        raise error
+    copies.load(0, before)
 
 
 def _random_action(actions: ActionLayout, mask: Array, rng: np.random.Generator) -> Any:

@@ -24,6 +24,24 @@ from surefoot.envs.compiled.record import RecordLayout
 Functions = Mapping[str, Callable[..., Any]]
 
 
+class MujocoStruct(types.Type):  # type: ignore[misc]
+    """A C struct such as "mjData", or with `kind` one object of it, as `data.body(1)` gives."""
+
+    def __init__(self, struct: str, kind: str = "") -> None:
+        self.struct, self.kind = struct, kind
+        class_name = "M" + struct[1:]
+        super().__init__(f"{class_name}.{kind}" if kind else class_name)
+
+
+@register_model(MujocoStruct)
+class _MujocoStructModel(models.StructModel):  # type: ignore[misc]
+    """`model` is the address of the `mjModel` that has its sizes, and `id` is the object's."""
+
+    def __init__(self, manager: Any, struct: MujocoStruct) -> None:
+        members = [(name, types.intp) for name in ("address", "model", "id")]
+        super().__init__(manager, struct, members)
+
+
 class SelfType(types.Type):  # type: ignore[misc]
     """`frozen` has the attributes that are part of the code, such as tuples and strings.
 
@@ -42,6 +60,7 @@ class SelfType(types.Type):  # type: ignore[misc]
         self.numpy_constants = numpy_constants
         self.fields = {field.name: field for field in (*layout.state, *layout.constants)}
         self.tables = {table.name: table for table in layout.tables}
+        self.structs = {own.name: own.struct for own in layout.structs}
         super().__init__(type(self).__name__)
 
 
@@ -71,6 +90,8 @@ class _Attributes(templates.AttributeTemplate):  # type: ignore[misc]
             number = numba.from_dtype(np.dtype(table.dtype))
             order = "C" if table.contiguous else "A"
             return types.Array(number, table.ndim, order, readonly=not table.writable)
+        if name in owner.structs:
+            return MujocoStruct(owner.structs[name])
         if name in owner.frozen:
             return self.context.resolve_value_type(owner.frozen[name])
         if name == "np_random":
@@ -85,6 +106,12 @@ class _Attributes(templates.AttributeTemplate):  # type: ignore[misc]
 @lower_getattr_generic(SelfType)  # type: ignore[untyped-decorator]
 def _get_attribute(context: Any, builder: Any, owner: SelfType, record: Any, name: str) -> Any:
     kind = context.typing_context.resolve_getattr(owner, name)
+    if name in owner.structs:
+        first = owner.layout.offset(name)
+        places = (_member(context, builder, record, at, types.intp) for at in (first, first + 8))
+        return cgutils.make_anonymous_struct(
+            builder, [*map(builder.load, places), cgutils.intp_t(0)]
+        )
     if name not in owner.fields and name not in owner.tables:
         constant = context.get_constant_generic(builder, kind, owner.frozen[name])
         return imputils.impl_ret_borrowed(context, builder, kind, constant)

@@ -23,9 +23,10 @@ from numba.extending import is_jitted
 
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
 from surefoot.envs.compiled.compile_errors import USE_RNG, advice_on
-from surefoot.envs.compiled.language.emitter import OPTIONS
+from surefoot.envs.compiled.language.emitter import OPTIONS, Emitter, Operation, Value, as_function
 from surefoot.envs.compiled.language.values import Library, is_library_function
 from surefoot.envs.compiled.line_errors import cannot_compile
+from surefoot.envs.compiled.physics import objects
 
 _KNOWN_TO_NUMBA = {"numpy", "numba", "math", "cmath", "operator", "builtins", "heapq"}
 _INHERITED = set(dir(CompiledEnv)) - {*REQUIRED_METHODS, "max_episode_steps"}
@@ -54,6 +55,7 @@ class Translation:
         self.methods: dict[str, FunctionType] = {}
         self.properties: dict[str, FunctionType] = {}
         self.attributes: set[str] = set()  # all others
+        self.uses_mujoco = bool(objects.structs_of(env))
 
     def add_attribute(self, name: str) -> None:
         """Include `self.name`, if the environment has that."""
@@ -118,7 +120,14 @@ class Translation:
             value, follows_python = value.py_func, False
         if isinstance(value, FunctionType) and _package_of(value) not in _KNOWN_TO_NUMBA:
             return numba.njit(**OPTIONS)(self.copy(value, follows_python))
+        if objects.is_enum_member(value):
+            value = int(value)
         self.note(value)
+        if objects.is_function(value):
+            self.note(value.__name__)
+            self.uses_mujoco = True
+            if not follows_python:
+                return as_function(Operation(_call_mujoco, value.__name__))
         if not follows_python:
             return _clip_number if value is np.clip else value
         return Library(value) if is_library_function(value) else value
@@ -162,7 +171,7 @@ class Translation:
         is_namespace = isinstance(value, ModuleType) or (
             not is_constant(value) and not isinstance(value, list | dict | set | tuple | np.ndarray)
         )
-        if not (attributes and is_namespace):
+        if not (attributes and (is_namespace or objects.is_enum_member(value))):
             if not is_constant(value):
                 raise cannot_compile(code, line, advice_on(name, value))
             return self.freeze(value, user.follows_python)
@@ -183,10 +192,21 @@ def _clip_number(x: float, low: float, high: float) -> Any:
     return np.minimum(np.maximum(x, low), high)
 
 
+def _call_mujoco(emitter: Emitter, name: str, *arguments: Value) -> Any:
+    """One of MuJoCo's functions for the twins."""
+    from surefoot.envs.compiled.language.mujoco_calls import call_function  # slow to import
+
+    return call_function(name, emitter, *arguments)
+
+
 def is_constant(value: Any) -> bool:
     """Whether compiled code can hold this, and the digest would notice a change of it."""
     if isinstance(value, tuple):
-        return all(is_constant(part) and not _is_function(part) for part in value)
+        if any(_is_function(part) or objects.is_mujocos(part) for part in value):
+            return False
+        return all(map(is_constant, value))
+    if objects.is_function(value) or objects.is_enum_member(value):
+        return True
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
     if isinstance(value, type) and issubclass(value, tuple | enum.Enum | Exception):

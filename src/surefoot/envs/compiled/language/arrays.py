@@ -37,7 +37,7 @@ def element_kind(array_type: Any) -> Kind:
 
 
 def shape_of(emitter: Emitter, array: Value) -> list[Any]:
-    return list(cgutils.unpack_tuple(emitter.builder, _members(emitter, array).shape))
+    return list(cgutils.unpack_tuple(emitter.builder, members_of(emitter, array).shape))
 
 
 def require_number(value: Value, use: str) -> Value:
@@ -51,7 +51,8 @@ def require_number(value: Value, use: str) -> Value:
 def require_writable(array: Value) -> None:
     if not array.type.mutable:
         raise Refusal(
-            "This array is a read-only table, or a copy. To change a table, annotate it as state."
+            "This array is a read-only table, or a copy. To change a table, annotate it as state. "
+            "Change MuJoCo's model through the model itself, and leave its ids and meshes alone."
         )
 
 
@@ -170,14 +171,14 @@ def _extent(emitter: Emitter, array: Value) -> Any:
     """The addresses at which its memory starts and ends."""
     from numba.np.arrayobj import get_array_memory_extents
 
-    members, builder = _members(emitter, array), emitter.builder
+    members, builder = members_of(emitter, array), emitter.builder
     shape, strides = shape_of(emitter, array), cgutils.unpack_tuple(builder, members.strides)
     return get_array_memory_extents(
         emitter.context, builder, array.type, members, shape, strides, members.data
     )
 
 
-def _members(emitter: Emitter, array: Value) -> Any:
+def members_of(emitter: Emitter, array: Value) -> Any:
     return emitter.context.make_array(array.type)(emitter.context, emitter.builder, array.llvm)
 
 
@@ -188,7 +189,7 @@ def _positions(emitter: Emitter, shape: Sequence[Any]) -> Iterator[list[Any]]:
 
 
 def _address(emitter: Emitter, array: Value, position: Sequence[Any]) -> Any:
-    members = _members(emitter, array)
+    members = members_of(emitter, array)
     return cgutils.get_item_pointer(emitter.context, emitter.builder, array.type, members, position)
 
 

@@ -2,21 +2,25 @@
 
 import inspect
 import re
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import typing
 
 from surefoot.envs.compiled.language import numbers, numpy_calls, python_calls
 from surefoot.envs.compiled.language.arrays import is_array
 from surefoot.envs.compiled.language.dicts import FixedDict, call_dict_method
 from surefoot.envs.compiled.language.emitter import Emitter, Refusal, Rule, Value, no_such_function
+from surefoot.envs.compiled.language.mujoco_types import is_mujocos
 from surefoot.envs.compiled.language.numbers import family, kinds_of, name_of
 from surefoot.envs.compiled.language.random_calls import call_random_method
 from surefoot.envs.compiled.language.scalars import plain_number
 from surefoot.envs.compiled.language.values import Library, as_bool, as_pythons, plain
 from surefoot.envs.compiled.line_errors import ONE_NUMBER
+from surefoot.envs.compiled.physics import objects
 from surefoot.envs.compiled.self_type import SelfType
 
 _CONTAINERS = types.List | types.Set | types.DictType
@@ -47,6 +51,10 @@ def call(emitter: Emitter, names: tuple[str, ...], function: Value, *arguments: 
         callee.function if isinstance(callee, Library) else getattr(callee, "typing_key", None)
     )
     rule = numpy_calls.rule_for(key) if numpy_calls.is_numpys(key) else python_calls.RULES.get(key)
+    if objects.is_function(key):
+        from surefoot.envs.compiled.language.mujoco_calls import call_function  # slow to import
+
+        rule = partial(call_function, key.__name__)
     if rule is None:
         raise no_such_function(callee)
     return _follow(emitter, rule, str(Library(key)), given, named)
@@ -57,7 +65,9 @@ def call_method(emitter: Emitter, name: str, names: tuple[str, ...], *values: Va
     owner, arguments = emitter.present(values[0]), values[1:]
     given, named = arguments[len(names) :], dict(zip(names, arguments, strict=False))
     method: Any
-    if is_array(owner) or kinds_of(owner.type):
+    if is_mujocos(owner):
+        method = _mujoco_attributes().call_method
+    elif is_array(owner) or kinds_of(owner.type):
         method = numpy_calls.call_array_method
     elif isinstance(owner.type, types.NumPyRandomGeneratorType):
         method = call_random_method
@@ -79,6 +89,9 @@ def get_attribute(emitter: Emitter, name: str, owner: Value) -> Value:
             return emitter.constant(owner.type.frozen[name])
         if name in owner.type.numpy_constants:
             return emitter.as_numpys(emitter.attribute(owner, name))
+    if is_mujocos(owner):
+        found_there: Value = _mujoco_attributes().get_attribute(emitter, name, owner)
+        return found_there
     if is_array(owner) and name not in numpy_calls.ARRAY_ATTRIBUTES:
         raise Refusal(f"Compiled code has no attribute {name} of an array.")
     found = emitter.attribute_type(owner, name)
@@ -87,11 +100,31 @@ def get_attribute(emitter: Emitter, name: str, owner: Value) -> Value:
     return emitter.attribute(owner, name)
 
 
-def for_field(emitter: Emitter, name: str, in_place: bool, owner: Value, value: Value) -> Value:
+def set_attribute(emitter: Emitter, name: str, in_place: bool, owner: Value, value: Value) -> None:
+    """`owner.name = value`. With `in_place`, this is the end of `owner.name += ...`."""
+    owner = emitter.present(owner)
+    if is_mujocos(owner):
+        _mujoco_attributes().set_attribute(emitter, name, in_place, owner, emitter.present(value))
+        return
+    value = _for_field(emitter, name, in_place, owner, value)
+    if not (emitter.is_scratch or is_array(value)):  # `self.array += 1` has changed the array.
+        signature = typing.signature(types.none, owner.type, value.type)
+        emitter.context.get_setattr(name, signature)(emitter.builder, (owner.llvm, value.llvm))
+
+
+def _mujoco_attributes() -> Any:
+    from surefoot.envs.compiled.language import mujoco_attributes  # slow to import
+
+    return mujoco_attributes
+
+
+def _for_field(emitter: Emitter, name: str, in_place: bool, owner: Value, value: Value) -> Value:
     """The value for `self.name = value`, unless that would do something else than in Python."""
     if not isinstance(owner.type, SelfType):
         raise Refusal("Compiled code can set only the attributes of self.")
     value, field = emitter.present(value), owner.type.fields.get(name)
+    if name in owner.type.structs:
+        raise Refusal(f"self.{name} is set once, in __init__. Change it in place.")
     if field is None or field not in owner.type.layout.state:
         emitter.attribute_type(owner, name)  # which explains a name that does not exist
         raise Refusal(

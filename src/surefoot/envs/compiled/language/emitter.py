@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, errors, registry, typing
-from numba.extending import lower_builtin, models, register_model, typeof_impl
+from numba.extending import intrinsic, lower_builtin, models, register_model, typeof_impl
 
 from surefoot.envs.compiled.language import numbers
 from surefoot.envs.compiled.language.numbers import Kind, Number, kinds_of, machine_type
@@ -222,7 +222,8 @@ class Emitter:
     def fail_if(self, condition: Any, cause: str, error: type[Exception] | None = None) -> None:
         """Raise `error` where Python raises it too, or else one that shows the user's line."""
         if not self.is_scratch:
-            raised = (error, (cause,)) if error else (LineError, (cause, *self._place))
+            error = error or LineError
+            raised = error, (cause, *(self._place if issubclass(error, LineError) else ()))
             with cgutils.if_unlikely(self.builder, condition):
                 self.context.call_conv.return_user_exc(self.builder, *raised)
 
@@ -343,3 +344,18 @@ typeof_impl.register(Operation)(lambda operation, _context: operation)
 def _emit_operation(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     operation, *kinds = signature.args
     return operation.emit(context, builder, list(map(Value, kinds, arguments[1:]))).llvm
+
+
+def as_function(operation: Operation) -> Any:
+    """For code that keeps Numba's rules, and calls this as it calls any function."""
+
+    @intrinsic  # type: ignore[untyped-decorator]
+    def function(typing_context: Any, *kinds: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given = cgutils.unpack_tuple(builder, arguments[0])
+            return operation.emit(context, builder, list(map(Value, kinds, given))).llvm
+
+        result = operation.get_call_type(typing_context, (operation, *kinds), {}).return_type
+        return result(types.StarArgTuple.from_types(kinds)), emit
+
+    return function

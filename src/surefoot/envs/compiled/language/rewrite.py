@@ -133,12 +133,11 @@ class _Rewriter:
             self._set_item(statement)
         elif isinstance(statement, ir.DelItem):
             self._apply(indexing.delete_item, on=[statement.target, statement.index])
+        elif isinstance(statement, ir.SetAttr):
+            options = statement.attr, self._is_in_place(statement)
+            self._apply(calls.set_attribute, *options, on=[statement.target, statement.value])
         else:
-            if isinstance(statement, ir.SetAttr):
-                options = statement.attr, self._is_in_place(statement)
-                operands = [statement.target, statement.value]
-                statement.value = self._apply(calls.for_field, *options, on=operands)
-            elif isinstance(statement, ir.Print):
+            if isinstance(statement, ir.Print):
                 statement.args = [self._apply(values.plain, on=[x]) for x in statement.args]
                 statement.consts = {}
             self._body.append(statement)

@@ -26,6 +26,7 @@ class Library(types.Dummy):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         module = getattr(function, "__module__", None) or "numpy"  # which a ufunc may lack
+        module = module.removesuffix("._functions")  # MuJoCo's
         prefix = f"{module.lstrip('_')}.".replace("numpy", "np").removeprefix("builtins.")
         super().__init__(prefix + getattr(function, "__name__", type(function).__name__))
 

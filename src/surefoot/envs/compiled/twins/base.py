@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
+from surefoot.envs import instability
 from surefoot.envs.compiled.base import CompiledEnv
 
 
@@ -36,22 +36,10 @@ class Twin(CompiledEnv, ABC):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.real.np_random = self.np_random
         self.put_state_into(self.real)
+        counts = instability.counts_in(self.real)
+        instability.clear(counts)
         observation, reward, terminated, _, info = self.real.step(action)
+        if instability.is_unstable(counts):
+            return self._unstable_step()
         truncated = self._episode_steps + 1 >= (self._limit_of_copy or math.inf)
         return observation, reward, terminated, truncated, info
-
-
-class Simulator(Twin):
-    """A twin with state outside its record, in a library that takes long over each step."""
-
-    @abstractmethod
-    def save_simulator(self) -> bytes:
-        """That state, always of one length."""
-
-    @abstractmethod
-    def load_simulator(self, saved: bytes) -> None:
-        """The reverse of `save_simulator`."""
-
-    @abstractmethod
-    def run_guarded(self, task: Callable[[], None], fail: Callable[[Exception], None]) -> None:
-        """Run `task`. After a fatal error in the library, call `fail` and never return."""

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from surefoot.core.arrays import Array
@@ -65,14 +66,14 @@ class _NoisyStart(MujocoTwin):
         self.noise = float(real._reset_noise_scale)
 
     def start(self, rng: np.random.Generator) -> None:
-        self.call(self.mj_reset_data)
+        mujoco.mj_resetData(self.model, self.data)
         _scatter(self.qpos, self.initial_qpos, self.noise, rng)
         if self.has_gaussian_velocities:
             for i in range(len(self.qvel)):
                 self.qvel[i] = self.initial_qvel[i] + self.noise * rng.standard_normal()
         else:
             _scatter(self.qvel, self.initial_qvel, self.noise, rng)
-        self.call(self.mj_forward)
+        mujoco.mj_forward(self.model, self.data)
         self.started()
 
     def started(self) -> None:
@@ -238,7 +239,7 @@ class Ant(_Upright):
         return _clip_into(self.scratch, self.forces, self.min_force, self.max_force)
 
     def cost(self, action: Any) -> Any:
-        self.call(self.mj_rne_post_constraint)  # mj_step leaves the contact forces out
+        mujoco.mj_rnePostConstraint(self.model, self.data)  # mj_step leaves the contact forces out
         contact_cost = self.contact_weight * _sum_of_squares(self.clipped_forces())
         return _control_cost(action, self.control_weight) + contact_cost
 
@@ -267,7 +268,7 @@ class _HumanoidBody(_NoisyStart):
 
     def costs(self) -> tuple[float, float]:
         """Of control and of contact."""
-        self.call(self.mj_rne_post_constraint)  # mj_step leaves the contact forces out
+        mujoco.mj_rnePostConstraint(self.model, self.data)  # mj_step leaves the contact forces out
         contact = self.contact_weight * _sum_of_squares(self.forces)
         contact = np.clip(contact, self.min_contact_cost, self.max_contact_cost)
         return self.control_weight * _sum_of_squares(self.ctrl), contact
@@ -326,14 +327,14 @@ class Reacher(MujocoTwin):
         self.control_weight = float(real._reward_control_weight)
 
     def start(self, rng: np.random.Generator) -> None:
-        self.call(self.mj_reset_data)
+        mujoco.mj_resetData(self.model, self.data)
         _scatter(self.qpos, self.initial_qpos, 0.1, rng)
         x, y = 1.0, 1.0
         while math.sqrt(x * x + y * y) >= 0.2:
             x, y = rng.uniform(-0.2, 0.2), rng.uniform(-0.2, 0.2)
         _scatter(self.qvel, self.initial_qvel, 0.005, rng)
         self.qpos[-2], self.qpos[-1], self.qvel[-2], self.qvel[-1] = x, y, 0.0, 0.0
-        self.call(self.mj_forward)
+        mujoco.mj_forward(self.model, self.data)
 
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)
@@ -358,7 +359,7 @@ class Pusher(MujocoTwin):
         self.control_weight = float(real._reward_control_weight)
 
     def start(self, rng: np.random.Generator) -> None:
-        self.call(self.mj_reset_data)
+        mujoco.mj_resetData(self.model, self.data)
         for i in range(len(self.qpos)):
             self.qpos[i] = self.initial_qpos[i]
         x, y = 0.0, 0.0
@@ -368,7 +369,7 @@ class Pusher(MujocoTwin):
         _scatter(self.qvel, self.initial_qvel, 0.005, rng)
         for i in range(-4, 0):
             self.qvel[i] = 0.0
-        self.call(self.mj_forward)
+        mujoco.mj_forward(self.model, self.data)
 
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)

@@ -1,0 +1,1 @@
+"""MuJoCo under a compiled environment: its library, its C structs and its state."""

@@ -1,0 +1,167 @@
+"""The state that one copy of an environment keeps in MuJoCo, outside its record."""
+
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from surefoot.core.arrays import Array
+from surefoot.core.errors import EnvError
+from surefoot.envs.compiled.physics import library
+from surefoot.envs.compiled.physics.objects import DATA, MODEL, structs_of
+
+_STATE = mujoco.mjtState.mjSTATE_INTEGRATION  # all that the next step depends on
+_COMPARED = (
+    "time qpos qvel act ctrl qfrc_applied xfrc_applied eq_active mocap_pos mocap_quat userdata"
+)
+
+
+class Simulator:
+    """For code that resets its data at each start, and steps it before it reads what is derived.
+
+    The twins are such. MuJoCo's state is then all there is to save.
+    """
+
+    run_guarded = staticmethod(library.run_guarded)
+
+    def __init__(self, env: Any) -> None:
+        self.objects = _objects_of(env)
+        self._datas = {name: self.objects[name] for name in _names_of(env, DATA)}
+
+    def save(self) -> bytes:
+        return self.state()
+
+    def load(self, saved: bytes) -> bool:
+        """False if that was saved from another model."""
+        (data,) = self._datas.values()
+        if len(saved) != 8 * mujoco.mj_stateSize(data.model, _STATE):
+            return False
+        mujoco.mj_setState(data.model, data, np.frombuffer(saved), _STATE)
+        return True
+
+    def state(self) -> bytes:
+        """Without what is derived from it, so that equal states give equal bytes."""
+        states = []
+        for data in self._datas.values():
+            states.append(np.empty(mujoco.mj_stateSize(data.model, _STATE)))
+            mujoco.mj_getState(data.model, data, states[-1], _STATE)
+        return b"".join(state.data for state in states)
+
+    def restart(self) -> None:
+        """Make it as it was at first, for a seeded episode."""
+
+    def keep_changes_since(self, before: bytes) -> None:
+        """Have `restart` keep what a hook's call has changed, since `save` gave `before`."""
+
+    def values(self) -> dict[str, Array]:
+        """What the audit compares, by names such as "data.qpos". `original` has the rest."""
+        return {}
+
+    def original(self, name: str) -> Array:
+        """The value that `values` leaves out under this name, since it has not changed."""
+        raise KeyError(name)
+
+    def nudge(self, nudged: Callable[[Array], Array]) -> None:
+        """Change the last bits of its positions and velocities."""
+
+
+class WholeSimulator(Simulator):
+    """For any code. It saves what has changed in each model, and all of each data."""
+
+    def __init__(self, env: Any) -> None:
+        # They read MuJoCo's declarations, which are slow to import.
+        from surefoot.envs.compiled.physics.model_changes import ModelChanges
+        from surefoot.envs.compiled.physics.whole_data import WholeData
+
+        super().__init__(env)
+        self._models = {name: ModelChanges(self.objects[name]) for name in _names_of(env, MODEL)}
+        self._parts: list[ModelChanges | WholeData] = [*self._models.values()]
+        self._parts += map(WholeData, self._datas.values())
+        identity = library.VERSION, [part.checksum for part in self._parts]
+        self._checksum = zlib.crc32(repr(identity).encode())
+        self._header = struct.Struct(f"<{1 + len(self._parts)}Q")  # that, and each part's size
+        self._first = self.save()
+
+    def save(self) -> bytes:
+        return self._join([part.save() for part in self._parts])
+
+    def load(self, saved: bytes) -> bool:
+        if saved[:8] != self._checksum.to_bytes(8, "little"):
+            return False
+        for part, own in zip(self._parts, self._split(saved), strict=True):
+            part.load(own)
+        return True
+
+    def state(self) -> bytes:
+        return super().state() + b"".join(model.save() for model in self._models.values())
+
+    def restart(self) -> None:
+        self.load(self._first)
+
+    def keep_changes_since(self, before: bytes) -> None:
+        if before == self._first:
+            self._first = self.save()
+            return
+        first, earlier = self._split(self._first), self._split(before)
+        for i, model in enumerate(self._models.values()):
+            first[i] = model.with_changes_since(earlier[i], first[i])
+        self._first = self._join(first)
+
+    def values(self) -> dict[str, Array]:
+        values = {}
+        for owner, model in self._models.items():
+            values |= {f"{owner}.{name}": array for name, array in model.changed().items()}
+        for owner, data in self._datas.items():
+            values |= {
+                f"{owner}.{name}": np.array(getattr(data, name)) for name in _COMPARED.split()
+            }
+        return values
+
+    def original(self, name: str) -> Array:
+        owner, _, array = name.partition(".")
+        return self._models[owner].original(array)
+
+    def nudge(self, nudged: Callable[[Array], Array]) -> None:
+        for data in self._datas.values():
+            data.qpos, data.qvel = nudged(data.qpos), nudged(data.qvel)
+
+    def _join(self, parts: list[bytes]) -> bytes:
+        return b"".join([self._header.pack(self._checksum, *map(len, parts)), *parts])
+
+    def _split(self, saved: bytes) -> list[bytes]:
+        parts, start = [], self._header.size
+        for size in self._header.unpack_from(saved)[1:]:
+            parts.append(saved[start : start + size])
+            start += size
+        return parts
+
+
+def simulators_of(
+    envs: Sequence[Any], earlier: Sequence[Simulator], *, are_twins: bool
+) -> list[Simulator]:
+    """One for each copy. An `earlier` one stays, unless a call has replaced its model or data."""
+    simulators, taken = [], set()
+    for copy, env in enumerate(envs):
+        objects = _objects_of(env)
+        if not are_twins and (shared := [name for name in objects if objects[name] in taken]):
+            raise EnvError(
+                f"The copies of {type(env).__name__} share self.{shared[0]}, so they would change "
+                "each other's simulation. Make a new one in __init__."
+            )
+        taken.update(objects.values())
+        if earlier and earlier[copy].objects == objects:
+            simulators.append(earlier[copy])
+        else:
+            simulators.append(Simulator(env) if are_twins else WholeSimulator(env))
+    return simulators
+
+
+def _objects_of(env: Any) -> dict[str, Any]:
+    return {name: getattr(env, name) for name in structs_of(env)}
+
+
+def _names_of(env: Any, wanted: str) -> list[str]:
+    return [name for name, kind in structs_of(env).items() if kind == wanted]
