@@ -11,16 +11,14 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers.compiled_envs import Course
 from helpers.envs import Constant
 from helpers.runs import Interrupt, Recorder, train
-from hypothesis import given
-from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.cli import main
-from surefoot.envs import infos
 from surefoot.training.metrics_log import read_metrics
 
 SHORT = {"n_envs": 2, "norm_obs": False, "eval_episodes": 3}
 PPO = sf.PPO(n_steps=20, n_epochs=1)  # Episodes of 7 steps straddle its rollouts.
+FUEL = {"fuel_mean": 4, "fuel_sum": 28, "fuel_max": 7, "fuel_last": 7}
 
 
 def vector_of_courses(mode):
@@ -30,16 +28,6 @@ def vector_of_courses(mode):
         return env
 
     return SyncVectorEnv([course, course], autoreset_mode=mode)
-
-
-@given(st.lists(st.none() | st.integers(-9, 9), min_size=2, max_size=12), st.data())
-def test_a_summary_is_the_same_wherever_its_episode_is_cut(values, data):
-    steps = np.array([[math.nan, math.nan if v is None else v] for v in values])
-    cut = data.draw(st.integers(1, len(values) - 1))
-    first, second = infos.summaries_of(steps, np.array([cut, len(values)]))
-    known = [value for value in values if value is not None]
-    expected = [math.nan, sum(known), known[-1]] if known else [math.nan] * 3
-    np.testing.assert_array_equal(infos.joined_summaries(first[None], second[None])[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +45,10 @@ def test_every_collector_logs_success_and_infos(env, settings, tmp_path):
     row = read_metrics(tmp_path / "metrics.csv")[-1]
     each = row["episodes"] // 2
     assert row["success_rate"] == pytest.approx(math.ceil(each / 2) / each)
-    assert (row["info/fuel_sum"], row["info/fuel_last"]) == (28, 7)
-    assert (row["eval_info/fuel_sum"], row["eval_info/fuel_last"]) == (28, 7)
+    for prefix in ("info", "eval_info"):
+        assert {name: row[f"{prefix}/{name}"] for name in FUEL} == FUEL
     assert 0 < row["eval_success_rate"] <= 1
-    assert seen.of(sf.RolloutEvent)[-1].info == {"fuel_sum": 28, "fuel_last": 7}
+    assert seen.of(sf.RolloutEvent)[-1].info == FUEL
 
 
 class Reports(Constant):
@@ -163,7 +151,7 @@ def test_what_cannot_be_recorded_is_refused(name, value, message):
 
 @pytest.mark.parametrize(
     ("best_by", "best"),
-    [("return", 0), ("success_rate", 2), ("info/cost_last", 3), ("min:info/cost_sum", 1)],
+    [("return", 0), ("success_rate", 2), ("info/cost_last", 3), ("min:info/cost_mean", 1)],
 )
 def test_best_by_chooses_the_policy_and_the_return_decides_between_equals(best_by, best):
     class Scripted(Reports):
@@ -198,17 +186,19 @@ def test_the_commands_show_success_and_infos(tmp_path, capsys):
     assert main(["train", env, *flags, "--out", "run", "--stochastic"]) == 0
     printed = capsys.readouterr().out
     assert " | success " in printed
-    assert "success 50%, fuel_sum 28.0, fuel_last 7" in printed
+    assert "success 50%, fuel_mean 4," in printed
     assert main(["eval", "run", "--env", env, "--json", "--info-keys", "fuel"]) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert (shown["success_rate"], shown["info"]) == (0.5, {"fuel_sum": 28, "fuel_last": 7})
+    assert (shown["success_rate"], shown["info"]) == (0.5, FUEL)
     assert main(["plot", "run", "--out", "curves.svg"]) == 0
     for title in ("training success rate", "evaluation success rate", "info/fuel_sum"):
         assert title in (tmp_path / "curves.svg").read_text()
     assert main(["compare", env, *flags, "--seeds", "1", "--out", "grid"]) == 0
     head, row = (tmp_path / "grid/results.csv").read_text().splitlines()
-    assert head.endswith("success_rate,info/fuel_sum,info/fuel_last")
-    assert row.endswith("0.5,28.0,7.0")
+    assert head.endswith("success_rate," + ",".join(f"info/{name}" for name in FUEL))
+    assert row.endswith("0.5,4.0,28.0,7.0,7.0")
+    last_line = (tmp_path / "grid/results.md").read_text().splitlines()[-1]
+    assert [cell.strip() for cell in last_line.split("|")[2:4]] == ["info/fuel_last", "7"]
 
 
 class Alternate(sf.CompiledEnv):

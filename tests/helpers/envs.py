@@ -220,3 +220,25 @@ def recording(folder, seconds_to_close, fails_at=None):
                 (folder / f"{worker}-{id(self)}.closed").touch()
 
     return Recording
+
+
+class Terms(Constant):
+    """Its info has nested numbers, some that only certain steps have, and what is no number."""
+
+    def __init__(self, length=7, extras=0):
+        super().__init__(length)
+        self.extras = extras
+
+    def set_extras(self, extras):
+        self.extras = extras
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        terms = {"speed": self.t, "legs": {"left": -self.t}, "pose": np.zeros(3)}
+        info = {"terms": terms, "r_gait": "trot", "unasked": 1.0}
+        info |= {f"r_extra_{i}": self.t + i for i in range(self.extras)}
+        if self.t % 2:
+            info["r_odd"] = self.t
+        if self.t == self.length:
+            info["r_end"] = 9.0
+        return *result, info

@@ -79,7 +79,7 @@ def test_each_copy_gets_its_own_ends_masks_and_infos(mode, as_objects):
     ages, names = rollout.observations.T
     np.testing.assert_array_equal(names, rollout.segment_envs.repeat(rollout.segment_sizes))
     np.testing.assert_array_equal(rollout.masks, np.arange(LENGTH + 1) != ages[:, None])
-    np.testing.assert_array_equal(rollout.infos[:, 1], np.where(names % 4 < 2, ages + 1, np.nan))
+    np.testing.assert_array_equal(rollout.infos["fuel"], np.where(names % 4 < 2, ages + 1, np.nan))
 
     last = rollout.segment_ends - 1
     np.testing.assert_array_equal(rollout.final_observations.sum(1), (ages + 1 + names)[last])
@@ -87,7 +87,7 @@ def test_each_copy_gets_its_own_ends_masks_and_infos(mode, as_objects):
     np.testing.assert_array_equal(rollout.segment_causes, (cause * (ages == LENGTH - 1))[last])
     ends = np.flatnonzero(ages == LENGTH - 1)
     assert len(ends) == rollout.ends_an_episode().sum() > 24
-    np.testing.assert_array_equal(rollout.infos[ends, 0], names[ends] % 4 == 0)
+    np.testing.assert_array_equal(rollout.successes[ends], names[ends] % 4 == 0)
 
 
 class PythonCounter(sf.Hook):

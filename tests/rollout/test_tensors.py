@@ -1,7 +1,7 @@
 """Vector environments that give and take tensors: the rollout on their device, and as arrays."""
 
 import sys
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,11 +87,14 @@ def test_the_buffer_is_the_one_that_arrays_give(Env, arguments, network, engine,
         found = collect(collector, actor, steps, episodes)
         expected = collect(reference, same_actor, steps, episodes)
         causes.update(found.segment_causes.tolist())
-        for field in fields(found):
-            own, theirs = (np.asarray(getattr(one, field.name)) for one in (found, expected))
-            assert (own.dtype, own.shape) == (theirs.dtype, theirs.shape), field.name
+        found_arrays, expected_arrays = (
+            vars(one) | {"infos": one.infos["height"]} for one in (found, expected)
+        )
+        for name in found_arrays:
+            own, theirs = np.asarray(found_arrays[name]), np.asarray(expected_arrays[name])
+            assert (own.dtype, own.shape) == (theirs.dtype, theirs.shape), name
             tolerance = 1e-4 if device == "cpu" else 1e-2  # A GPU may multiply in TF32.
-            np.testing.assert_allclose(own, theirs, atol=tolerance, err_msg=field.name)
+            np.testing.assert_allclose(own, theirs, atol=tolerance, err_msg=name)
     assert causes == {0, 1, 2}
 
 
@@ -222,7 +225,7 @@ def test_final_observations_and_infos_may_come_one_by_one(engine):
         for Env in (OneByOne, sims.TensorVectorEnv)
     )
     np.testing.assert_array_equal(found.final_observations, expected.final_observations)
-    np.testing.assert_array_equal(found.infos, expected.infos)
+    np.testing.assert_array_equal(found.infos["height"], expected.infos["height"])
 
 
 @each_device

@@ -126,8 +126,8 @@ def test_info_has_its_keys_before_an_episode_has_ended():
     seen = Recorder()
     train(lambda: Burns(150), sf.PPO(n_steps=100), hooks=seen, info_keys="fuel", **SHORT)
     first, second, *_ = (event.info for event in seen.of(sf.RolloutEvent))
-    assert first == pytest.approx({"fuel_sum": np.nan, "fuel_last": np.nan}, nan_ok=True)
-    assert second == {"fuel_sum": 300, "fuel_last": 2}
+    assert first == pytest.approx(dict.fromkeys(second, np.nan), nan_ok=True)
+    assert second == {"fuel_mean": 2, "fuel_sum": 300, "fuel_max": 2, "fuel_last": 2}
 
 
 def test_the_speed_leaves_out_the_first_update_which_compiles(monkeypatch, capsys):

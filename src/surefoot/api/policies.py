@@ -31,6 +31,7 @@ from surefoot.policy.policy import Policy, actor_of, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.notices import warn_of_absent_keys
 from surefoot.report.screens import choose_back_end, drawing, find_simulator, follow_body
+from surefoot.report.text import by_name
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import Evaluation, Evaluator, replay_if_long, summarise
 from surefoot.training import run_folder
@@ -103,7 +104,7 @@ def _score(
         if not (show or has_window):
             played = replay_if_long(play, until, played, state.longest_episode)[0]
     evaluation = summarise(played, cap, factory.info_keys)
-    warn_of_absent_keys(key for key in factory.info_keys if f"{key}_sum" not in evaluation.info)
+    warn_of_absent_keys(factory.info_keys, by_name(evaluation.info))
     return evaluation
 
 

@@ -53,7 +53,7 @@ def evaluate(
         engine: compiled, torch or auto.
         device: Where the torch engine runs: cpu, cuda, cuda:N, mps or auto.
         max_steps: Cut an episode here. [default: only one that seems endless is cut]
-        info_keys: Numbers in the environment's info to report, such as fuel,error.
+        info_keys: Numbers in the environment's info to report, such as fuel,reward_*.
         render: Show the episodes in a window.
         as_json: Print one JSON object: returns, lengths, mean, std, min and max.
             It also has any cut, success_rate and info.

@@ -14,7 +14,7 @@ from surefoot.compare.schedule import score_of, task_figures_of
 from surefoot.core.files import write_atomically
 from surefoot.maths.intervals import confidence_interval, interquartile_mean
 from surefoot.report.history import Groups, read_history
-from surefoot.report.text import markdown_table, number, printable, spreadsheet_text
+from surefoot.report.text import markdown_table, number, printable, shown_columns, spreadsheet_text
 from surefoot.training.run_folder import METRICS
 
 MARKDOWN, CSV, PLOT = "results.md", "results.csv", "curves.png"
@@ -71,7 +71,8 @@ def _figure_names(results: Sequence[Result]) -> list[str]:
 
 
 def _markdown(results: Sequence[Result]) -> str:
-    others = _figure_names(results)
+    infos = [name for name in _figure_names(results) if name.startswith("info/")]
+    others = [name for name in _figure_names(results) if name not in infos]
     rows = [
         ["Environment", "Variant", "Mean", "IQM", "95% interval", "By seed", *map(_escaped, others)]
     ]
@@ -81,7 +82,23 @@ def _markdown(results: Sequence[Result]) -> str:
         each = " / ".join("failed" if x is None else number(x) for x in result.scores.values())
         interval = "-" if low == "-" else f"{low} to {high}"
         rows.append([*map(_escaped, result[:2]), mean, middle, interval, each, *means])
-    return markdown_table(rows)
+    tables = [rows, _info_rows(results, shown_columns(infos))] if infos else [rows]
+    return "\n".join(map(markdown_table, tables))
+
+
+def _info_rows(results: Sequence[Result], names: Sequence[str]) -> list[list[str]]:
+    """A row for each figure and a column for each variant, since the figures may be many."""
+    by_run = {(result.env, result.label): result for result in results}
+    labels = list(dict.fromkeys(result.label for result in results))
+    rows = [["Environment", "Figure", *map(_escaped, labels)]]
+    for env in dict.fromkeys(result.env for result in results):
+        for name in names:
+            own = (by_run.get((env, label)) for label in labels)
+            means = [result.mean_of(name) if result else None for result in own]
+            if any(mean is not None for mean in means):
+                cells = ("-" if mean is None else number(mean) for mean in means)
+                rows.append([_escaped(env), _escaped(name), *cells])
+    return rows
 
 
 def _escaped(text: object) -> str:

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from surefoot.core.validators import Validator
 from surefoot.rollout.evaluation import Evaluation
+from surefoot.rollout.summaries import FIGURES
 
-_FORM = re.compile(r"return|(?P<lowest>min:)?(?P<name>success_rate|info/(?P<key>.+)_(sum|last))")
+_FORM = re.compile(
+    f"return|(?P<lowest>min:)?(?P<name>success_rate|info/(?P<key>.+)_({'|'.join(FIGURES)}))"
+)
 
 
 class Score(NamedTuple):
@@ -63,6 +66,7 @@ def _to_best_by(value: Any) -> str:
 
 
 BEST_BY = Validator(
-    "return, success_rate, info/KEY_sum or info/KEY_last, with min: before a figure to minimise",
+    "return, success_rate, info/KEY_mean, info/KEY_sum, info/KEY_max or info/KEY_last, with min: "
+    "before a figure to minimise",
     _to_best_by,
 )

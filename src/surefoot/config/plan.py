@@ -9,6 +9,7 @@ from surefoot.config.environments import choose_form, make_eval_factory, try_tra
 from surefoot.config.first_policy import first_policy
 from surefoot.config.presets import preset_named
 from surefoot.config.run import Config, resolve
+from surefoot.config.wildcards import check_wildcards
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend, choose_backend
@@ -81,6 +82,8 @@ def make_plan(
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
     factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
+    if not resuming:
+        check_wildcards(factory, env_info, config.run, policy)
     eval_factory = make_eval_factory(
         factory, eval_env, config.run, policy, is_new=not resuming, stays_in_python=stays_in_python
     )

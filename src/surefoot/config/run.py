@@ -47,7 +47,7 @@ from surefoot.spaces.tree import leaves_of
 SEED = whole(0, 2**63 - 1)
 EPISODES = whole(1, 10**6)
 EPISODE_CAP = optional(whole(1))
-INFO_KEYS = keys("keys of the environment's info, such as fuel,error")
+INFO_KEYS = keys("keys of the environment's info, such as fuel,reward_*")
 
 _PREPROCESSING = ("env_kwargs", "wrappers", "frame_stack")
 
@@ -178,15 +178,15 @@ class RunSettings(Settings):
         default=(),
         validator=INFO_KEYS,
         fixed=True,
-        help="Numbers in each step's info, or fields of a CompiledEnv, to log as info/KEY_sum and "
-        "info/KEY_last.",
+        help="Numbers in each step's info, or fields of a CompiledEnv, to log as info/KEY_mean, "
+        "_sum, _max and _last. A * stands for any text, and dots lead into nested dicts.",
     )
     best_by: str = setting(
         default="return",
         validator=BEST_BY,
         fixed=True,
-        help="What decides the best evaluation: return, success_rate, info/KEY_sum or "
-        "info/KEY_last. With min: before it, less is better.",
+        help="What decides the best evaluation: return, success_rate, or info/KEY_mean, _sum, "
+        "_max or _last. With min: before it, less is better.",
     )
     norm_obs: bool = setting(
         default=True,

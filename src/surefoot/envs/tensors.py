@@ -1,6 +1,6 @@
 """A vector environment that gives and takes PyTorch tensors, seen as one that has arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from surefoot.envs.autoreset import autoreset_mode
 from surefoot.envs.factory import unwrapped
-from surefoot.envs.infos import SUCCESS_KEYS, batched_info
+from surefoot.envs.infos import SUCCESS_KEYS, InfoKeys, batched_info, entries_in_batch, is_by_env
 from surefoot.envs.masks import INFO_KEY, METHOD, mask_method
 
 
@@ -40,15 +40,14 @@ class ArrayView:
     these have names that a hook will not want to call.
     """
 
-    def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
+    def __init__(self, env: Any, info_keys: InfoKeys) -> None:
         self._env, self.unwrapped, self.autoreset = env, unwrapped(env), autoreset_mode(env)
         self.tensor_device: torch.device | None = None  # of its observations, if they are tensors
         self.latest_observations: Any = None  # as it gave them
         self.latest_info: Mapping[str, Any] = {}
         self.mask_method = mask_method(env) or mask_method(self.unwrapped)
         self.lacks_finals = False  # whether a time-out has come without its final observation
-        keys = (*SUCCESS_KEYS, *info_keys, INFO_KEY)
-        self._keys = (*keys, *(f"_{key}" for key in keys))
+        self._keys = (*SUCCESS_KEYS, *info_keys)
 
     def __getattr__(self, name: str) -> Any:
         if name == METHOD and self.mask_method:
@@ -97,12 +96,13 @@ class ArrayView:
         return as_arrays(self.mask_method())
 
     def _info_as_arrays(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: as_arrays(info[key]) for key in self._keys if key in info}
-
-
-def is_by_env(given: Any) -> bool:
-    """Whether this has one object for each environment, and not one batch."""
-    return isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)
+        """Only what will be read is copied from the device. A nested entry gets its whole name."""
+        arrays = {key: as_arrays(info[key]) for key in (INFO_KEY, f"_{INFO_KEY}") if key in info}
+        for name, values, flags in entries_in_batch(info, self._keys):
+            arrays.setdefault(name, as_arrays(values))
+            if flags:
+                arrays[f"_{name}"] = np.all(as_arrays(flags), axis=0)
+        return arrays
 
 
 def as_arrays(given: Any, *, copy: bool = False) -> Any:

@@ -6,7 +6,7 @@ imports rsl_rl, tensordict or PyTorch.
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
 from surefoot.envs.checks import FAILURES, env_failure
+from surefoot.envs.infos import InfoKeys, as_number, candidates
 
 CRITIC_GROUP = "critic"
 
@@ -81,7 +82,7 @@ class VecEnvAdapter:
     `has_restarted` says whether the last `reset` was able to start new episodes.
     """
 
-    def __init__(self, env: Any, info_keys: Sequence[str] = ()) -> None:
+    def __init__(self, env: Any, info_keys: InfoKeys = ()) -> None:
         if not hasattr(env, "num_actions") or not hasattr(env, "get_observations"):
             env = _IsaacLabAsVecEnv(env)
         self._env, self._info_keys = env, info_keys
@@ -183,11 +184,14 @@ class VecEnvAdapter:
 
     def _info(self, extras: Any, over: Any) -> dict[str, Any]:
         """An entry of the log is a mean over the episodes that just ended, so they all get it."""
-        info, log = dict(extras), extras.get("episode", extras.get("log", {}))
-        for key in self._info_keys:
-            if key in log and key not in extras:
-                mean = log[key].float().mean() if is_tensor(log[key]) else float(log[key])
-                info[key], info[f"_{key}"] = over.float() * mean, over
+        info = dict(extras)
+        log = info.pop("episode" if "episode" in info else "log", {})
+        entries = tuple(log) if self._info_keys and isinstance(log, Mapping) else ()
+        for entry, name, is_chosen in candidates(self._info_keys, entries):
+            if is_chosen and name not in extras:
+                mean = log[entry].float().mean() if is_tensor(log[entry]) else as_number(log[entry])
+                if mean is not None:
+                    info[name], info[f"_{name}"] = over.float() * mean, over
         return info
 
     def _space_of(self, observations: Any) -> Space[Any]:

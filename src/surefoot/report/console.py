@@ -1,5 +1,7 @@
 """The hook that shows a run: a progress bar on a terminal, plain lines anywhere else."""
 
+import math
+import shutil
 import sys
 from collections import deque
 from pathlib import Path
@@ -9,7 +11,17 @@ from surefoot.config.plan import Plan
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.policy import Policy, state_of
 from surefoot.report.output import TolerantStream, say
-from surefoot.report.text import duration, mean_and_std, number, percentage, printable, task_figures
+from surefoot.report.text import (
+    by_name,
+    duration,
+    in_columns,
+    info_table,
+    mean_and_std,
+    number,
+    percentage,
+    printable,
+    task_figures,
+)
 from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import hooks
 from surefoot.training.evaluator import BestPolicy
@@ -19,6 +31,7 @@ if TYPE_CHECKING:
 
 SPEED_WINDOW_SECONDS = 20.0
 SECONDS_BETWEEN_LINES = 10.0
+MOST_NAMES_IN_A_LINE = 2  # of numbers from the infos. More get lines of their own.
 SAMPLES = "The policy samples its actions, since that returns clearly more than its likeliest ones"
 
 
@@ -38,6 +51,8 @@ class ConsoleReport(hooks.Hook):
         self._first_mark: tuple[float, int] | None = None  # The time before it includes compiling.
         self._recent = "return -"
         self._is_best_by_return = plan.config.run.best_by == "return"
+        self._deciding_figure = plan.config.run.criterion.name.removeprefix("info/")
+        self._means_elapsed = -math.inf  # when those lines were last shown
         self._best: BestPolicy | None = None
         self._chooses_actions = plan.config.run.deterministic == "auto"
         self._line_elapsed, self._line_tenth = 0.0, 0
@@ -107,7 +122,14 @@ class ConsoleReport(hooks.Hook):
         best = f", best {number(event.best_mean)}" if self._is_best_by_return else ""
         if event.is_best:
             best += " (new)" if best else " (new best)"
-        self._say(f"{label}: {_figures(event.evaluation, event.policy)}{best}")
+        self._say(f"{label}: {self._figures(event.evaluation, event.policy)}{best}")
+        means = {name: own["mean"] for name, own in by_name(event.evaluation.info).items()}
+        is_due = event.elapsed - self._means_elapsed > SECONDS_BETWEEN_LINES
+        if len(means) > MOST_NAMES_IN_A_LINE and is_due and event.steps < event.total_steps:
+            self._means_elapsed = event.elapsed
+            self._say("  Means per step:")
+            for line in in_columns(means, shutil.get_terminal_size().columns - 2):
+                self._say(f"  {line}")
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
         self._episodes = event.progress.episodes
@@ -131,10 +153,22 @@ class ConsoleReport(hooks.Hook):
             why = "since rewards come late" if self._time_limit else "from the episodes and rewards"
             self._say(f"Gamma ended at {self._gamma_so_far:g}, {why}")
         if self._best and self._best.evaluation:
-            score = _figures(self._best.evaluation, self._best.policy)
+            score = self._figures(self._best.evaluation, self._best.policy)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")
             if self._chooses_actions and not self._best.policy.deterministic:
                 self._say(SAMPLES)
+            if self._best.evaluation.info:
+                for line in info_table(self._best.evaluation.info):
+                    self._say(f"  {line}")
+
+    def _figures(self, evaluation: Evaluation, policy: Policy) -> str:
+        """Of the infos it has means per step, since a sum also grows with an episode's length."""
+        names = by_name(evaluation.info)
+        shown = [f"{name}_mean" for name in names] if len(names) <= MOST_NAMES_IN_A_LINE else []
+        if self._deciding_figure in evaluation.info and self._deciding_figure not in shown:
+            shown.append(self._deciding_figure)
+        score = mean_and_std(evaluation) + ("" if policy.deterministic else " sampled")
+        return ", ".join(filter(None, [score, task_figures(evaluation, shown)]))
 
     def _status(self, event: hooks.Event) -> str:
         speed = _speed_since(self._marks[0], event)
@@ -172,11 +206,6 @@ def _speed_since(mark: tuple[float, int] | None, event: hooks.Event) -> float:
     if mark is None or event.steps == mark[1]:
         return 0.0
     return (event.steps - mark[1]) / (event.elapsed - mark[0])
-
-
-def _figures(evaluation: Evaluation, policy: Policy) -> str:
-    how = "" if policy.deterministic else " sampled"
-    return ", ".join(filter(None, [mean_and_std(evaluation) + how, task_figures(evaluation)]))
 
 
 def _count(count: int, noun: str) -> str:

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Iterable
 
 from surefoot.config.run import RunSettings
+from surefoot.envs.infos import absent_keys
+from surefoot.rollout.summaries import MOST_NAMES
 from surefoot.training import hooks
 from surefoot.training.progress import Progress
 
@@ -11,11 +13,11 @@ _ENOUGH_EPISODES = 10
 
 
 class Notices(hooks.Hook):
-    """Tells of a figure that never appears, and of an unstable simulation."""
+    """Tells of a figure that never appears or cannot be logged, and of an unstable simulation."""
 
     def __init__(self, run: RunSettings) -> None:
         self._run, self._progress, self._has_checked_keys = run, Progress(), False
-        self._lacks_success = False
+        self._lacks_success = self._has_too_many_names = False
 
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
         self._lacks_success = event.evaluation.success_rate is None
@@ -31,6 +33,13 @@ class Notices(hooks.Hook):
         self._progress = event.progress
         if event.progress.episodes >= _ENOUGH_EPISODES:
             self._check_keys()
+        infos = event.progress.infos
+        if infos and len(infos.finished.names) == MOST_NAMES and not self._has_too_many_names:
+            self._has_too_many_names = True
+            warnings.warn(
+                f"info_keys has chosen {MOST_NAMES} numbers, and no further ones will be logged.",
+                stacklevel=1,
+            )
 
     def on_end(self, event: hooks.EndEvent) -> None:
         if event.error is not None or not self._progress.steps:
@@ -46,13 +55,19 @@ class Notices(hooks.Hook):
     def _check_keys(self) -> None:
         if self._progress.infos and not self._has_checked_keys:
             self._has_checked_keys = True
-            seen = zip(self._run.info_keys, self._progress.infos.seen[1:], strict=True)
-            warn_of_absent_keys(key for key, was_seen in seen if not was_seen)
+            names, key = self._progress.infos.finished.names, self._run.criterion.info_key
+            warn_of_absent_keys(self._run.info_keys, names)
+            if key and key not in names and not absent_keys([key], names):
+                warnings.warn(
+                    f"best_by needs one number, and {key!r} is a dict. So the return chooses the "
+                    f"best policy. Name a number in it, as in info/{key}.KEY_mean.",
+                    stacklevel=1,
+                )
 
 
-def warn_of_absent_keys(keys: Iterable[str]) -> None:
-    """Warn of those `info_keys` that no step has had."""
-    for key in keys:
+def warn_of_absent_keys(keys: Iterable[str], names: Iterable[str]) -> None:
+    """Warn of those `info_keys` that have chosen no number. `names` are those that steps had."""
+    for key in absent_keys(keys, names):
         warnings.warn(
             f"info_keys has {key!r}, which no step's info has had so far. Check its spelling. A "
             "CompiledEnv needs an annotated field of that name, which holds one number.",

@@ -17,10 +17,12 @@ from matplotlib.ticker import EngFormatter
 from surefoot.core.files import write_atomically
 from surefoot.maths.intervals import standard_error
 from surefoot.report.history import Groups, RunHistory
-from surefoot.report.text import printable
+from surefoot.report.text import printable, shown_columns
+from surefoot.rollout.summaries import natural_order
 from surefoot.training.metrics_log import is_recorded
 
 _POINTS = 400
+_MOST_LARGE_PANELS = 12
 _RETURNS = {"mean_return": "training return, last 100 episodes", "eval_mean": "evaluation return"}
 _SUCCESS = {"success_rate": "training success rate", "eval_success_rate": "evaluation success rate"}
 _DIAGNOSTICS = (
@@ -43,14 +45,26 @@ def draw_curves(groups: Groups, path: Path) -> None:
         for column, title in (_RETURNS | _SUCCESS | _own_titles(by_label)).items()
         if column == "mean_return" or _has(by_label, column)
     ]
-    _draw(panels, path, across=2, size=(6.0, 3.8 if len(panels) <= 4 else 2.8))
+    if len(panels) > _MOST_LARGE_PANELS:
+        if len(groups) == 1:  # Its name in the first title is enough.
+            prefix = f"{next(iter(groups))}: "
+            panels[1:] = [
+                (title.removeprefix(prefix), column, own) for title, column, own in panels[1:]
+            ]
+        _draw(panels, path, across=4, size=(3.8, 2.4))
+    else:
+        _draw(panels, path, across=2, size=(6.0, 3.8 if len(panels) <= 4 else 2.8))
 
 
 def _own_titles(by_label: dict[str, list[RunHistory]]) -> dict[str, str]:
     """The columns whose names the user chose."""
-    rows = (row for histories in by_label.values() for one in histories for row in one.rows)
-    columns = sorted({column for row in rows for column in row})
-    infos = [column for column in columns if column.startswith("info/")]
+    runs = [one for histories in by_label.values() for one in histories]
+    columns = sorted(
+        {column for one in runs for row in one.rows for column in row}, key=natural_order
+    )
+    infos = shown_columns(column for column in columns if column.startswith("info/"))
+    criteria = {str(one.settings.get("best_by")).removeprefix("min:") for one in runs}
+    infos += [column for column in columns if column.startswith("info/") and column in criteria]
     return {column: column for column in (*infos, *filter(is_recorded, columns))}
 
 
@@ -96,9 +110,8 @@ def _draw(
         figure = Figure(figsize=(width, height), layout="constrained")
         for index, (title, column, by_label) in enumerate(panels, 1):
             axes = figure.add_subplot(down, across, index, xlabel="steps")
-            axes.set_title(
-                textwrap.fill(printable(title), 60, max_lines=3), fontsize=11, parse_math=False
-            )
+            wrapped = textwrap.fill(printable(title), round(10 * size[0]), max_lines=3)
+            axes.set_title(wrapped, fontsize=11, parse_math=False)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             for label, histories in by_label.items():
                 _draw_group(axes, histories, column, styles[label])

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `surefoot --help` imports this file, and must not wait for NumPy.
     from surefoot.rollout.evaluation import Evaluation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FEW_NAMES = 3  # of numbers from the infos
 
 
 def printable(text: object) -> str:
@@ -47,14 +48,58 @@ def mean_and_std(evaluation: "Evaluation") -> str:
     return f"{number(evaluation.mean)} ± {number(evaluation.std)}"
 
 
-def task_figures(evaluation: "Evaluation") -> str:
-    """Such as "success 80%, fuel_sum 12.5, 2 of 10 episodes cut", or nothing if there are none."""
-    figures = [f"{printable(name)} {number(mean)}" for name, mean in evaluation.info.items()]
+def task_figures(evaluation: "Evaluation", shown: Iterable[str] = ()) -> str:
+    """Such as "success 80%, fuel_mean 0.5, 2 of 10 episodes cut", or nothing if there are none.
+
+    `shown` are the figures of its `info` to include.
+    """
+    figures = [f"{name} {number(evaluation.info[name])}" for name in shown]
     if evaluation.success_rate is not None:
         figures.insert(0, f"success {percentage(evaluation.success_rate)}")
     if any(evaluation.cut):
         figures.append(f"{sum(evaluation.cut)} of {len(evaluation.cut)} episodes cut")
     return ", ".join(figures)
+
+
+def by_name(info: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    """From {"fuel_sum": 3.0} to {"fuel": {"sum": 3.0}}."""
+    grouped: dict[str, dict[str, float]] = {}
+    for column, value in info.items():
+        name, _, figure = column.rpartition("_")
+        grouped.setdefault(name, {})[figure] = value
+    return grouped
+
+
+def shown_columns(columns: Iterable[str]) -> list[str]:
+    """Which of the infos' columns to plot or tabulate: all for a few names, and else the means.
+
+    A mean per step comes first, since a sum also grows when episodes merely get longer. An older
+    run has no means, so there the sum stands in.
+    """
+    grouped, shown = by_name(dict.fromkeys(columns, 0.0)), []
+    for name, own in grouped.items():
+        figures = [figure for figure in ("mean", "sum", "max", "last") if figure in own]
+        count = len(figures) if len(grouped) <= _FEW_NAMES else 1
+        shown += [f"{name}_{figure}" for figure in figures[:count]]
+    return shown
+
+
+def info_table(info: Mapping[str, float]) -> list[str]:
+    """The lines of a table with a row for each name and a column for each figure."""
+    grouped = by_name(info)
+    rows = [["info", *next(iter(grouped.values()))]]
+    rows += [[name, *map(number, own.values())] for name, own in grouped.items()]
+    width = max(len(row[0]) for row in rows)
+    return [row[0].ljust(width) + "".join(f" {cell:>10}" for cell in row[1:]) for row in rows]
+
+
+def in_columns(values: Mapping[str, float], width: int) -> list[str]:
+    """Lines of at most `width` characters, in which the names and their values read downwards."""
+    longest = max(map(len, values))
+    cells = [f"{name:<{longest}} {number(value):>9}" for name, value in values.items()]
+    across = max(1, (width + 3) // (max(map(len, cells)) + 3))
+    down = math.ceil(len(cells) / across)
+    return ["   ".join(cells[row::down]) for row in range(down)]
 
 
 def percentage(share: float) -> str:
@@ -72,4 +117,6 @@ def episode_table(evaluation: "Evaluation") -> str:
     lines.append(f"mean {mean_and_std(evaluation)}, highest {highest}, lowest {lowest}")
     if figures := task_figures(evaluation):
         lines.append(figures)
+    if evaluation.info:
+        lines += ["", *info_table(evaluation.info)]
     return "\n".join(lines)

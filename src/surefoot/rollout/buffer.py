@@ -1,17 +1,17 @@
 """The rollout buffer, which a collector fills and the learner reads, and its episode counts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from surefoot.core.arrays import Array, invalid_indices
 from surefoot.core.errors import EnvError
-from surefoot.envs import infos
 from surefoot.envs.checks import invalid_data
 from surefoot.policy.actor import Actor
+from surefoot.rollout.summaries import MOST_NAMES, Summaries
 from surefoot.spaces import ObservationLayout, Observations
 
 # The arrays with a row for each step, and those with a row for each segment.
@@ -48,7 +48,7 @@ class RolloutBuffer:
     actions: Array = field(metadata=_STEPS)  # (N, size) float32, before rescaling and clipping
     rewards: Array = field(metadata=_STEPS)  # (N,) float64: not scaled
     terminated: Array = field(metadata=_STEPS)  # (N,) bool: false at a time limit
-    infos: Array = field(metadata=_STEPS)  # (N, 1 + info keys), as `envs/infos.py` describes
+    successes: Array = field(metadata=_STEPS)  # (N,): 1, 0 or NaN. Only a segment's last counts.
     segment_ends: Array = field(metadata=_SEGMENTS)  # (K,): one past each segment's last step
     segment_envs: Array = field(metadata=_SEGMENTS)  # (K,): which environment
     segment_agents: Array = field(metadata=_SEGMENTS)  # (K,): which of its agents
@@ -60,9 +60,11 @@ class RolloutBuffer:
     lengths_so_far: Array = field(metadata=_SEGMENTS)
     n_segments: int = 0
     n_agents: int = 1  # in each environment
+    # (N,) for each number that `info_keys` choose and some step gave, with NaN in the other steps
+    infos: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def allocate(cls, actor: Actor, rows: int, info_keys: Sequence[str] = ()) -> Self:
+    def allocate(cls, actor: Actor, rows: int) -> Self:
         """Room for `rows` steps, each of which might end a segment."""
         raw, final = actor.empty_observations(rows), actor.observations.empty(rows)
         return cls(
@@ -72,7 +74,7 @@ class RolloutBuffer:
             actions=np.empty((rows, actor.action_size), actor.action_dtype),
             rewards=np.empty(rows),
             terminated=np.zeros(rows, bool),
-            infos=np.full((rows, 1 + len(info_keys)), np.nan),
+            successes=np.full(rows, np.nan),
             segment_ends=np.empty(rows, np.int64),
             segment_envs=np.empty(rows, np.int64),
             segment_agents=np.zeros(rows, np.int64),
@@ -93,7 +95,11 @@ class RolloutBuffer:
         arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         starts = np.cumsum([0, *map(len, parts[:-1])])
         arrays["segment_ends"] += np.repeat(starts, [part.n_segments for part in parts])
-        return cls(**arrays, n_segments=len(arrays["segment_ends"]), n_agents=parts[0].n_agents)
+        n_segments = len(arrays["segment_ends"])
+        whole = cls(**arrays, n_segments=n_segments, n_agents=parts[0].n_agents, infos={})
+        for start, part in zip(starts, parts, strict=True):
+            whole.write_infos(slice(start, start + len(part)), part.infos)
+        return whole
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -122,6 +128,14 @@ class RolloutBuffer:
     def observation_rows(self, rows: slice) -> Observations:
         """A view to write observations and masks into."""
         return Observations(self.observations[rows], self.pixels[rows], self.masks[rows])
+
+    def write_infos(self, rows: int | slice | Array, numbers: Mapping[str, Any]) -> None:
+        """Note the numbers that these steps gave, by name."""
+        for name, values in numbers.items():
+            if name not in self.infos and len(self.infos) < MOST_NAMES:
+                self.infos[name] = np.full(len(self), np.nan)
+            if name in self.infos:
+                self.infos[name][rows] = values
 
     def end_segment(self, env: int, row: int, cause: SegmentEnd, final: Observations) -> None:
         """Note that the step in `row` was a segment's last, and led to the one row of `final`."""
@@ -153,6 +167,8 @@ class RolloutBuffer:
             )
         for name in _SEGMENT_ARRAYS:
             setattr(self, name, getattr(self, name)[order])
+        infos = {name: values[rows] for name, values in self.infos.items()}
+        self.infos = {name: values for name, values in infos.items() if not np.isnan(values).all()}
 
     def ends_an_episode(self) -> Array:
         """For each segment."""
@@ -181,7 +197,8 @@ class RolloutBuffer:
         segments = np.flatnonzero(shorter.segment_sizes)
         arrays = {name: getattr(self, name)[rows] for name in _STEP_ARRAYS}
         arrays |= {name: getattr(shorter, name)[segments] for name in _SEGMENT_ARRAYS}
-        return replace(self, **arrays, n_segments=len(segments))
+        infos = {name: values[rows] for name, values in self.infos.items()}
+        return replace(self, **arrays, n_segments=len(segments), infos=infos)
 
     def carried_in(self, by_seat: Array, at_start: float = 0) -> Array:
         """For each segment, its seat's row of `by_seat`, or `at_start` if it starts an episode."""
@@ -196,10 +213,11 @@ class RolloutBuffer:
         rows[seats[is_last]] = by_segment[is_last]
         return rows
 
-    def info_summaries(self, by_seat: Array) -> Array:
-        """For each segment, the summary of its episode's infos. `by_seat` has the earlier ones."""
-        own = infos.summaries_of(self.infos, self.segment_ends)
-        return infos.joined_summaries(self.carried_in(by_seat, np.nan), own)
+    def info_summaries(self, by_seat: Summaries) -> Summaries:
+        """For each segment, the summary of its episode so far. `by_seat` has the earlier steps'."""
+        earlier = by_seat._replace(rows=self.carried_in(by_seat.rows, np.nan))
+        own = Summaries.of_segments(self.successes, self.infos, self.segment_ends)
+        return earlier.followed_by(own)
 
 
 _STEP_ARRAYS = [array.name for array in fields(RolloutBuffer) if array.metadata == _STEPS]
@@ -237,7 +255,8 @@ class EpisodeTracker:
     def record(self, buffer: RolloutBuffer, layout: ObservationLayout) -> None:
         """Check a full buffer's numbers, and add its episodes' returns and lengths to it."""
         if len(rows := buffer.unstable_rows()):  # What they gave came from another state.
-            buffer.rewards[rows], buffer.infos[rows] = 0.0, np.nan
+            buffer.rewards[rows], buffer.successes[rows] = 0.0, np.nan
+            buffer.write_infos(rows, dict.fromkeys(buffer.infos, np.nan))
             segments = buffer.segment_causes == UNSTABLE
             buffer.final_observations[segments] = buffer.observations[rows]
             buffer.final_pixels[segments] = buffer.pixels[rows]

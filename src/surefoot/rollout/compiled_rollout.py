@@ -37,7 +37,7 @@ class CompiledRollout:
         self._copies, self._cursors, self._tracker, self._actor = copies, cursors, tracker, actor
         self._first, self._threads = min(group.envs), group.threads
         self._info_keys = group.factory.info_keys
-        self.buffer = RolloutBuffer.allocate(actor, cursors["end_row"][-1], self._info_keys)
+        self.buffer = RolloutBuffer.allocate(actor, cursors["end_row"][-1])
         self.actions = actor.actions
         self.env_actions = np.empty(self.buffer.actions.shape)  # as the environments got them
         self._observed_columns = copies.columns_for(actor.observations)
@@ -67,8 +67,8 @@ class CompiledRollout:
         self.resets_after_ends = resets_after_last_episode
         buffer, cursors, copies = self.buffer, self._cursors, self._copies
         buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
-        columns = self._info_columns()
-        info_offsets = copies.entry.layout.bytes_of(columns.values())
+        info_fields = copies.envs[0]._info_fields(self._info_keys)
+        info_offsets = copies.entry.layout.bytes_of(info_fields)
         # A simulator's step outweighs the network's, so single ones are shared out most evenly.
         share = math.ceil(len(copies) / self._threads.size)
         block_size = 1 if copies.simulators else min(share, BLOCK)
@@ -86,11 +86,8 @@ class CompiledRollout:
             resets_after_last_episode=resets_after_last_episode,
         )
         self._run_kernel(work)
-        if columns:
-            packed = np.dtype([(str(i), copies.records.dtype[name]) for i, name in columns.items()])
-            for column in columns:
-                buffer.infos[:, column] = work.info_bytes.view(packed)[str(column)].ravel()
-            buffer.infos[:, 0] = np.abs(np.sign(buffer.infos[:, 0]))
+        if info_fields:
+            self._write_infos(info_fields, work.info_bytes)
 
         rows = np.flatnonzero(buffer.segment_causes != kernel.NO_END)
         envs = self._first + np.searchsorted(cursors["end_row"], rows, side="right")
@@ -103,11 +100,14 @@ class CompiledRollout:
             buffer.keep_rows(np.flatnonzero(np.arange(len(buffer)) < cursors["row"].repeat(quotas)))
         self._tracker.record(buffer, self._actor.observations)
 
-    def _info_columns(self) -> dict[int, str]:
-        """The field that fills each column of a step's info, where there is one."""
-        numbers = {field.name for field in self._copies.entry.layout.state if field.shape is None}
-        success = next((key for key in infos.SUCCESS_KEYS if key in numbers), "")
-        return {i: key for i, key in enumerate((success, *self._info_keys)) if key in numbers}
+    def _write_infos(self, fields: tuple[str, ...], info_bytes: Array) -> None:
+        """Each row of `info_bytes` has those fields as they were after a step."""
+        packed = np.dtype([(name, self._copies.records.dtype[name]) for name in fields])
+        steps = info_bytes.view(packed).ravel()
+        if success := next((key for key in infos.SUCCESS_KEYS if key in fields), None):
+            self.buffer.successes[:] = np.abs(np.sign(steps[success].astype(np.float64)))
+        chosen = (one.name for one in infos.candidates(self._info_keys, fields) if one.is_chosen)
+        self.buffer.write_infos(slice(None), {name: steps[name] for name in chosen})
 
     def _run_kernel(self, work: kernel.RolloutWork) -> None:
         actor, simulators, cursors = self._actor, self._copies.simulators, self._cursors

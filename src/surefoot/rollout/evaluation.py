@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
-from surefoot.envs import infos
 from surefoot.envs.factory import EnvFactory, time_limit
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import UNSTABLE
 from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes
+from surefoot.rollout.summaries import Summaries
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
 
 # Where an episode is cut if the user gave no cap, and no longer one is declared or known to end.
@@ -37,7 +36,7 @@ class Episode(NamedTuple):
     total_reward: float
     length: int
     capped: bool  # cut by the step cap, not ended by the environment
-    info: Array  # its summary, as `envs/infos.py` describes it
+    info: Summaries  # of one row
     unstable: bool = False  # whether it ended because its simulation became unstable
 
 
@@ -51,7 +50,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     success_rate: float | None = None  # None if no episode's last info reports success or failure
-    info: Mapping[str, float] = field(default_factory=dict)  # the mean KEY_sum and KEY_last
+    info: Mapping[str, float] = field(default_factory=dict)  # KEY_mean, _sum, _max and _last
     cut: list[bool] = field(default_factory=list)  # whether each was stopped before its end
 
     @property
@@ -83,12 +82,12 @@ def summarise(
             "an evaluation, which ended there. Shorten the model's timestep, or lower its gains.",
             stacklevel=2,
         )
-    summaries = np.array([episode.info for episode in episodes])
+    summaries = Summaries.concatenate([episode.info for episode in episodes])
     return Evaluation(
         returns=[episode.total_reward for episode in episodes],
         lengths=[episode.length for episode in episodes],
-        success_rate=None if np.isnan(summaries[:, 0]).all() else infos.success_rate_of(summaries),
-        info=infos.means_of(summaries, info_keys),
+        success_rate=None if np.isnan(summaries.successes).all() else summaries.success_rate(),
+        info=summaries.with_names(summaries.given_names()).figures(info_keys),
         cut=[episode.capped for episode in episodes],
     )
 
@@ -120,7 +119,7 @@ class Evaluator:
     def __init__(
         self, factory: EnvFactory, envs: Sequence[Any], threads: ThreadSettings = ONE_THREAD
     ) -> None:
-        self.envs, self._info_keys = envs, factory.info_keys
+        self.envs = envs
         unused_seeds = dict.fromkeys(range(len(envs)), np.random.SeedSequence(0))
         group = EnvGroup(factory, dict(enumerate(envs)), unused_seeds, threads, is_evaluation=True)
         self.collector = make_collector(group)
@@ -140,7 +139,7 @@ class Evaluator:
     def _sum_up(self, actor: Actor, until: Episodes) -> list[Episode]:
         count = len(until.seeds)
         totals, lengths, capped = np.zeros(count), np.zeros(count, int), np.zeros(count, bool)
-        summaries = infos.no_summaries(count, self._info_keys)
+        summaries = Summaries.empty(count)
         unstable = np.zeros(count, bool)
         for buffer in self.collector.collect_episodes(actor, until):
             seats = buffer.seats
@@ -148,7 +147,8 @@ class Evaluator:
             # One reward after another, so that a return does not depend on the buffers' size.
             np.add.at(totals, seats.repeat(buffer.segment_sizes), buffer.rewards)
             lengths[seats], capped[seats] = buffer.lengths_so_far, ~buffer.ends_an_episode()
-            summaries[seats] = buffer.info_summaries(summaries)
+            summaries = summaries.with_rows(seats, buffer.info_summaries(summaries))
             unstable[seats] = buffer.segment_causes == UNSTABLE
-        columns = totals.tolist(), lengths.tolist(), capped.tolist(), summaries, unstable.tolist()
+        infos = (summaries.select(slice(i, i + 1)) for i in range(count))
+        columns = totals.tolist(), lengths.tolist(), capped.tolist(), infos, unstable.tolist()
         return list(map(Episode, *columns))

@@ -19,7 +19,7 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import unwrapped
-from surefoot.envs.infos import success_in, values_in
+from surefoot.envs.infos import InfoKeys, numbers_in, success_in
 from surefoot.envs.masks import mask_method, mask_reader
 from surefoot.envs.wrappers import Env
 from surefoot.policy.acting import ALL_VALID
@@ -40,7 +40,7 @@ class EnvRunner:
         env: Env,
         rng: np.random.Generator,
         tracker: EpisodeTracker,
-        info_keys: Sequence[str],
+        info_keys: InfoKeys,
         seed: int | None = None,  # of its first episode, which otherwise comes from `rng`
     ) -> None:
         self.env, self._index, self._tracker = env, index, tracker
@@ -106,7 +106,7 @@ class EnvRunner:
         act, env_actions = actor.bind_rollout(raw, rng, buffer.actions[rows], states, until.seeded)
         write, action_at = actor.observations.writer(raw), actor.actions.reader(env_actions)
         read_mask = mask_reader(self.env, actor.actions)
-        keys, infos = self._info_keys, buffer.infos[rows]
+        keys, successes = self._info_keys, buffer.successes[rows]
         t = episode_start = episodes_ended = 0
         try:
             self._write_first_observation(actor, raw)
@@ -126,9 +126,9 @@ class EnvRunner:
                 except (TypeError, ValueError):
                     rewards[t - 1] = as_reward(reward)
                 if keys:
-                    infos[t - 1, 1:] = values_in(info, keys)
+                    buffer.write_infos(start + t - 1, numbers_in(info, keys))
                 if terminated or truncated:
-                    infos[t - 1, 0] = success_in(info)
+                    successes[t - 1] = success_in(info)
                     cause = SegmentEnd.TERMINATED if terminated else SegmentEnd.TRUNCATED
                     if is_unstable:
                         cause, final = SegmentEnd.UNSTABLE, raw.rows(np.array([t - 1]))
@@ -150,7 +150,7 @@ class EnvRunner:
             raise step_failure(self._tracker.name_of(index), total, error) from error
         self._observation = raw.rows(np.array([t]))
         if episode_start < t:
-            infos[t - 1, 0] = success_in(info)
+            successes[t - 1] = success_in(info)
             buffer.end_segment(index, start + t - 1, SegmentEnd.ROLLOUT_ENDED, self._observation)
         if until.seeded:  # It is never replayed.
             return t
@@ -201,7 +201,7 @@ class SequentialCollector(Collector):
     def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
         runners = self._seeded_runners if until.seeded else self._runners
         rows = steps_at_once(actor, 1) if until.seeded else sum(until.by_env.values())
-        buffer = RolloutBuffer.allocate(actor, rows + 1, self._info_keys)
+        buffer = RolloutBuffer.allocate(actor, rows + 1)
         states, filled = self._tracker.actor_states(actor), 0
         for i in until.by_env:
             if filled < rows:

@@ -19,15 +19,23 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
 from surefoot.engines.backend import Backend
 from surefoot.envs.checks import FAILURES, step_failure
-from surefoot.envs.infos import SUCCESS_KEYS, as_number
+from surefoot.envs.infos import (
+    BatchedEntry,
+    InfoKeys,
+    as_number,
+    entries_in_batch,
+    is_by_env,
+    success_entries,
+)
 from surefoot.envs.masks import mask_in_info
-from surefoot.envs.tensors import ArrayView, TensorStep, as_arrays, is_by_env
+from surefoot.envs.tensors import ArrayView, TensorStep, as_arrays
 from surefoot.envs.vec_env import VecEnvAdapter
 from surefoot.policy.actor import Actor
 from surefoot.policy.device_actor import DeviceActor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
 from surefoot.rollout.collector import Steps
+from surefoot.rollout.summaries import MOST_NAMES
 from surefoot.rollout.vector import BatchedGymEnv, VectorCollector
 from surefoot.spaces import Observations
 from surefoot.spaces.masks import flat_mask
@@ -37,10 +45,11 @@ class TensorCollector(VectorCollector[BatchedGymEnv]):
     """`trained_on` is the learner's backend. An environment that has arrays is stepped as ever."""
 
     def __init__(
-        self, env: Any, seed: np.random.SeedSequence, info_keys: Sequence[str], trained_on: Backend
+        self, env: Any, seed: np.random.SeedSequence, info_keys: InfoKeys, trained_on: Backend
     ) -> None:
         self._view, self._trained_on = ArrayView(env, info_keys), trained_on
-        super().__init__(BatchedGymEnv(self._view, info_keys), seed, info_keys)
+        super().__init__(BatchedGymEnv(self._view, info_keys), seed)
+        self._info_keys = info_keys
         self._vec_env = env if isinstance(env, VecEnvAdapter) else None
         self._device_actor: DeviceActor | None = None
         self._is_resetting: Tensor | None = None  # whether each one's next step only resets it
@@ -138,7 +147,7 @@ class DeviceRollout:
         view: ArrayView,
         on_device: DeviceActor,
         room: int,
-        info_keys: Sequence[str],
+        info_keys: InfoKeys,
         tracker: EpisodeTracker,
     ) -> None:
         self._view, self._on_device, self._tracker = view, on_device, tracker
@@ -162,7 +171,8 @@ class DeviceRollout:
         self._outputs = zeros(torch.float32, actor.outputs)
         self._actions, self._rewards = zeros(torch.float32, actor.action_size), zeros(wide)
         self._terminated, self._over = zeros(torch.bool), zeros(torch.bool)
-        self._infos = zeros(wide, 1 + len(info_keys)).fill_(math.nan)
+        self._successes = zeros(wide).fill_(math.nan)
+        self._infos: dict[str, Tensor] = {}
         self.recorded = ~zeros(torch.bool)  # false for a step that only resets
         self._host_states = tracker.actor_states(actor)
         self._states = torch.as_tensor(self._host_states, device=device)
@@ -234,6 +244,7 @@ class DeviceRollout:
             final, following = (own.flatten(0, 1)[last_index] for own in (finals, steps[1:]))
             return as_arrays(torch.where(has_ended, final, following))
 
+        infos = {name: copied(steps).astype(np.float64) for name, steps in self._infos.items()}
         return RolloutBuffer(
             observations=copied(self._numbers).astype(np.float64, copy=False),
             pixels=copied(self._pixels),
@@ -241,7 +252,7 @@ class DeviceRollout:
             actions=copied(self._actions),
             rewards=copied(self._rewards).astype(np.float64, copy=False),
             terminated=terminated,
-            infos=copied(self._infos).astype(np.float64, copy=False),
+            successes=copied(self._successes).astype(np.float64, copy=False),
             segment_ends=last + 1,
             segment_envs=envs[last],
             segment_agents=np.zeros(len(last), np.int64),
@@ -252,6 +263,7 @@ class DeviceRollout:
             returns_so_far=np.empty(len(last)),
             lengths_so_far=np.empty(len(last), np.int64),
             n_segments=len(last),
+            infos={name: values for name, values in infos.items() if not np.isnan(values).all()},
         )
 
     def _invalid_data(self, recorded: Array, t: int, env: int) -> EnvError:
@@ -330,27 +342,42 @@ class DeviceRollout:
 
     def _write_infos(self, step: TensorStep) -> None:
         """An episode's last step has its own info, where the environment resets in that step."""
-        row, over = self._infos[self.time], self._over[self.time]
-        final = step.final_info if self._is_same_step else step.info
+        over = self._over[self.time]
         if self._info_keys:
-            self._read_info(step.info, row, ~over)
-        self._read_info(final, row, over)
+            self._read_info(step.info, ~over)
+        self._read_info(step.final_info if self._is_same_step else step.info, over)
 
-    def _read_info(self, info: Mapping[str, Any], row: Tensor, wanted: Tensor) -> None:
-        """Fill the `wanted` environments' rows as `envs/infos.py` describes a step."""
-        successes = ((0, key) for key in reversed(SUCCESS_KEYS))
-        for column, key in (*successes, *enumerate(self._info_keys, 1)):
-            given = info.get(key)
-            if is_by_env(given):
-                given = np.array([as_number(one) for one in as_arrays(given)], np.float32)
-            if not (isinstance(given, Tensor | np.ndarray) and given.ndim):
+    def _read_info(self, info: Mapping[str, Any], wanted: Tensor) -> None:
+        """Copy the `wanted` environments' successes and chosen numbers."""
+        for entry in success_entries(info):
+            if (values := self._numbers_of(entry, is_required=False)) is not None:
+                flags = values.sign().abs().masked_fill(values.isnan(), math.nan)
+                self._write_given(self._successes, flags, entry, wanted)
+        for entry in entries_in_batch(info, self._info_keys):
+            values = self._numbers_of(entry, is_required=entry.name in self._info_keys)
+            if values is None:
                 continue
-            if column == 0 and math.prod(given.shape) != self._n:
-                continue  # It is something else by that name.
-            values = self._one_each(given, f"info[{key!r}]").to(row.dtype)
-            has_value = wanted & ~values.isnan()
-            if f"_{key}" in info:
-                has_value &= self._one_each(info[f"_{key}"], f"info['_{key}']").bool()
-            row[:, column] = torch.where(
-                has_value, values if column else values != 0, row[:, column]
-            )
+            if entry.name not in self._infos and len(self._infos) < MOST_NAMES:
+                self._infos[entry.name] = torch.full_like(self._successes, math.nan)
+            if entry.name in self._infos:
+                self._write_given(self._infos[entry.name], values, entry, wanted)
+
+    def _numbers_of(self, entry: BatchedEntry, *, is_required: bool) -> Tensor | None:
+        """One for each environment. Unless it is required, an entry may be anything else."""
+        given = entry.values
+        if is_by_env(given):
+            given = np.array([as_number(one) for one in as_arrays(given)], np.float32)
+        if not (isinstance(given, Tensor | np.ndarray) and given.ndim):
+            return None
+        is_numeric = isinstance(given, Tensor) or given.dtype.kind in "biuf"
+        if not (is_required or (is_numeric and len(given) == math.prod(given.shape) == self._n)):
+            return None
+        return self._one_each(given, f"info[{entry.name!r}]").to(self._successes.dtype)
+
+    def _write_given(
+        self, steps: Tensor, values: Tensor, entry: BatchedEntry, wanted: Tensor
+    ) -> None:
+        has_value = wanted & ~values.isnan()
+        for gave in entry.flags:
+            has_value &= self._one_each(gave, f"flags of info[{entry.name!r}]").bool()
+        steps[self.time] = torch.where(has_value, values, steps[self.time])

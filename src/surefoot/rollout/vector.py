@@ -23,7 +23,7 @@ from surefoot.envs.checks import (
     step_failure,
 )
 from surefoot.envs.factory import is_vector, unwrapped
-from surefoot.envs.infos import SUCCESS_KEYS, batched_info, steps_in_batch
+from surefoot.envs.infos import SUCCESS_KEYS, InfoKeys, batched_info, read_numbers, read_successes
 from surefoot.envs.masks import (
     INFO_KEY,
     mask_in_info,
@@ -63,7 +63,8 @@ class VectorStep(NamedTuple):
     ends: EpisodeEnds | None
     resetting: Array = NO_ENVS  # those that will spend the next step on a reset
     stop: bool = False  # whether the rollout ends here
-    infos: Array | None = None  # a row for each environment, as `envs/infos.py` describes a step
+    successes: Array | None = None  # These have a value for each environment, or NaN.
+    infos: Mapping[str, Array] | None = None
 
 
 class BatchedEnv(Protocol):
@@ -86,7 +87,7 @@ class BatchedEnv(Protocol):
 class BatchedGymEnv:
     """Gymnasium's `VectorEnv` as a `BatchedEnv`."""
 
-    def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
+    def __init__(self, env: Any, info_keys: InfoKeys) -> None:
         self._env, self.size, self._info_keys = env, int(env.num_envs), info_keys
         self._mode = autoreset_mode(env)
         self._envs = [unwrapped(one) for one in getattr(unwrapped(env), "envs", ())]
@@ -142,14 +143,14 @@ class BatchedGymEnv:
                 ends.causes[np.isin(ended, unstable)] = SegmentEnd.UNSTABLE
             if self._final_check.in_doubt:
                 self._check_finals(ends)
-            infos = self._read_infos(info, ended)
+            successes, infos = self._read_infos(info, over.reshape(self.size), bool(len(ended)))
             if self.masks is not None:
                 self._read_masks(info, ~over | (self._mode == AutoresetMode.SAME_STEP))
             if ends and self._mode == AutoresetMode.DISABLED:
                 self.observations, info = self._env.reset(options={"reset_mask": over.copy()})
                 self._read_masks(batched_info(info), over)
         self._resetting = ended if self._mode == AutoresetMode.NEXT_STEP else NO_ENVS
-        return VectorStep(rewards, ends, self._resetting, infos=infos)
+        return VectorStep(rewards, ends, self._resetting, successes=successes, infos=infos)
 
     def _take_unstable(self) -> list[int]:
         """The environments whose simulation has become unstable since this was last asked."""
@@ -160,20 +161,24 @@ class BatchedGymEnv:
                 unstable.append(i)
         return unstable
 
-    def _read_infos(self, info: Any, ended: Array) -> Array | None:
+    def _read_infos(
+        self, info: Any, over: Array, any_ended: bool
+    ) -> tuple[Array | None, dict[str, Array] | None]:
         """Success counts only at an episode's end, so without keys no other step is read."""
         keys, final = self._info_keys, info
-        if len(ended) and self._mode == AutoresetMode.SAME_STEP:
+        if any_ended and self._mode == AutoresetMode.SAME_STEP:
             final = batched_info(info.get("final_info"))
+        if not (keys or (any_ended and isinstance(final, Mapping) and final.keys() & SUCCESS_KEYS)):
+            return None, None
+        successes = np.full(self.size, np.nan)
+        numbers: dict[str, Array] = {}
         if keys:
-            steps = steps_in_batch(info, np.arange(self.size), keys)
-        elif len(ended) and isinstance(final, Mapping) and final.keys() & SUCCESS_KEYS:
-            steps = np.full((self.size, 1), np.nan)
-        else:
-            return None
-        if len(ended):
-            steps[ended] = steps_in_batch(final, ended, keys)
-        return steps
+            read_successes(info, ~over, successes)
+            read_numbers(info, keys, ~over, numbers)
+        if any_ended:
+            read_successes(final, over, successes)
+            read_numbers(final, keys, over, numbers)
+        return successes, numbers
 
     def _read_ends(self, ended: Array, terminated: Any, info: Any) -> EpisodeEnds:
         terminated = np.asarray(terminated, bool).reshape(self.size)
@@ -265,7 +270,7 @@ def vector_collector(group: EnvGroup) -> Collector | None:
         makers = [partial(group.envs.__getitem__, index) for index in group.envs]
         # In the other modes, a final observation could be lost or a step spent on a reset.
         env = SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
-    return VectorCollector(BatchedGymEnv(env, keys), group.seeds[first], keys)
+    return VectorCollector(BatchedGymEnv(env, keys), group.seeds[first])
 
 
 B = TypeVar("B", bound=BatchedEnv)
@@ -276,8 +281,8 @@ class VectorCollector(Collector, Generic[B]):
 
     can_share_episodes = False  # One seed serves all its environments.
 
-    def __init__(self, env: B, seed: np.random.SeedSequence, info_keys: Sequence[str] = ()) -> None:
-        self.env, self._info_keys = env, info_keys
+    def __init__(self, env: B, seed: np.random.SeedSequence) -> None:
+        self.env = env
         self._rng = np.random.default_rng(seed)
         self._tracker, self._started = EpisodeTracker(env.size), False
         self._resetting = NO_ENVS
@@ -330,7 +335,7 @@ class VectorCollector(Collector, Generic[B]):
             recorded[:-1, list(until.by_env)] = True
         else:  # At most every other step is a reset.
             recorded = np.ones((2 * math.ceil(wanted / n) + 2, n), bool)
-        buffer = RolloutBuffer.allocate(actor, recorded.size, self._info_keys)
+        buffer = RolloutBuffer.allocate(actor, recorded.size)
         raw, states = buffer.observation_rows(slice(None)), self._tracker.actor_states(actor)
         rng = None if until.deterministic else self._rng
         act, env_actions = actor.bind_rollout(
@@ -360,8 +365,10 @@ class VectorCollector(Collector, Generic[B]):
             step = env.step(actions_in(rows), buffer.actions[rows])
             heartbeat.beat()
             buffer.rewards[rows], self._resetting = step.rewards, step.resetting
-            if step.infos is not None:
-                buffer.infos[rows] = step.infos
+            if step.successes is not None:
+                buffer.successes[rows] = step.successes
+            if step.infos:
+                buffer.write_infos(rows, step.infos)
             if len(resets):
                 states[resets] = 0
             if step.ends:

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-from surefoot.config.file import config_text
+from surefoot.config.file import config_text, parse_toml
 from surefoot.config.plan import Plan
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
@@ -94,9 +94,9 @@ def read_checkpoint(folder: Path, network: Network | None) -> TrainState:
                 f"{folder / LAST} holds a policy but no run. Start a new run from it with "
                 "--start-from."
             )
-        return TrainState(
-            file, read_progress(pieces), read_snapshots(pieces), origin, read_hook_states(pieces)
-        )
+        info_keys = parse_toml(origin.config, folder / LAST).get("info_keys", [])
+        progress = read_progress(pieces, info_keys)
+        return TrainState(file, progress, read_snapshots(pieces), origin, read_hook_states(pieces))
 
 
 def read_best(folder: Path, network: Network | None) -> BestPolicy | None:

@@ -100,7 +100,7 @@ class RunEvaluator:
         """The policy with the figures of its episodes, as a candidate for the best."""
         run = self._run
         evaluation = summarise(played, run.eval_max_steps, run.info_keys)
-        if evaluation.success_rate is None and progress.infos and progress.infos.seen[0]:
+        if evaluation.success_rate is None and progress.infos and progress.infos.has_success:
             evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
         score = run.criterion.score_of(evaluation, has_own_cap=run.eval_max_steps is not None)
         return BestPolicy(Policy(policy), score, progress.steps, evaluation)

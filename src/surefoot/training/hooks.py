@@ -67,7 +67,7 @@ class RolloutEvent(Event):
     mean_return: float  # of the last 100 training episodes; NaN until one has ended
     seconds: float
     success_rate: float | None  # of the same episodes; None until one has reported it
-    info: Mapping[str, float]  # their mean KEY_sum and KEY_last, for `info_keys`, or NaN
+    info: Mapping[str, float]  # their KEY_mean, _sum, _max and _last, for `info_keys`, or NaN
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The one training loop: collect, update, evaluate. Hooks do everything else."""
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 from surefoot.config.run import Config
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.envs.calls import EnvCall, first_failure
-from surefoot.envs.infos import means_of
 from surefoot.policy.policy import Policy, state_of
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.collector import Steps
@@ -128,10 +126,7 @@ class TrainingLoop:
 
         mean_return, infos = self.progress.mean_return, self.progress.infos
         success_rate = infos.success_rate() if infos else None
-        keys = self._config.run.info_keys
-        info = {f"{key}_{kind}": math.nan for key in keys for kind in ("sum", "last")}
-        if infos:
-            info |= means_of(infos.finished, keys)
+        info = infos.figures(self._config.run.info_keys) if infos else {}
         figures = mean_return, seconds, success_rate, info
         self._send("on_rollout", hooks.RolloutEvent, buffer, *figures)
         return buffer

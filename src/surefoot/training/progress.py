@@ -3,72 +3,88 @@
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from surefoot.config.criterion import Score
 from surefoot.config.run import Config, RunSettings
-from surefoot.core.arrays import Array
-from surefoot.envs import infos
 from surefoot.envs.calls import EnvCall
+from surefoot.envs.infos import WILDCARD, absent_keys
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.container import StoredData, join_pieces, json_tensor
 from surefoot.rollout.buffer import RolloutBuffer
+from surefoot.rollout.summaries import FIGURES, Summaries
 
 RECENT_EPISODES = 100
 PRIMING_STEPS = 256
 
 
 class RecentInfos(NamedTuple):
-    """What the infos of the latest training episodes said, as the summaries of `envs/infos.py`."""
+    """What the latest training episodes' infos said. Both have all names that any step has had."""
 
-    finished: Array  # of the latest episodes
-    unfinished: Array  # of each environment's episode so far
-    seen: Array  # for success and then each key: whether any step has had it
+    finished: Summaries  # of the latest episodes
+    unfinished: Summaries  # of each environment's episode so far
+    has_success: bool  # whether any episode has reported its success or failure
 
     def success_rate(self) -> float | None:
-        """None until an episode has reported its success or failure."""
-        return infos.success_rate_of(self.finished) if self.seen[0] else None
+        return self.finished.success_rate() if self.has_success else None
+
+    def figures(self, keys: Sequence[str]) -> dict[str, float]:
+        """Those of the latest episodes. A key that has not appeared yet has NaN."""
+        names = self.finished.names
+        absent = absent_keys(
+            (key for key in keys if key not in names and WILDCARD not in key), names
+        )
+        waiting = {f"{key}_{figure}": math.nan for key in absent for figure in FIGURES}
+        return self.finished.figures(keys) | waiting
 
     def stored(self) -> StoredData:
         """Its piece of a checkpoint."""
-        tensors = {"infos.finished": self.finished, "infos.unfinished": self.unfinished}
-        return StoredData({"infos_seen": self.seen.tolist()}, tensors)
+        header = {"info_names": self.finished.names, "has_success": self.has_success}
+        tensors = {"infos.finished": self.finished.rows, "infos.unfinished": self.unfinished.rows}
+        return StoredData(header, tensors)
 
 
-def _read_infos(checkpoint: StoredData) -> RecentInfos | None:
+def _read_infos(checkpoint: StoredData, keys: Sequence[str]) -> RecentInfos | None:
     """The inverse of `RecentInfos.stored`, or None if the run has had nothing to tell."""
     header, tensors = checkpoint
-    if "infos_seen" not in header:
+    if "infos.finished" not in tensors:
         return None
-    seen = np.array(header["infos_seen"], bool)
-    return RecentInfos(tensors["infos.finished"], tensors["infos.unfinished"], seen)
+    both = tensors["infos.finished"], tensors["infos.unfinished"]
+    if "info_names" in header:
+        finished, unfinished = (Summaries(tuple(header["info_names"]), rows) for rows in both)
+        return RecentInfos(finished, unfinished, header["has_success"])
+
+    # Up to version 3, a row had only the sum and the last value of each of the run's keys. The
+    # mean and the highest value of those episodes stay unknown, even if more steps follow.
+    has_success, *has_keys = header["infos_seen"]
+    names = tuple(sorted(key for key, seen in zip(keys, has_keys, strict=True) if seen))
+    padded = (np.pad(rows, [(0, 0), (0, 2 * len(keys))], constant_values=np.nan) for rows in both)
+    finished, unfinished = (Summaries(tuple(keys), rows).with_names(names) for rows in padded)
+    return RecentInfos(finished, unfinished, has_success)
 
 
 def _infos_after(
-    before: RecentInfos | None,
-    rollout: RolloutBuffer,
-    keys: tuple[str, ...],
-    n_envs: int,
-    earlier_episodes: int,
+    before: RecentInfos | None, rollout: RolloutBuffer, run: RunSettings, earlier_episodes: int
 ) -> RecentInfos | None:
     """With a rollout's steps included. None as long as there is nothing to tell."""
     ended = rollout.ends_an_episode()
-    has_success = not np.isnan(rollout.infos[rollout.segment_ends[ended] - 1, 0]).all()
+    has_success = not np.isnan(rollout.successes[rollout.segment_ends[ended] - 1]).all()
     if before is None:
-        if not (keys or has_success):
+        if not (run.info_keys or has_success):
             return None
-        silent = infos.no_summaries(min(earlier_episodes, RECENT_EPISODES), keys)
-        before = RecentInfos(
-            silent, infos.no_summaries(n_envs, keys), np.zeros(1 + len(keys), bool)
-        )
+        silent = Summaries.empty(min(earlier_episodes, RECENT_EPISODES))
+        before = RecentInfos(silent, Summaries.empty(run.n_envs), has_success=False)
 
-    summaries, unfinished = rollout.info_summaries(before.unfinished), before.unfinished.copy()
-    unfinished[rollout.seats[~ended]] = summaries[~ended]
-    finished = np.concatenate([before.finished, summaries[ended]])[-RECENT_EPISODES:]
-    has_keys = ~np.isnan(rollout.infos[:, 1:]).all(axis=0)
-    return RecentInfos(finished, unfinished, before.seen | np.append(has_success, has_keys))
+    summaries = rollout.info_summaries(before.unfinished)
+    finished = Summaries.concatenate([before.finished, summaries.select(ended)])
+    return RecentInfos(
+        finished.select(slice(-RECENT_EPISODES, None)),
+        before.unfinished.with_rows(rollout.seats[~ended], summaries.select(~ended)),
+        before.has_success or has_success,
+    )
 
 
 class Progress(NamedTuple):
@@ -95,7 +111,7 @@ class Progress(NamedTuple):
             unstable_episodes=self.unstable_episodes + len(rollout.unstable_rows()),
             returns=(*self.returns, *returns)[-RECENT_EPISODES:],
             lengths=(*self.lengths, *rollout.episode_lengths.tolist())[-RECENT_EPISODES:],
-            infos=_infos_after(self.infos, rollout, run.info_keys, run.n_envs, self.episodes),
+            infos=_infos_after(self.infos, rollout, run, self.episodes),
         )
 
     @property
@@ -124,8 +140,8 @@ class Progress(NamedTuple):
         return join_pieces(own, self.infos.stored()) if self.infos else own
 
 
-def read_progress(checkpoint: StoredData) -> Progress:
-    """The inverse of `Progress.stored`."""
+def read_progress(checkpoint: StoredData, info_keys: Sequence[str]) -> Progress:
+    """The inverse of `Progress.stored`. An older checkpoint needs the run's `info_keys`."""
     header, tensors = checkpoint
     calls = json.loads(tensors["calls"].tobytes()) if "calls" in tensors else []
     return Progress(
@@ -136,7 +152,7 @@ def read_progress(checkpoint: StoredData) -> Progress:
         lengths=header["lengths"],
         evaluated_at=header["evaluated_at"],
         best=None if header["best_mean"] is None else Score(None, header["best_mean"]),
-        infos=_read_infos(checkpoint),
+        infos=_read_infos(checkpoint, info_keys),
         calls=tuple(EnvCall(*call) for call in calls),
         made_trial=header.get("made_trial", False),
         unstable_episodes=header.get("unstable_episodes", 0),

@@ -15,7 +15,7 @@ from surefoot.core.errors import EnvError, suggestion
 from surefoot.envs import instability
 from surefoot.envs.compiled.parts import as_action, as_observation
 from surefoot.envs.compiled.physics.objects import structs_of
-from surefoot.envs.infos import SUCCESS_KEYS
+from surefoot.envs.infos import SUCCESS_KEYS, InfoKeys, candidates
 
 REQUIRED_METHODS = ("start", "advance", "observe")
 SIGNATURES = {
@@ -47,7 +47,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     _limit_of_copy = 0  # a compiled copy's time limit, which may be that of a wrapper
     _latest_observation: Any = None
     _frames_of_copy = 1  # how many a compiled copy stacks, in place of a wrapper
-    _info_keys: tuple[str, ...] = ()  # the fields that a run has asked for
+    _info_keys: InfoKeys = ()  # those of the run
 
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
         """Give each instance a state of its own, whatever a subclass's `__init__` does."""
@@ -113,8 +113,7 @@ class CompiledEnv(gym.Env[Any, Any]):
             return self._unstable_step()
         limit = self._limit_of_copy or self.max_episode_steps or math.inf
         truncated = self._episode_steps >= limit
-        fields, wanted = annotated_fields(self), (*SUCCESS_KEYS, *self._info_keys)
-        info = {name: getattr(self, name) for name in wanted if name in fields}
+        info = {name: getattr(self, name) for name in self._info_fields(self._info_keys)}
         return self._observation(), float(result[0]), bool(result[1]), truncated, info
 
     def _unstable_step(self) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -128,8 +127,13 @@ class CompiledEnv(gym.Env[Any, Any]):
 
             give_own_models(outermost)
 
-    def _put_fields_in_info(self, names: tuple[str, ...]) -> None:
-        self._info_keys = names
+    def _put_fields_in_info(self, keys: InfoKeys) -> None:
+        self._info_keys = keys
+
+    def _info_fields(self, keys: InfoKeys) -> tuple[str, ...]:
+        """The fields that stand for a step's info: those that tell of success or are chosen."""
+        cls: type = type(self)
+        return _chosen_fields(cls, keys)
 
     @property
     def _max_episode_steps(self) -> int | None:
@@ -171,6 +175,13 @@ def _annotated_fields(cls: type) -> dict[str, type]:
             elif "ndarray" in text.lower() or isinstance(getattr(cls, name, None), np.ndarray):
                 fields[name] = np.ndarray
     return fields
+
+
+@cache
+def _chosen_fields(cls: type, keys: InfoKeys) -> tuple[str, ...]:
+    fields = _annotated_fields(cls)
+    numbers = tuple(name for name in fields if fields[name] in _NUMBER_TYPES.values())
+    return tuple(one.name for one in candidates((*SUCCESS_KEYS, *keys), numbers) if one.is_chosen)
 
 
 def as_field(env: CompiledEnv, name: str, value: Any) -> Any:

@@ -1,0 +1,57 @@
+"""Refusing a wildcard in `info_keys` that matches nothing, before the run starts."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from surefoot.config.run import RunSettings
+from surefoot.core.errors import SettingError
+from surefoot.envs.factory import EnvFactory
+from surefoot.envs.infos import WILDCARD, absent_keys
+from surefoot.envs.probe import EnvInfo
+from surefoot.policy.actor import Actor
+from surefoot.policy.state import PolicyState
+from surefoot.rollout.collector import Episodes
+from surefoot.rollout.evaluation import DEFAULT_CAP, Evaluator
+
+# The trial ends with the episode that reaches either of these.
+TRIAL_EPISODES, TRIAL_STEPS = 10, 2_000
+
+_MOST_NAMES_SHOWN = 40
+
+
+def check_wildcards(
+    factory: EnvFactory, env_info: EnvInfo, run: RunSettings, policy: PolicyState
+) -> None:
+    """Play a trial copy until each has matched. That takes one step, unless a number comes late.
+
+    A ready environment may be a real machine, and not every `VecEnv` can start an episode. They
+    get no trial, and the run warns of a key that has not appeared.
+    """
+    if WILDCARD in (run.criterion.info_key or ""):
+        raise SettingError(f"best_by needs one number's name, and {run.best_by!r} has a wildcard.")
+    absent = [key for key in run.info_keys if WILDCARD in key]
+    if not absent or factory.is_instance or env_info.is_vec_env:
+        return
+    factory, actor = replace(factory, info_keys=(WILDCARD,)), Actor(policy)
+    cap = max(env_info.time_limit or 0, DEFAULT_CAP)
+    trials = [Episodes([0], deterministic=False, max_steps=1)]
+    trials += [Episodes([seed], False, cap) for seed in range(TRIAL_EPISODES)]
+    names: set[str] = set()
+    steps = 0
+    with factory.code.own_imports(), ExitStack() as stack, actor.repeatable():
+        collector = Evaluator(factory, [factory.open(stack, quiet=True)]).collector
+        for trial in trials:
+            for buffer in collector.collect_episodes(actor, trial):
+                names.update(buffer.infos)
+                steps += len(buffer)
+                if not (absent := absent_keys(absent, names)):
+                    return
+            if steps >= TRIAL_STEPS:
+                break
+    shown = ", ".join(sorted(names)[:_MOST_NAMES_SHOWN]) or "none"
+    more = " and more" if len(names) > _MOST_NAMES_SHOWN else ""
+    raise SettingError(
+        f"info_keys has {absent[0]!r}, which matched nothing in a trial of {steps:,} steps. The "
+        f"numbers that {factory.label} gave are: {shown}{more}. Correct it, or if the numbers are "
+        "that rare, name them or their dict in full."
+    )
