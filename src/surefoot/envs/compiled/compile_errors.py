@@ -31,6 +31,7 @@ _HINTS = {
     r"Cannot unify": "A variable, or what a function returns, must have one type on all paths.",
     r"null\(\)": "Give each variable of an inner function a value on every path.",
     r"re-entrant": "A function or a method cannot call itself. Write a loop.",
+    r"DICT_UPDATE|or_\(\{": 'To add to a dict, write observation["key"] = value.',
 }
 
 

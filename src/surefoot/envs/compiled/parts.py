@@ -58,7 +58,7 @@ def observed_parts(
     """Each leaf with its part of what `observe` has returned, whose keys must be the space's."""
     if isinstance(space, Dict):
         _check_keys(Leaf(path, space), value)
-        keys = list(space.spaces)
+        keys: list[Any] = list(space.spaces)
     elif isinstance(space, Tuple):
         _check_length(Leaf(path, space), value)
         keys = list(range(len(space)))
