@@ -1,6 +1,6 @@
 """Start a short run, watch it or stop it, and look into its policy."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -25,6 +25,17 @@ def completed(algorithm, preset="paper"):
 
 def weights(policy):
     return policy._state.parameters
+
+
+def assert_close_rollouts(rollouts, expected):
+    """Two runs' buffers, which may differ by rounding."""
+    for buffers in zip(rollouts, expected, strict=True):
+        ours, theirs = map(asdict, buffers)
+        for arrays in (ours, theirs):
+            arrays |= {f"info {key}": values for key, values in arrays.pop("infos").items()}
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            np.testing.assert_allclose(ours[name], theirs[name], 1e-4, 1e-4, err_msg=name)
 
 
 class Interrupt(sf.Hook):

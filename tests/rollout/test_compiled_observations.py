@@ -1,6 +1,5 @@
 """Compiled rollouts with nested spaces and stacked frames have the data of those in Python."""
 
-import dataclasses
 import shutil
 
 import gymnasium as gym
@@ -11,7 +10,7 @@ from gymnasium.wrappers import FrameStackObservation
 from helpers import FIXTURES, compiled_envs
 from helpers.compiled_envs import FAULT_AT, Rover
 from helpers.envs import HAS_TWINS
-from helpers.runs import Interrupt, Recorder, train, weights
+from helpers.runs import Interrupt, Recorder, assert_close_rollouts, train, weights
 
 import surefoot as sf
 from surefoot.rollout import audit
@@ -40,9 +39,7 @@ def assert_same_data(env, capsys, *hooks, **settings):
     python, _ = recorded(env, capsys, *hooks, compile_env=False, **settings)
     assert form in ("compiled", "as a compiled twin")
     assert len(compiled.rollouts) >= 3
-    for ours, theirs in zip(compiled.rollouts, python.rollouts, strict=True):
-        for name, expected in dataclasses.asdict(theirs).items():
-            np.testing.assert_allclose(getattr(ours, name), expected, 1e-4, 1e-4, err_msg=name)
+    assert_close_rollouts(compiled.rollouts, python.rollouts)
     for ours, theirs in zip(
         *(run.of(sf.EvaluationEvent) for run in (compiled, python)), strict=True
     ):

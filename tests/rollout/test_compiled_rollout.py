@@ -1,6 +1,5 @@
 """A compiled rollout keeps every promise of the others."""
 
-import dataclasses
 import runpy
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from gymnasium.spaces import Box, MultiBinary, MultiDiscrete
 from helpers import ROOT, compiled_envs
 from helpers.compiled_envs import FAULT_AT, Cart, Echo, Ring
 from helpers.processes import environment
-from helpers.runs import NARROW, Interrupt, Recorder, train, weights
+from helpers.runs import NARROW, Interrupt, Recorder, assert_close_rollouts, train, weights
 
 import surefoot as sf
 from surefoot.rollout.buffer import SegmentEnd
@@ -46,9 +45,7 @@ def test_it_fills_the_same_buffers_as_the_python_form(env, kwargs, capsys):
     assert start_up_line(capsys, env, env_kwargs=kwargs) == "The environment runs compiled"
     compiled, python = (rollouts(env, env_kwargs=kwargs, compile_env=on) for on in (True, False))
     assert len(compiled) == 3
-    for ours, theirs in zip(compiled, python, strict=True):
-        for name, expected in dataclasses.asdict(theirs).items():
-            np.testing.assert_allclose(getattr(ours, name), expected, 1e-4, 1e-4, err_msg=name)
+    assert_close_rollouts(compiled, python)
     if env is not Echo:
         causes = np.concatenate([rollout.segment_causes for rollout in compiled])
         assert set(causes) == {
