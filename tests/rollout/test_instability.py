@@ -20,14 +20,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:MuJoCo's simulation became unsta
 
 @pytest.fixture
 def learnt(monkeypatch):
-    """The buffers that the learner gets."""
-    buffers = []
+    """The buffers that the learner's statistics and updates get."""
+    buffers, observe = [], Learner._observe_rewards
 
-    def noting(method):
-        return lambda self, buffer, *rest: (buffers.append(buffer), method(self, buffer, *rest))[1]
+    def noting(learner, buffer):
+        buffers.append(buffer)
+        return observe(learner, buffer)
 
-    for name in ("prime", "update"):
-        monkeypatch.setattr(Learner, name, noting(getattr(Learner, name)))
+    monkeypatch.setattr(Learner, "_observe_rewards", noting)
     monkeypatch.setattr(audit, "HEAD_START", 1e9)
     return buffers
 

@@ -24,7 +24,7 @@ def bad_number_counts(data: Any) -> Array:
 
 def counts_in(env: Any) -> list[Array]:
     """Those of each `MjData` among an unwrapped environment's attributes."""
-    data_class = getattr(sys.modules.get("mujoco"), "MjData", None)
+    data_class: Any = getattr(sys.modules.get("mujoco"), "MjData", None)
     values = getattr(env, "__dict__", {}).values()
     if data_class not in map(type, values):
         return []

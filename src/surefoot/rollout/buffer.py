@@ -178,7 +178,8 @@ class RolloutBuffer:
 
     def unstable_rows(self) -> Array:
         """The steps in which a simulation became unstable."""
-        return self.segment_ends[self.segment_causes == UNSTABLE] - 1
+        rows: Array = self.segment_ends[self.segment_causes == UNSTABLE] - 1
+        return rows
 
     def transitions(self) -> Self:
         """Without the unstable steps. Such a segment then ends a step sooner, as if interrupted."""

@@ -17,6 +17,7 @@ from surefoot.algorithms.base import AlgorithmState
 from surefoot.algorithms.epochs import sequence_starts
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
+from surefoot.core.errors import EnvError
 from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import Backend, make_engine
 from surefoot.engines.optimizers import OptimizerState
@@ -136,12 +137,14 @@ class Learner:
 
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
+        buffer = _transitions_of(buffer)
         _, reward_scale = self._observe_rewards(buffer)
         self.skip(buffer)
         self._publish_policy(buffer, reward_scale)
 
     def update(self, buffer: RolloutBuffer, progress: float) -> dict[str, float]:
         """Learn from a rollout. The normaliser stays as it was in it until the update is over."""
+        buffer = _transitions_of(buffer)
         algorithm, engine = self.algorithm, self._engine
         rewards, reward_scale = self._observe_rewards(buffer)
         experience = self._make_experience(buffer, rewards)
@@ -267,3 +270,13 @@ class Learner:
             normaliser=old.normaliser.merged(buffer.observations) if old.normaliser else None,
             value_scale=value_scale,
         )
+
+
+def _transitions_of(buffer: RolloutBuffer) -> RolloutBuffer:
+    transitions = buffer.transitions()
+    if not len(transitions):
+        raise EnvError(
+            "MuJoCo's simulation became unstable in every step of a rollout, so there is nothing "
+            "to learn from. Shorten the model's timestep, or lower its gains."
+        )
+    return transitions

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from surefoot.config.run import Config
-from surefoot.core.errors import EnvError, SettingError
+from surefoot.core.errors import SettingError
 from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.policy.policy import Policy, state_of
 from surefoot.rollout.buffer import RolloutBuffer
@@ -94,7 +94,7 @@ class TrainingLoop:
         config, normaliser = self._config, self._learner.policy_state.normaliser
         priming = priming_steps(config)
         if priming and normaliser and not normaliser.moments.samples and not self._finished:
-            self._learner.prime(_transitions_of(self._collect(priming, episodes=None)))
+            self._learner.prime(self._collect(priming, episodes=None))
             self.policy = Policy(self._learner.policy_state)
 
         while not self._finished:
@@ -133,7 +133,7 @@ class TrainingLoop:
 
     def _update(self, buffer: RolloutBuffer, spent: float) -> None:
         began = perf_counter()
-        metrics = self._learner.update(_transitions_of(buffer), spent)
+        metrics = self._learner.update(buffer, spent)
         self.policy = Policy(self._learner.policy_state)
         self.progress = self.progress._replace(updates=self.progress.updates + 1)
         self._send("on_update", hooks.UpdateEvent, metrics, perf_counter() - began)
@@ -187,13 +187,3 @@ class TrainingLoop:
         elapsed = perf_counter() - self._began
         controls = hooks.RunControls(self.stop, self.record, self.call)
         return self.progress.steps, self._config.run.steps, elapsed, self.policy, controls
-
-
-def _transitions_of(buffer: RolloutBuffer) -> RolloutBuffer:
-    transitions = buffer.transitions()
-    if not len(transitions):
-        raise EnvError(
-            "MuJoCo's simulation became unstable in every step of a rollout, so there is nothing "
-            "to learn from. Shorten the model's timestep, or lower its gains."
-        )
-    return transitions

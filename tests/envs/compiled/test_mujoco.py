@@ -1,10 +1,13 @@
 """MuJoCo in a `CompiledEnv`: the same data as in Python, each copy's own model, an exact resume."""
 
+import gc
+import pickle
 from contextlib import ExitStack
 from functools import partial
 
 import mujoco
 import numpy as np
+import psutil
 import pytest
 from helpers import robots
 from helpers.compiled_envs import copies_of
@@ -59,10 +62,11 @@ def test_a_saved_copy_goes_on_with_its_model_its_sensors_and_its_contacts():
         np.testing.assert_equal(second.step(0, action), first.step(0, action))
 
 
-def test_a_state_is_not_loaded_into_another_model():
-    other = Pogo()
+def test_a_state_is_not_loaded_into_another_model_or_if_it_is_damaged():
+    other, saved = Pogo(), copies_of(Pogo()).state_of(0)
     other.m.dof_armature[6] *= 2
-    assert not copies_of(other).load(0, copies_of(Pogo()).state_of(0))
+    assert not copies_of(other).load(0, saved)
+    assert not copies_of(Pogo()).load(0, saved[:-9] + b"\x07" + saved[-8:])
 
 
 def test_a_run_is_the_same_in_python_with_a_shared_model_and_after_a_resume(tmp_path):
@@ -105,15 +109,44 @@ def test_a_seeded_episode_starts_from_the_first_model_and_data():
     assert copies.fingerprint(0) == first
 
 
-def test_copies_share_their_meshes_and_nothing_that_they_change():
+def test_each_copy_has_the_model_that_it_made_and_changes_no_other():
+    def make(stretch):
+        env = Pogo()
+        env.m.mesh_vert[5] *= stretch
+        return env
+
     with ExitStack() as stack:
-        first, second = (make_factory(Pogo, {}).open(stack) for _ in range(2))
-    assert first.m.mesh_vert.ctypes.data == second.m.mesh_vert.ctypes.data
-    for name in dir(SHARED_MODEL):
-        if isinstance(array := getattr(SHARED_MODEL, name), np.ndarray):
-            np.testing.assert_array_equal(getattr(first.m, name), array)
+        first, second = (make_factory(make, {"stretch": x}).open(stack) for x in (2, 1))
     first.reset(seed=0)
-    assert second.m.body_mass[1] == SHARED_MODEL.body_mass[1] != first.m.body_mass[1]
+    first.m.bvh_aabb[:] = 0
+    np.testing.assert_array_equal(first.m.mesh_vert[5], 2 * SHARED_MODEL.mesh_vert[5])
+    assert pickle.dumps(second.m) == pickle.dumps(SHARED_MODEL)
+
+    vertices = second.m.mesh_vert[1:]
+    del first, second, stack
+    gc.collect()
+    np.testing.assert_array_equal(vertices, SHARED_MODEL.mesh_vert[1:])
+
+
+def test_copies_take_no_memory_for_their_meshes():
+    spec = mujoco.MjSpec.from_string(robots.XML)
+    spec.add_mesh(name="moon").make_supersphere(resolution=250, e=1, n=1)
+    model = spec.compile()
+    assert model.nbuffer > 20_000_000
+
+    def make():
+        env = Pogo()
+        env.m, env.d = model, mujoco.MjData(model)
+        return env
+
+    def memory_after(copies):
+        for _ in range(copies):
+            make_factory(make, {}).open(stack).reset(seed=0)
+        return psutil.Process().memory_full_info().uss
+
+    with ExitStack() as stack:
+        before = memory_after(3)
+        assert memory_after(10) - before < 2 * model.nbuffer
 
 
 def test_a_copy_that_keeps_a_part_of_its_model_keeps_that_model_and_may_not_share_it():

@@ -82,14 +82,14 @@ class WholeSimulator(Simulator):
         self._parts += map(WholeData, self._datas.values())
         identity = library.VERSION, [part.checksum for part in self._parts]
         self._checksum = zlib.crc32(repr(identity).encode())
-        self._header = struct.Struct(f"<{1 + len(self._parts)}Q")  # that, and each part's size
+        self._sizes = struct.Struct(f"<{len(self._parts)}Q")
         self._first = self.save()
 
     def save(self) -> bytes:
         return self._join([part.save() for part in self._parts])
 
     def load(self, saved: bytes) -> bool:
-        if saved[:8] != self._checksum.to_bytes(8, "little"):
+        if saved[:8] != self._checksum_of(saved[8:]):  # MuJoCo would trust damaged bytes too.
             return False
         for part, own in zip(self._parts, self._split(saved), strict=True):
             part.load(own)
@@ -111,7 +111,7 @@ class WholeSimulator(Simulator):
         self._first = self._join(first)
 
     def values(self) -> dict[str, Array]:
-        values = {}
+        values: dict[str, Array] = {}
         for owner, model in self._models.items():
             values |= {f"{owner}.{name}": array for name, array in model.changed().items()}
         for owner, data in self._datas.items():
@@ -128,12 +128,17 @@ class WholeSimulator(Simulator):
         for data in self._datas.values():
             data.qpos, data.qvel = nudged(data.qpos), nudged(data.qvel)
 
+    def _checksum_of(self, contents: bytes) -> bytes:
+        return zlib.crc32(contents, self._checksum).to_bytes(8, "little")
+
     def _join(self, parts: list[bytes]) -> bytes:
-        return b"".join([self._header.pack(self._checksum, *map(len, parts)), *parts])
+        """A checksum, each part's size, and the parts."""
+        contents = b"".join([self._sizes.pack(*map(len, parts)), *parts])
+        return self._checksum_of(contents) + contents
 
     def _split(self, saved: bytes) -> list[bytes]:
-        parts, start = [], self._header.size
-        for size in self._header.unpack_from(saved)[1:]:
+        parts, start = [], 8 + self._sizes.size
+        for size in self._sizes.unpack_from(saved, 8):
             parts.append(saved[start : start + size])
             start += size
         return parts
@@ -143,7 +148,8 @@ def simulators_of(
     envs: Sequence[Any], earlier: Sequence[Simulator], *, are_twins: bool
 ) -> list[Simulator]:
     """One for each copy. An `earlier` one stays, unless a call has replaced its model or data."""
-    simulators, taken = [], set()
+    simulators = []
+    taken: set[Any] = set()
     for copy, env in enumerate(envs):
         objects = _objects_of(env)
         if not are_twins and (shared := [name for name in objects if objects[name] in taken]):

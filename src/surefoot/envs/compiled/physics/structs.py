@@ -9,6 +9,7 @@ from mujoco.introspect import ast_nodes
 from mujoco.introspect.structs import STRUCTS
 
 from surefoot.core.arrays import Array
+from surefoot.envs.compiled.physics.objects import MODEL
 
 NUMBERS = {
     "mjtNum": np.float64,
@@ -54,14 +55,15 @@ def may_change(name: str) -> bool:
     return not name.startswith(_FIXED)
 
 
-def is_of_meshes(name: str) -> bool:
-    """Whether copies can share this array. `mj_setConst` writes the bodies' rows of `bvh_aabb`."""
-    return name.startswith(_MESHES) and name != "bvh_aabb"
+def is_mesh_data(name: str) -> bool:
+    """Whether this array of the model has a row for each vertex, face or the like."""
+    return name.startswith(_MESHES) and extents_of(MODEL)[name][0] not in ("nmesh", "nskin")
 
 
 def memory_at(address: int, size: int) -> Array:
     """A view of bytes. Whatever owns them must outlive it."""
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    return np.frombuffer(memory, np.uint8)
 
 
 def bytes_of(struct: str, owner: Any) -> Array:
