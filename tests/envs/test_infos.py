@@ -104,13 +104,6 @@ def test_a_key_that_never_appears_gets_a_warning_and_one_that_is_no_number_an_er
         train(Reports({"fuel": "full"}), steps=10, info_keys="fuel")
 
 
-def test_info_keys_steps_the_real_task_in_place_of_its_twin(capsys):
-    seen = Recorder()
-    train("Hopper-v5", steps=600, n_envs=1, info_keys="reward_survive", hooks=seen, verbose=True)
-    assert "in Python, because info_keys" in capsys.readouterr().out
-    assert seen.of(sf.RolloutEvent)[-1].info["reward_survive_sum"] > 3
-
-
 class Counts(sf.Hook):
     def on_update(self, event):
         if event.steps > 100:

@@ -210,11 +210,11 @@ def test_a_wrappers_time_limit_does_not_replace_the_one_that_the_code_reads():
 
 @pytest.mark.parametrize("env", [Cart, Ring, pytest.param("Walker2d-v5", marks=NEEDS_TWINS)])
 def test_it_repeats_the_runs_own_steps_and_changes_no_weight(env, monkeypatch):
-    rewards, step, compare = [], EnvCopies.step, Comparison.step
+    rewards, step, compare = [], EnvCopies.step_with_info, Comparison.step
 
     def noted_comparison(self, copy, action):
         with monkeypatch.context() as patch:
-            patch.setattr(EnvCopies, "step", noted_step)
+            patch.setattr(EnvCopies, "step_with_info", noted_step)
             return compare(self, copy, action)
 
     def noted_step(*arguments):

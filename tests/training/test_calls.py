@@ -149,7 +149,6 @@ def test_a_mask_that_a_call_changes_holds_from_the_next_step(env):
         (Course, ("reset",), {}, "break the episodes"),
         (Course, ("set_level", print), {}, "cannot take a builtin_function"),
         (Gate, ("lock",), {"workers": 2}, "cannot leave its worker"),
-        ("CartPole-v1", ("render",), {}, "compile_env=False"),
     ],
 )
 def test_a_call_that_cannot_work_says_why(env, call, form, message):

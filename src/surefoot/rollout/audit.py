@@ -123,7 +123,7 @@ class Audit:
             both_forms.reset(copy)
 
     def _usual_size(self, rollout: CompiledRollout, name: str) -> Any:
-        if name == comparison.REWARD:
+        if name == comparison.REWARD or name.startswith(comparison.INFO):  # Most are its terms.
             values = rollout.buffer.rewards
         elif name.startswith(comparison.OBSERVATION):
             values = rollout.newest_frames(name.removeprefix(comparison.OBSERVATION))

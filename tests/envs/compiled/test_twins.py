@@ -19,6 +19,7 @@ from surefoot.envs.compiled import selection
 from surefoot.envs.compiled.comparison import Comparison
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.compiled.twins import classic, lookup
+from surefoot.envs.infos import numbers_in
 from surefoot.spaces.actions import ActionLayout
 
 pytestmark = pytest.mark.skipif(not HAS_TWINS, reason="the twins follow Gymnasium 1.4")
@@ -67,8 +68,9 @@ def compare(env, steps, seed, act=None):
     for _ in range(steps):
         assert np.abs(observation - expected).max() <= tolerance
         action = act(expected) if act else env.action_space.sample()
-        expected, expected_reward, *expected_ends, _ = env.step(action)
-        observation, reward, *ends = twin.step(0, action)
+        expected, expected_reward, *expected_ends, expected_info = env.step(action)
+        observation, reward, *ends, info = twin.step_with_info(0, action)
+        assert info == pytest.approx(numbers_in(expected_info, ("*",)), rel=1e-6, abs=1e-9)
         assert reward == pytest.approx(expected_reward, rel=1e-6, abs=1e-6)
         assert ends == expected_ends
         if any(ends):
@@ -151,7 +153,18 @@ def with_a_replaced_step():
 
 
 class Longer(CartPoleEnv):
-    pass
+    def __init__(self):
+        super().__init__()
+        self.length = 0.9
+
+
+class Watched(CartPoleEnv):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+
+
+class Swelling(CartPoleEnv):
+    gravity = property(lambda self: 9.8, lambda self, value: None)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +173,9 @@ class Longer(CartPoleEnv):
         ("CartPole-v1", {}, "as a compiled twin"),
         (lambda: gym.make("Walker2d-v5"), {}, "as a compiled twin"),
         ("CartPole-v1", {"compile_env": False}, "in Python, because compile_env is off"),
-        (Longer, {}, "in Python, because it is a subclass"),
+        (Longer, {}, "as a compiled twin"),
+        (Watched, {}, "in Python, because it is a subclass of Gymnasium's with its own __setattr"),
+        (Swelling, {}, "in Python, because it is a subclass of Gymnasium's with its own gravity"),
         (with_a_replaced_step, {}, "in Python, because its step has been replaced"),
         ("Pendulum-v1", {"wrappers": ["ClipReward(-1, 0)"]}, "in Python, because it is inside a"),
         (

@@ -27,7 +27,7 @@ RELATIVE_TOLERANCE = 1e-5
 ABSOLUTE_TOLERANCE = 5e-7
 NUDGE = 1e-6  # relative
 
-REWARD, OBSERVATION, FIELD = "reward", "observation", "self."
+REWARD, OBSERVATION, INFO, FIELD = "reward", "observation", "info", "self."
 _GENERATOR = "rng"
 _MOST_NUDGES = 20  # each way. After `v /= norm(v)`, each may tip `norm(v) >= 1` only by chance.
 
@@ -80,17 +80,20 @@ class Comparison:
 
         before = self._copies.records["_observation"][copy].copy()
 
-        def named(reward: Any, terminated: Any, truncated: Any) -> Results:
-            return {REWARD: float(reward), "terminated": bool(terminated), "truncated": truncated}
+        def named(reward: Any, terminated: Any, truncated: Any, info: Any) -> Results:
+            ends = {"terminated": bool(terminated), "truncated": truncated}
+            names = self._copies.info_names
+            numbers = {f"{INFO}[{name!r}]": float(info.get(name, np.nan)) for name in names}
+            return {REWARD: float(reward), **ends, **numbers}
 
         def in_python(env: CompiledEnv) -> Results:
-            observation, *outcome, info = env.step(action)
-            if info.get(instability.KEY):  # It has no observation of its own.
-                return named(*outcome) | self._newest_frames(before)
-            return named(*outcome) | self._parts(observation)
+            step = env.step(action)
+            if step[4].get(instability.KEY):  # It has no observation of its own.
+                return named(*step[1:]) | self._newest_frames(before)
+            return named(*step[1:]) | self._parts(step[0])
 
         def compiled() -> Results:
-            row, *outcome = self._copies.step(copy, action)
+            row, *outcome = self._copies.step_with_info(copy, action)
             return named(*outcome) | self._newest_frames(row)
 
         results = self._compare("advance", copy, in_python, compiled)

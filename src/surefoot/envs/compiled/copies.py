@@ -1,14 +1,15 @@
 """Copies of one compiled environment, as an array of records."""
 
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import EnvError, SettingError
-from surefoot.envs.calls import CallFailure, EnvCall, call_env
+from surefoot.core.errors import EnvError
+from surefoot.envs.calls import EnvCall, call_env
 from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.compiled.entry import entry_point_of
 from surefoot.envs.compiled.intrinsics import (
@@ -21,6 +22,7 @@ from surefoot.envs.compiled.intrinsics import (
 from surefoot.envs.compiled.parts import flat_action, frames_by_leaf, leaf_types
 from surefoot.envs.compiled.record import record_layout
 from surefoot.envs.compiled.twins.base import NotCompiled, Twin
+from surefoot.envs.compiled.twins.calls import call_task, take_over
 from surefoot.spaces.observations import ObservationLayout
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ class CompiledSource(NamedTuple):
 
     env: CompiledEnv
     wrappers_limit: int | None  # the shortest of its `TimeLimit` wrappers
+    outermost: Any  # the environment that it stands for, with its wrappers
+    renew: Callable[[], "CompiledSource"]  # for that environment as it is now
 
 
 class SavedStates(NamedTuple):
@@ -53,9 +57,10 @@ class EnvCopies:
     def __init__(self, sources: Sequence[CompiledSource]) -> None:
         self.envs = [source.env for source in sources]
         self.is_twin = isinstance(self.envs[0], Twin)
+        self.info_names = self.envs[0].info_names if isinstance(self.envs[0], Twin) else ()
         for env in self.envs:
             env.np_random = np.random.default_rng(0)  # of the kind that a record holds
-        self._wrappers_limits = [source.wrappers_limit for source in sources]
+        self._sources = sources
         self.simulators: list[Simulator] = []  # one for each copy, if they use MuJoCo
         self._write_records()
         self.frames = frames_by_leaf(self.envs[0].observation_space, self.envs[0]._frames_of_copy)
@@ -126,23 +131,26 @@ class EnvCopies:
 
     def call(self, call: EnvCall) -> list[Any]:
         """Call a method of each copy's Python form, and go on from what that has changed."""
-        if self.is_twin:
-            message = (
-                f"The environment runs as a compiled twin, so {call.name} cannot be called. Set "
-                "compile_env=False (--no-compile-env)."
-            )
-            return [CallFailure(SettingError(message))]
         before, initial = self.records, self._initial_records()
         simulators_before = [(simulator, simulator.save()) for simulator in self.simulators]
-        results = [call_env(self.python_form(copy), call) for copy in range(len(self))]
+        forms = [self.python_form(copy) for copy in range(len(self))]
+        results = [
+            call_task(form, source.outermost, call)
+            if isinstance(form, Twin)
+            else call_env(form, call)
+            for form, source in zip(forms, self._sources, strict=True)
+        ]
         for simulator, saved in simulators_before:
             simulator.keep_changes_since(saved)
         try:
+            if self.is_twin:
+                self._renew_twins()
             self._write_records()
         except NotCompiled as reason:
+            fix = "Change that" if self.is_twin else "Keep the types equal"
             raise EnvError(
-                f"After {call.name}, the environment cannot run compiled, because {reason}. Keep "
-                "the types equal, or set compile_env=False (--no-compile-env)."
+                f"After {call.name}, the environment cannot run compiled, because {reason}. {fix}, "
+                "or set compile_env=False (--no-compile-env)."
             ) from None
         self.records["_generator"] = [
             generator_words(env.np_random.bit_generator.state) for env in self.envs
@@ -166,15 +174,32 @@ class EnvCopies:
 
     def step(self, copy: int, action: Any) -> tuple[Array, float, bool, bool]:
         """One step from Python: the flat observation, the reward, terminated and truncated."""
+        return self.step_with_info(copy, action)[:4]
+
+    def step_with_info(
+        self, copy: int, action: Any
+    ) -> tuple[Array, float, bool, bool, dict[str, float]]:
+        """The same with the numbers of a twin's info, which are NaN after an unstable step."""
         numbers = flat_action(self.envs[copy].action_space, action)
-        outcome = self.entry.call(STEP, self.address(copy), numbers.ctypes.data)[:3]
-        return np.array(self.records["_observation"][copy]), *outcome
+        reward, terminated, truncated, unstable = self.entry.call(
+            STEP, self.address(copy), numbers.ctypes.data
+        )
+        record = self.records[copy]
+        info = {name: math.nan if unstable else float(record[name]) for name in self.info_names}
+        return np.array(record["_observation"]), reward, terminated, truncated, info
 
     def mask(self, copy: int, size: int) -> Array:
         """The `size` flags of the present state, from Python."""
         flags = np.ones(size, bool)
         self.entry.call(MASK, self.address(copy), flags.ctypes.data)
         return flags
+
+    def _renew_twins(self) -> None:
+        """A new twin checks the task's code again, and reads all its constants."""
+        sources = [source.renew() for source in self._sources]
+        for source, old in zip(sources, self.envs, strict=True):
+            take_over(source.env, old, source.outermost)
+        self._sources, self.envs = sources, [source.env for source in sources]
 
     def _write_records(self) -> None:
         """Compile the sources as they are now, and fill new records from them."""
@@ -186,8 +211,8 @@ class EnvCopies:
         self._first_address = int(self.records.ctypes.data)
         self._tables = list(map(layout.write, self.envs, self.records))
         self.records["_time_limit"] = [
-            min(filter(None, (limit, env.max_episode_steps)), default=0)
-            for limit, env in zip(self._wrappers_limits, self.envs, strict=True)
+            min(filter(None, (source.wrappers_limit, source.env.max_episode_steps)), default=0)
+            for source in self._sources
         ]
         self._states = self.records.view(np.uint8).reshape(len(self), -1)[:, : layout.state_bytes]
         if layout.structs:

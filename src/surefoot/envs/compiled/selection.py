@@ -21,8 +21,9 @@ from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
 from surefoot.envs.compiled.copies import CompiledSource, EnvCopies
 from surefoot.envs.compiled.line_errors import LineError, UnsafeCall
 from surefoot.envs.compiled.twins.base import NotCompiled
-from surefoot.envs.compiled.twins.lookup import twin_of
+from surefoot.envs.compiled.twins.lookup import overridden_in, twin_of
 from surefoot.envs.factory import EnvFactory
+from surefoot.envs.infos import InfoKeys, numbers_in
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
@@ -41,11 +42,11 @@ _FRAME_STACK = gym.wrappers.FrameStackObservation  # as `frame_stack` makes it
 
 def source_of(env: Any) -> CompiledSource:
     """What to compile in place of `env`, or else `NotCompiled`."""
-    limits, frames = [], 1
+    outermost, limits, frames = env, [], 1
     while isinstance(env, gym.Wrapper):
         if type(env) is _FRAME_STACK and env.padding_type == "reset" and frames == 1:
             frames = int(env.stack_size)
-        elif type(env) not in _USUAL_WRAPPERS:
+        elif type(env) not in _USUAL_WRAPPERS and not _only_adds_methods(env):
             raise NotCompiled(f"it is inside a {type(env).__name__} wrapper")
         _refuse_replaced_methods(env, ("step", "reset", "action_masks"))
         if isinstance(env, gym.wrappers.TimeLimit):
@@ -58,7 +59,18 @@ def source_of(env: Any) -> CompiledSource:
     else:
         env = twin_of(env)
     env._frames_of_copy = frames
-    return CompiledSource(env, min(limits, default=None))
+    return CompiledSource(env, min(limits, default=None), outermost, partial(source_of, outermost))
+
+
+def _only_adds_methods(wrapper: Any) -> bool:
+    """For a hook to call on one of Gymnasium's tasks. A `CompiledEnv` has such methods itself."""
+    inner = wrapper.env
+    return (
+        not isinstance(wrapper.unwrapped, CompiledEnv)
+        and overridden_in(type(wrapper), gym.Wrapper) is None
+        and wrapper.observation_space == inner.observation_space
+        and wrapper.action_space == inner.action_space
+    )
 
 
 def _check_users_env(env: CompiledEnv) -> None:
@@ -91,14 +103,12 @@ def try_compiling(factory: EnvFactory, policy: PolicyState) -> bool:
 
 
 def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, "weakref.ref[Any]"]:
-    if factory.info_keys and not isinstance(env.unwrapped, CompiledEnv):
-        raise NotCompiled("info_keys needs its info")
     own_order = [leaf.path for leaf in leaves_of(env.action_space, "action")]
     if own_order != [leaf.path for leaf in policy.actions.leaves]:
         raise NotCompiled("its action space has its keys in another order than the policy's")
     copies, label = EnvCopies([source_of(env)]), factory.label
     try:
-        difference = _first_difference(env, copies, policy)
+        difference = _first_difference(env, copies, policy, factory.info_keys)
     except UnsafeCall:
         raise
     except LineError as error:  # Python has taken that step, and compiled code cannot.
@@ -120,7 +130,9 @@ def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, 
     return copies.is_twin, weakref.ref(env.unwrapped)
 
 
-def _first_difference(env: Any, copies: EnvCopies, policy: PolicyState) -> str | None:
+def _first_difference(
+    env: Any, copies: EnvCopies, policy: PolicyState, keys: InfoKeys
+) -> str | None:
     """Give `env` and the first copy the same random actions, and name what they disagree on."""
     # A twin may add up a float32 cost in another order than NumPy.
     tolerance = 1e-5 if copies.is_twin else 1e-3
@@ -152,12 +164,16 @@ def _first_difference(env: Any, copies: EnvCopies, policy: PolicyState) -> str |
         if action is None:  # The run itself will name a mask that allows nothing.
             return None
         with _python_first(copies, partial(copies.step, 0, action)):
-            observation, reward, *ends, _ = env.step(action)
-            if instability.is_unstable(instability.counts_in(env.unwrapped)):
+            observation, reward, *ends, info = env.step(action)
+            if unstable := instability.is_unstable(instability.counts_in(env.unwrapped)):
                 reward, ends = 0.0, [False, True]  # Gymnasium's own tasks do not notice.
-        compiled, compiled_reward, *compiled_ends = copies.step(0, action)
+        compiled, compiled_reward, *compiled_ends, compiled_info = copies.step_with_info(0, action)
         if differ(reward, compiled_reward):
             return f"reward at step {step + 1}"
+        if copies.is_twin and not unstable:
+            for name, number in numbers_in(info, keys).items():
+                if differ(number, compiled_info.get(name, np.nan)):
+                    return f"info[{name!r}] at step {step + 1}"
         if ends != compiled_ends:
             return f"end of the episode at step {step + 1}"
         if any(ends):

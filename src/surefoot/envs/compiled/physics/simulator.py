@@ -22,7 +22,8 @@ _COMPARED = (
 class Simulator:
     """For code that resets its data at each start, and steps it before it reads what is derived.
 
-    The twins are such. MuJoCo's state is then all there is to save.
+    The twins are such. They save MuJoCo's state, and the bodies' places, from which the next step
+    measures a speed.
     """
 
     run_guarded = staticmethod(library.run_guarded)
@@ -32,14 +33,21 @@ class Simulator:
         self._datas = {name: self.objects[name] for name in _names_of(env, DATA)}
 
     def save(self) -> bytes:
-        return self.state()
+        (data,) = self._datas.values()
+        return b"".join([self.state(), data.xpos.tobytes(), data.xipos.tobytes()])
 
     def load(self, saved: bytes) -> bool:
         """False if that was saved from another model."""
         (data,) = self._datas.values()
-        if len(saved) != 8 * mujoco.mj_stateSize(data.model, _STATE):
+        size = mujoco.mj_stateSize(data.model, _STATE)
+        if len(saved) not in (8 * size, 8 * size + 2 * data.xpos.nbytes):
             return False
-        mujoco.mj_setState(data.model, data, np.frombuffer(saved), _STATE)
+        numbers = np.frombuffer(saved)
+        mujoco.mj_setState(data.model, data, numbers[:size], _STATE)
+        if len(numbers) > size:
+            data.xpos[:], data.xipos[:] = numbers[size:].reshape(2, -1, 3)
+        else:  # An older checkpoint has no places. It has the one that a reward needs as a field.
+            mujoco.mj_kinematics(data.model, data)
         return True
 
     def state(self) -> bytes:

@@ -232,6 +232,10 @@ class ContinuousMountainCar(_Valley):
             [self.x, self.velocity], np.float32 if self.is_float32 else np.float64
         )
 
+    def take_state_from(self, real: Any) -> None:
+        super().take_state_from(real)
+        self.is_float32 = np.asarray(real.state).dtype == np.float32
+
     def start(self, rng: np.random.Generator) -> None:
         self.x, self.velocity, self.is_float32 = rng.uniform(-0.6, -0.4), 0.0, False
 

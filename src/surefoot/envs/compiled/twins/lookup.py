@@ -6,10 +6,11 @@ import importlib
 import inspect
 import sys
 from functools import cache
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from surefoot.envs.compiled.twins.base import NotCompiled, Twin
+from surefoot.envs.masks import METHOD as MASK_METHOD
 
 # Each twin has the name of Gymnasium's class, less "Env". Here is the module of that class, in
 # gymnasium.envs, with the digest of the source that the twin was written for: Gymnasium 1.4's.
@@ -34,6 +35,7 @@ _DIGESTS = {
     "mujoco.mujoco_env": "8531167292f4",
 }
 _MUJOCO_BASE = "mujoco.mujoco_env"
+_HARMLESS = ("__init__", "__dict__", "__weakref__")
 _TWIN_MODULES = {"classic_control": "classic", "mujoco": "mujoco_tasks"}
 
 
@@ -50,9 +52,10 @@ def has_twin(env: Any) -> bool:
 
 def twin_of(env: Any) -> Twin:
     """The twin of an unwrapped environment, or else `NotCompiled`."""
-    task = type(env)
-    if not _is_task(task):
-        raise NotCompiled("it is a subclass of Gymnasium's" if has_twin(env) else "it has no twin")
+    if not (task := next(filter(_is_task, type(env).__mro__), None)):
+        raise NotCompiled("it has no twin")
+    if name := overridden_in(type(env), task):
+        raise NotCompiled(f"it is a subclass of Gymnasium's with its own {name}")
     owners = [owner for owner in task.__mro__ if _module_key(owner) in _DIGESTS]
     _refuse_other_code(env, [sys.modules[owner.__module__] for owner in owners])
     family = _TWIN_MODULES[_module_key(task).partition(".")[0]]
@@ -62,6 +65,18 @@ def twin_of(env: Any) -> Twin:
         return twin_class(env)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise NotCompiled(f"its twin cannot take one of its values ({error})") from error
+
+
+def overridden_in(cls: type, base: type) -> str | None:
+    """Code of a subclass that might run in a step or a reset. New methods run only if called."""
+    for owner in (owner for owner in cls.__mro__ if owner not in base.__mro__):
+        for name, value in vars(owner).items():
+            is_code = callable(value) or hasattr(type(value), "__get__")
+            is_method = isinstance(value, FunctionType | staticmethod | classmethod)
+            is_new = not (hasattr(base, name) or name.startswith("__") or name == MASK_METHOD)
+            if is_code and not (is_method and is_new) and name not in _HARMLESS:
+                return name
+    return None
 
 
 def _module_key(cls: type) -> str:
@@ -80,7 +95,7 @@ def _refuse_other_code(env: Any, modules: list[ModuleType]) -> None:
         if source.digest != _DIGESTS[module.__name__.removeprefix("gymnasium.envs.")]:
             raise NotCompiled("its code is not that of Gymnasium 1.4, which its twin follows")
         for owner, names in ((module, source.functions), (env, source.methods)):
-            for name in names:
+            for name in (name for name in names if name not in _HARMLESS):
                 found = inspect.getattr_static(owner, name, None)
                 code = getattr(getattr(found, "fget", found), "__code__", None)
                 if code is None or code.co_name != name or code.co_filename not in files:

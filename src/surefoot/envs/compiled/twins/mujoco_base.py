@@ -24,6 +24,8 @@ class MujocoTwin(Twin):
                 raise NotCompiled(f"mujoco.{name} has been replaced")
         if real.model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
             raise NotCompiled("its bodies may sleep, which a twin's checkpoint does not store")
+        if real.data.model is not real.model:
+            raise NotCompiled("its data was made for another model")
         self.model, self.data = real.model, mujoco.MjData(real.model)
         self.qpos, self.qvel, self.ctrl = self.data.qpos, self.data.qvel, self.data.ctrl
         self.initial_qpos = np.array(real.init_qpos, np.float64).reshape(self.qpos.shape)
@@ -38,4 +40,20 @@ class MujocoTwin(Twin):
         mujoco.mj_step(self.model, self.data, self.frame_skip)
 
     def put_state_into(self, real: Any) -> None:
-        mujoco.mj_copyState(real.model, self.data, real.data, _STATE)
+        _copy_state(self.data, real.data)
+
+    def prepare_for_call(self, real: Any) -> None:
+        """What MuJoCo derives from the state is found anew, since the twin does not keep it."""
+        _copy_state(self.data, real.data)
+        mujoco.mj_forward(real.model, real.data)
+        mujoco.mj_rnePostConstraint(real.model, real.data)
+        _copy_state(self.data, real.data)
+
+    def take_state_from(self, real: Any) -> None:
+        _copy_state(real.data, self.data)
+
+
+def _copy_state(source: Any, target: Any) -> None:
+    """With the bodies' places, from which some tasks measure their speed."""
+    mujoco.mj_copyState(target.model, source, target, _STATE)
+    target.xpos[:], target.xipos[:] = source.xpos, source.xipos

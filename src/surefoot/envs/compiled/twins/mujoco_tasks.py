@@ -1,4 +1,4 @@
-"""Twins of the eleven MuJoCo v5 tasks: their resets, rewards, ends and observations."""
+"""Twins of the eleven MuJoCo v5 tasks: their resets, rewards, ends, observations and infos."""
 
 import math
 from abc import abstractmethod
@@ -87,10 +87,14 @@ class _NoisyStart(MujocoTwin):
 class InvertedPendulum(_NoisyStart):
     """A reward of 1 while the pole is within 0.2 rad of upright."""
 
+    info_names = ("reward_survive",)
+    reward_survive = 0.0
+
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)
         fell = not self.is_finite() or abs(self.qpos[1]) > 0.2
-        return 0.0 if fell else 1.0, fell
+        self.reward_survive = 0.0 if fell else 1.0
+        return self.reward_survive, fell
 
     def observe(self) -> Any:
         return self.qpos, self.qvel
@@ -99,6 +103,8 @@ class InvertedPendulum(_NoisyStart):
 class InvertedDoublePendulum(_NoisyStart):
     """A bonus while the tip is above 1 m, less costs for its place and the hinges' speeds."""
 
+    info_names = ("reward_survive", "distance_penalty", "velocity_penalty")
+    reward_survive = distance_penalty = velocity_penalty = 0.0
     has_gaussian_velocities = True
 
     def __init__(self, real: Any) -> None:
@@ -111,7 +117,9 @@ class InvertedDoublePendulum(_NoisyStart):
         fell = self.tip[2] <= 1
         place_cost = 0.01 * self.tip[0] ** 2 + (self.tip[2] - 2) ** 2
         speed_cost = 0.001 * self.qvel[1] ** 2 + 0.005 * self.qvel[2] ** 2
-        return (0.0 if fell else self.bonus) - place_cost - speed_cost, fell
+        self.reward_survive = 0.0 if fell else self.bonus
+        self.distance_penalty, self.velocity_penalty = -place_cost, -speed_cost
+        return self.reward_survive - place_cost - speed_cost, fell
 
     def observe(self) -> Any:
         cos, sin = _cos_and_sin(self.scratch, self.qpos[1:])
@@ -120,9 +128,15 @@ class InvertedDoublePendulum(_NoisyStart):
         return (self.qpos[:1], sin, cos, velocities), force
 
 
+_ALONG_X = ("x_position", "x_velocity", "reward_forward", "reward_ctrl")
+_IN_A_PLANE = (*_ALONG_X, "y_position", "y_velocity", "distance_from_origin")
+
+
 class _Locomotion(_NoisyStart):
     """A task that rewards speed along x. The observation may leave out where the body is."""
 
+    x_position = y_position = x_velocity = y_velocity = distance_from_origin = 0.0
+    reward_forward = reward_ctrl = 0.0
     place_size = 1  # how many numbers of qpos say that
     x: float  # after the last step, since MuJoCo's state does not hold the bodies' places
 
@@ -132,20 +146,34 @@ class _Locomotion(_NoisyStart):
         self.control_weight = float(real._ctrl_cost_weight)
         self.hidden = self.place_size if real._exclude_current_positions_from_observation else 0
 
-    def started(self) -> None:
-        self.x = self.measure_x()
+    def take_state_from(self, real: Any) -> None:
+        super().take_state_from(real)
+        self.started()
 
-    def measure_x(self) -> Any:
-        return self.qpos[0]
+    def started(self) -> None:
+        self.x = self.measure(0)
+
+    def measure(self, axis: int) -> Any:
+        """Where the body is along x or y."""
+        return self.qpos[axis]
 
     def move(self, action: Any) -> Any:
-        """Simulate, and return the reward for speed."""
+        """Simulate, and return the reward for speed. Only a body in a plane reports its y."""
+        x, y = self.x, self.measure(1)
         self.simulate(action)
-        before, self.x = self.x, self.measure_x()
-        return self.speed_weight * ((self.x - before) / self.dt)
+        self.x = self.measure(0)
+        self.x_velocity, self.y_velocity = (self.x - x) / self.dt, (self.measure(1) - y) / self.dt
+        self.x_position, self.y_position = self.qpos[0], self.qpos[1]
+        self.distance_from_origin = math.hypot(self.x_position, self.y_position)
+        self.reward_forward = self.speed_weight * self.x_velocity
+        return self.reward_forward
+
+    def cost(self, action: Any) -> Any:
+        self.reward_ctrl = -_control_cost(action, self.control_weight)
+        return -self.reward_ctrl
 
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
-        return self.move(action) - _control_cost(action, self.control_weight), False
+        return self.move(action) - self.cost(action), False
 
     def observe(self) -> Any:
         return self.qpos[self.hidden :], self.qvel
@@ -154,17 +182,21 @@ class _Locomotion(_NoisyStart):
 class HalfCheetah(_Locomotion):
     """Speed less effort, with no end."""
 
+    info_names = _ALONG_X
     has_gaussian_velocities = True
 
 
 class Swimmer(_Locomotion):
     """Speed less effort, with no end."""
 
+    info_names = _IN_A_PLANE
     place_size = 2
 
 
 class _Upright(_Locomotion):
     """Locomotion with a bonus while the body is healthy, which may end when it is not."""
+
+    reward_survive = 0.0
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
@@ -175,21 +207,27 @@ class _Upright(_Locomotion):
     def is_healthy(self) -> Any:
         """Each task has its own rule."""
 
-    def cost(self, action: Any) -> Any:
-        return _control_cost(action, self.control_weight)
-
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         reward = self.move(action)
         healthy = self.is_healthy()
-        return reward + healthy * self.bonus - self.cost(action), self.ends and not healthy
+        self.reward_survive = healthy * self.bonus
+        return reward + self.reward_survive - self.cost(action), self.ends and not healthy
 
 
 class Walker2d(_Upright):
     """Healthy while its torso's height and angle are in range."""
 
+    info_names = (*_ALONG_X, "reward_survive", "z_distance_from_origin")
+    z_distance_from_origin = 0.0
+
     def __init__(self, real: Any) -> None:
         super().__init__(real)
         self.min_angle, self.max_angle = map(float, real._healthy_angle_range)
+
+    def move(self, action: Any) -> Any:
+        reward = _Locomotion.move(self, action)
+        self.z_distance_from_origin = self.qpos[1] - self.initial_qpos[1]
+        return reward
 
     def is_healthy(self) -> Any:
         height, angle = self.qpos[1], self.qpos[2]
@@ -215,6 +253,8 @@ class Hopper(Walker2d):
 class Ant(_Upright):
     """Its clipped contact forces cost, and may be observed."""
 
+    info_names = (*_IN_A_PLANE, "reward_survive", "reward_contact")
+    reward_contact = 0.0
     has_gaussian_velocities, place_size = True, 2
 
     def __init__(self, real: Any) -> None:
@@ -229,8 +269,8 @@ class Ant(_Upright):
         super().put_state_into(real)
         real.data.body(real._main_body).xpos[0] = self.x
 
-    def measure_x(self) -> Any:
-        return self.torso[0]
+    def measure(self, axis: int) -> Any:
+        return self.torso[axis]
 
     def is_healthy(self) -> Any:
         return self.is_finite() and self.min_z <= self.qpos[2] <= self.max_z
@@ -241,7 +281,8 @@ class Ant(_Upright):
     def cost(self, action: Any) -> Any:
         mujoco.mj_rnePostConstraint(self.model, self.data)  # mj_step leaves the contact forces out
         contact_cost = self.contact_weight * _sum_of_squares(self.clipped_forces())
-        return _control_cost(action, self.control_weight) + contact_cost
+        self.reward_contact = -contact_cost
+        return _Locomotion.cost(self, action) + contact_cost
 
     def observe(self) -> Any:
         return self.qpos[self.hidden :], self.qvel, self.clipped_forces()[self.first_observed :]
@@ -281,6 +322,9 @@ class _HumanoidBody(_NoisyStart):
 class Humanoid(_HumanoidBody, _Upright):
     """Its speed is that of its centre of mass."""
 
+    info_names = (*_IN_A_PLANE, "reward_survive", "reward_contact")
+    reward_contact = 0.0
+
     def __init__(self, real: Any) -> None:
         super().__init__(real, real._contact_cost_weight, real._contact_cost_range)
         self.masses, self.centres = self.model.body_mass, self.data.xipos
@@ -290,10 +334,10 @@ class Humanoid(_HumanoidBody, _Upright):
         super().put_state_into(real)
         real.data.xipos[:, 0] = self.x  # so that its centre of mass is there
 
-    def measure_x(self) -> float:
+    def measure(self, axis: int) -> float:
         moment = 0.0
         for body in range(len(self.masses)):
-            moment += self.masses[body] * self.centres[body, 0]
+            moment += self.masses[body] * self.centres[body, axis]
         return moment / self.total_mass
 
     def is_healthy(self) -> Any:
@@ -301,11 +345,19 @@ class Humanoid(_HumanoidBody, _Upright):
 
     def cost(self, action: Any) -> Any:
         control, contact = self.costs()
+        self.reward_ctrl, self.reward_contact = -control, -contact
         return control + contact
 
 
 class HumanoidStandup(_HumanoidBody):
     """A reward for height. Gymnasium takes `uph_cost_weight` and does not use it."""
+
+    info_names = (
+        *("x_position", "y_position", "z_distance_from_origin"),
+        *("reward_linup", "reward_quadctrl", "reward_impact"),
+    )
+    x_position = y_position = z_distance_from_origin = 0.0
+    reward_linup = reward_quadctrl = reward_impact = 0.0
 
     def __init__(self, real: Any) -> None:
         super().__init__(real, real._impact_cost_weight, real._impact_cost_range)
@@ -314,11 +366,18 @@ class HumanoidStandup(_HumanoidBody):
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)
         control, contact = self.costs()
-        return self.qpos[2] / self.timestep - control - contact + 1, False
+        self.x_position, self.y_position = self.qpos[0], self.qpos[1]
+        self.z_distance_from_origin = self.qpos[2] - self.initial_qpos[2]
+        self.reward_linup = self.qpos[2] / self.timestep
+        self.reward_quadctrl, self.reward_impact = -control, -contact
+        return self.reward_linup - control - contact + 1, False
 
 
 class Reacher(MujocoTwin):
     """The last two joints place the target, within 0.2 m of the arm's base."""
+
+    info_names = ("reward_dist", "reward_ctrl")
+    reward_dist = reward_ctrl = 0.0
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
@@ -338,8 +397,9 @@ class Reacher(MujocoTwin):
 
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)
-        miss = self.distance_weight * _distance(self.tip, self.target)
-        return -miss - _control_cost(action, self.control_weight), False
+        self.reward_dist = -self.distance_weight * _distance(self.tip, self.target)
+        self.reward_ctrl = -_control_cost(action, self.control_weight)
+        return self.reward_dist + self.reward_ctrl, False
 
     def observe(self) -> Any:
         cos, sin = _cos_and_sin(self.scratch, self.qpos[:2])
@@ -349,6 +409,9 @@ class Reacher(MujocoTwin):
 
 class Pusher(MujocoTwin):
     """The last four joints place the object and the goal, over 0.17 m apart."""
+
+    info_names = ("reward_dist", "reward_ctrl", "reward_near")
+    reward_dist = reward_ctrl = reward_near = 0.0
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
@@ -373,9 +436,10 @@ class Pusher(MujocoTwin):
 
     def advance(self, action: Any, rng: np.random.Generator) -> tuple[float, bool]:
         self.simulate(action)
-        miss = self.distance_weight * _distance(self.cylinder, self.goal)
-        reach = self.near_weight * _distance(self.cylinder, self.tip)
-        return -miss - _control_cost(action, self.control_weight) - reach, False
+        self.reward_dist = -self.distance_weight * _distance(self.cylinder, self.goal)
+        self.reward_ctrl = -_control_cost(action, self.control_weight)
+        self.reward_near = -self.near_weight * _distance(self.cylinder, self.tip)
+        return self.reward_dist + self.reward_ctrl + self.reward_near, False
 
     def observe(self) -> Any:
         return (self.qpos[:7], self.qvel[:7]), (self.tip, self.cylinder, self.goal)
