@@ -1,7 +1,9 @@
 """MuJoCo in a `CompiledEnv`: the same data as in Python, each copy's own model, an exact resume."""
 
+import copy
 import gc
 import pickle
+import sys
 from contextlib import ExitStack
 from functools import partial
 
@@ -120,7 +122,7 @@ def test_each_copy_has_the_model_that_it_made_and_changes_no_other():
     first.reset(seed=0)
     first.m.bvh_aabb[:] = 0
     np.testing.assert_array_equal(first.m.mesh_vert[5], 2 * SHARED_MODEL.mesh_vert[5])
-    assert pickle.dumps(second.m) == pickle.dumps(SHARED_MODEL)
+    assert pickle.dumps(copy.copy(second.m)) == pickle.dumps(SHARED_MODEL)
 
     vertices = second.m.mesh_vert[1:]
     del first, second, stack
@@ -128,25 +130,30 @@ def test_each_copy_has_the_model_that_it_made_and_changes_no_other():
     np.testing.assert_array_equal(vertices, SHARED_MODEL.mesh_vert[1:])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's list of mappings")
 def test_copies_take_no_memory_for_their_meshes():
     spec = mujoco.MjSpec.from_string(robots.XML)
-    spec.add_mesh(name="moon").make_supersphere(resolution=250, e=1, n=1)
+    spec.add_mesh(name="moon").make_supersphere(resolution=100, e=1, n=1)
     model = spec.compile()
-    assert model.nbuffer > 20_000_000
 
     def make():
         env = Pogo()
         env.m, env.d = model, mujoco.MjData(model)
         return env
 
-    def memory_after(copies):
-        for _ in range(copies):
-            make_factory(make, {}).open(stack).reset(seed=0)
-        return psutil.Process().memory_full_info().uss
+    def mapping_of(array):
+        for mapping in psutil.Process().memory_maps(grouped=False):
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            if start <= array.ctypes.data < end:
+                return mapping
 
     with ExitStack() as stack:
-        before = memory_after(3)
-        assert memory_after(10) - before < 2 * model.nbuffer
+        first, second = (make_factory(make, {}).open(stack) for _ in range(2))
+    first.reset(seed=0)  # which calls mj_setConst
+    boxes, vertices = mapping_of(first.m.bvh_aabb), mapping_of(second.m.mesh_vert)
+    assert boxes.path == vertices.path
+    assert boxes.size > 0.95 * model.nbuffer
+    assert 0 < boxes.anonymous < 0.05 * model.nbuffer  # the pages of its own
 
 
 def test_a_copy_that_keeps_a_part_of_its_model_keeps_that_model_and_may_not_share_it():

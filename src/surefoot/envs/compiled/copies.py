@@ -26,7 +26,7 @@ from surefoot.envs.compiled.twins.calls import call_task, take_over
 from surefoot.spaces.observations import ObservationLayout
 
 if TYPE_CHECKING:
-    from surefoot.envs.compiled.physics.simulator import Simulator
+    from surefoot.envs.compiled.physics.simulator import Simulation
 
 
 class CompiledSource(NamedTuple):
@@ -61,7 +61,7 @@ class EnvCopies:
         for env in self.envs:
             env.np_random = np.random.default_rng(0)  # of the kind that a record holds
         self._sources = sources
-        self.simulators: list[Simulator] = []  # one for each copy, if they use MuJoCo
+        self.simulators: list[Simulation] = []  # one for each copy, if they use MuJoCo
         self._write_records()
         self.frames = frames_by_leaf(self.envs[0].observation_space, self.envs[0]._frames_of_copy)
         self._initial = self._states.copy()

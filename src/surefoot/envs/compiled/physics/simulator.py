@@ -19,7 +19,7 @@ _COMPARED = (
 )
 
 
-class Simulator:
+class Simulation:
     """For code that resets its data at each start, and steps it before it reads what is derived.
 
     The twins are such. They save MuJoCo's state, and the bodies' places, from which the next step
@@ -76,7 +76,7 @@ class Simulator:
         """Change the last bits of its positions and velocities."""
 
 
-class WholeSimulator(Simulator):
+class WholeSimulation(Simulation):
     """For any code. It saves what has changed in each model, and all of each data."""
 
     def __init__(self, env: Any) -> None:
@@ -153,8 +153,8 @@ class WholeSimulator(Simulator):
 
 
 def simulators_of(
-    envs: Sequence[Any], earlier: Sequence[Simulator], *, are_twins: bool
-) -> list[Simulator]:
+    envs: Sequence[Any], earlier: Sequence[Simulation], *, are_twins: bool
+) -> list[Simulation]:
     """One for each copy. An `earlier` one stays, unless a call has replaced its model or data."""
     simulators = []
     taken: set[Any] = set()
@@ -169,7 +169,7 @@ def simulators_of(
         if earlier and earlier[copy].objects == objects:
             simulators.append(earlier[copy])
         else:
-            simulators.append(Simulator(env) if are_twins else WholeSimulator(env))
+            simulators.append(Simulation(env) if are_twins else WholeSimulation(env))
     return simulators
 
 
