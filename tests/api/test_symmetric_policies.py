@@ -135,6 +135,14 @@ def test_an_attribute_of_that_name_may_mean_something_else():
     assert short_run(env=env, steps=10).settings["symmetry"] is None
 
 
+def test_a_declaration_is_found_under_wrappers_and_in_other_processes():
+    def wrapped():
+        return gym.wrappers.TimeLimit(Lopsided(), 5)
+
+    for env in (wrapped, lambda: gym.vector.AsyncVectorEnv([wrapped] * 2)):
+        assert json.loads(short_run(env=env, steps=10).settings["symmetry"]) == Lopsided.symmetry
+
+
 def test_the_map_of_one_frame_serves_a_stack():
     assert largest_asymmetry(short_run(frame_stack=3).policy, 3) < 5e-5
 

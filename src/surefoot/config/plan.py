@@ -122,9 +122,10 @@ def _with_critic_group(network: Network, env_info: EnvInfo) -> Network:
 
 def _with_declared_symmetry(network: Network, env_info: EnvInfo) -> Network:
     """The environment's symmetry, unless the user has given one, or None."""
-    if env_info.symmetry is None:
+    given = settings.given(network)
+    if env_info.symmetry is None or "symmetry" in given:
         return network
-    return type(network)(**{"symmetry": env_info.symmetry} | settings.given(network))
+    return type(network)(**given, symmetry=env_info.symmetry)
 
 
 def _choose_network(network: Network, env_info: EnvInfo) -> Network:

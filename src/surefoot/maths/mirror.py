@@ -21,7 +21,8 @@ class Mirror(NamedTuple):
 
     def symmetric_part(self, x: Array) -> Array:
         """The nearest vector that is its own image. It is so bit for bit."""
-        return (x + self.image_of(x)) / 2
+        part: Array = (x + self.image_of(x)) / 2
+        return part
 
     def symmetric_moments(self, mean: Array, variance: Array) -> tuple[Array, Array]:
         """From the mean and variance of some rows, those of the rows together with their images."""
