@@ -84,7 +84,6 @@ def train(
             start_from = load(path, network=network)
         start = state_of(start_from)
         given = _settings_to_start_from(start, env, given, as_network(network))
-        network = start.architecture.network
     if "eval_every" in given and not RunSettings(**given).eval_every:
         # To choose how to act, the run would have to evaluate.
         given.setdefault("deterministic", start.deterministic if start else True)
@@ -113,6 +112,7 @@ def _settings_to_start_from(
     if start.observations.continuous.any():
         fixed["norm_obs"] = start.normaliser is not None
     own = fixed | {"network": network._name} | storable_values(network)
+    del own["critic_only"], own["symmetry"]  # The plan checks these against the environment.
     wanted = settings.given(RunSettings(**given)) | settings.given(asked)
     if type(asked) is not Network:
         wanted["network"] = asked._name

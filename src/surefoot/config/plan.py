@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
+from surefoot.config.critic_entries import network_to_start_from, with_critic_entries
 from surefoot.config.environments import choose_form, make_eval_factory, try_training_env
 from surefoot.config.first_policy import first_policy
 from surefoot.config.presets import preset_named
@@ -78,8 +79,12 @@ def make_plan(
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     if start is None:
         asked = _with_declared_symmetry(_with_critic_group(asked, env_info), env_info)
+    elif not resuming:
+        asked = network_to_start_from(start, asked, env_info)
     config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
     backend = choose_backend(config.network, config.run.engine, config.run.device)
+    if start and not resuming:
+        start = with_critic_entries(start, config, env_info, factory.label)
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
     factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
     if not resuming:

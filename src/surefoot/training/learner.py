@@ -31,6 +31,7 @@ from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
+from surefoot.training.new_columns import NewColumns
 from surefoot.training.timing import Timing
 
 LEARNER_METRICS = ("explained_variance", "gamma", "gae_lambda")
@@ -97,6 +98,7 @@ class Learner:
         if config.run.norm_reward:
             self._reward_scaler = RewardScaler(config.run.n_envs)
         self._carried = CarriedStates(policy.architecture, config.run.n_envs)
+        self._new_columns: NewColumns | None = None
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -146,6 +148,10 @@ class Learner:
         """Learn from a rollout. The normaliser stays as it was in it until the update is over."""
         buffer = _transitions_of(buffer)
         algorithm, engine = self.algorithm, self._engine
+        if new := self._new_columns:
+            self._new_columns, self.policy_state = new.observe(
+                self.policy_state, buffer.observations
+            )
         rewards, reward_scale = self._observe_rewards(buffer)
         experience = self._make_experience(buffer, rewards)
         report = algorithm._update(engine, experience, self._algorithm_state, progress)
@@ -165,6 +171,7 @@ class Learner:
     def adopt_trained_policy(self) -> None:
         """Begin a new run gently, so that its first updates keep what the policy has learnt."""
         self._algorithm_state.coefficients["rate_factor"] = _FIRST_RATE_FACTOR
+        self._new_columns = NewColumns.of(self.policy_state)
         if self._reward_scaler:
             variance = self.policy_state.value_scale**2
             self._reward_scaler.moments = RunningMoments.from_list(
@@ -187,6 +194,8 @@ class Learner:
         ]
         if self._reward_scaler:
             pieces.append(self._reward_scaler.stored())
+        if self._new_columns:
+            pieces.append(self._new_columns.stored())
         return PolicyFile(self.policy_state, join_pieces(*pieces))
 
     def restore(self, training: StoredData) -> None:
@@ -196,6 +205,7 @@ class Learner:
         self._algorithm_state.restore(training.header)
         self._timing.restore(training)
         self._carried.restore(training)
+        self._new_columns = NewColumns.from_stored(training)
         if self._reward_scaler:
             self._reward_scaler.restore(training)
 
