@@ -12,7 +12,7 @@ from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, Architecture, DenseArchitecture
 from surefoot.engines.losses import KL
 from surefoot.engines.optimizers import OptimizerConfig, StepRule
-from surefoot.engines.protocol import Distribution, Engine
+from surefoot.engines.protocol import Batch, Distribution, Engine, EpochReport
 from surefoot.maths.distributions import MASKED, HeadKind, spans
 from surefoot.maths.schedules import Schedule, value_at
 
@@ -40,16 +40,23 @@ class Cloning(Algorithm):
     def _update(
         self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> FitReport:
-        batch = experience.batch
-        expert = expert_distribution(engine.architecture, batch.actions, batch.observations.masks)
-        batch = batch._replace(old=expert, old_parameters=None)
-        steps_per_epoch = max(1, len(batch.actions) // ACTOR_BATCH_SIZE)
-        epochs = math.ceil(ACTOR_STEPS / steps_per_epoch)
-        minibatches = minibatches_of(batch, ACTOR_BATCH_SIZE, state.rng, epochs)
-        minibatches = minibatches._replace(edges=minibatches.edges[: ACTOR_STEPS + 1])
-        rate = ACTOR_RATE if isinstance(engine.architecture, DenseArchitecture) else MODULES_RATE
-        config = OptimizerConfig({ACTOR: StepRule(value_at(rate, progress))}, 1.0)
-        return FitReport(engine.epoch(batch, [KL(weight=1.0)], minibatches, config).skipped)
+        report = clone_actions(engine, experience.batch, state.rng, progress, ACTOR_RATE)
+        return FitReport(report.skipped)
+
+
+def clone_actions(
+    engine: Engine, batch: Batch, rng: np.random.Generator, progress: float, dense_rate: Schedule
+) -> EpochReport:
+    """Take `ACTOR_STEPS` gradient steps towards the batch's actions."""
+    expert = expert_distribution(engine.architecture, batch.actions, batch.observations.masks)
+    batch = batch._replace(old=expert, old_parameters=None)
+    steps_per_epoch = max(1, len(batch.actions) // ACTOR_BATCH_SIZE)
+    epochs = math.ceil(ACTOR_STEPS / steps_per_epoch)
+    minibatches = minibatches_of(batch, ACTOR_BATCH_SIZE, rng, epochs)
+    minibatches = minibatches._replace(edges=minibatches.edges[: ACTOR_STEPS + 1])
+    rate = dense_rate if isinstance(engine.architecture, DenseArchitecture) else MODULES_RATE
+    config = OptimizerConfig({ACTOR: StepRule(value_at(rate, progress))}, 1.0)
+    return engine.epoch(batch, [KL(weight=1.0)], minibatches, config)
 
 
 class PolicyEvaluation(Algorithm):

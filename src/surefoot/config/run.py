@@ -353,7 +353,7 @@ def incidental_settings() -> set[str]:
     return {name for name in declared if not declared[name].affects_result}
 
 
-_NETWORK, _UPDATES, _ENVS, _EVALUATION = range(4)
+_NETWORK, _UPDATES, _ENVS, _EVALUATION, _TEACHER = range(5)
 
 
 class RandomStreams:
@@ -367,6 +367,9 @@ class RandomStreams:
 
     def updates(self) -> np.random.Generator:
         return np.random.default_rng(self._sequence(_UPDATES))
+
+    def teacher(self) -> np.random.Generator:
+        return np.random.default_rng(self._sequence(_TEACHER))
 
     def envs(self, n_envs: int) -> dict[int, np.random.SeedSequence]:
         return {index: self._sequence(_ENVS, index) for index in range(n_envs)}

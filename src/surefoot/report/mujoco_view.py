@@ -189,7 +189,7 @@ def _draw_grid(scene: Any, model: Any, data: Any, lookat: Array, spacing: float)
     if (material := model.geom_matid[floor]) >= 0 and (model.mat_texid[material] >= 0).any():
         return
     middle = np.append(np.round(lookat[:2] / spacing) * spacing, data.geom_xpos[floor, 2])
-    box, upright, grey = mujoco.mjtGeom.mjGEOM_BOX, np.eye(3).ravel(), np.float32([0.3] * 3 + [1])
+    box, upright, grey = mujoco.mjtGeom.mjGEOM_BOX, np.eye(3).ravel(), np.array([0.3, 0.3, 0.3, 1])
     for along, across in ((0, 1), (1, 0)):
         size = spacing * np.array([0.01, 0.01, 0.002])
         size[along] = spacing * GRID_LINES

@@ -35,7 +35,7 @@ def read_recording(policy: PolicyState, recording: Any) -> RolloutBuffer:
     """
     if not (isinstance(recording, tuple | list) and len(recording) in (2, 3)):
         raise SettingError(
-            "expert must be a function from an observation to an action, such as policy.predict, "
+            "expert must be a Policy or its path, a function from an observation to an action, "
             f"or the pair (observations, actions), not {reprlib.repr(recording)}."
         )
     raw, _ = policy.observations.with_mask_at(policy.mask_columns).read(recording[0])
@@ -91,18 +91,18 @@ def fit_actor(policy: PolicyState, plan: Plan, data: RolloutBuffer) -> PolicySta
     """Behaviour cloning. The actions in `data` are the expert's, in the environment's units."""
     samples = (data.actions - policy.actions.offset) / policy.actions.scale
     data = replace(data, actions=samples.astype(np.float32))
-    start = _with_log_std(policy, math.log(EXPERT_STD))
+    start = with_log_std(policy, math.log(EXPERT_STD))
     fitted = _learn(Cloning, start, plan, lambda _: data, ACTOR_UPDATES)
     return replace(fitted, value_scale=policy.value_scale)
 
 
-def fit_critic(policy: PolicyState, plan: Plan, source: RolloutSource) -> PolicyState:
-    """Evaluate the noisy actor, over the run's budget."""
+def fit_critic(policy: PolicyState, plan: Plan, source: RolloutSource, budget: int) -> PolicyState:
+    """Evaluate the noisy actor, over so many steps."""
     config = plan.config
     steps = Steps(
         dict.fromkeys(range(config.run.n_envs), config.rollout_steps // config.run.n_envs)
     )
-    updates = math.ceil(config.run.steps / config.rollout_steps)
+    updates = math.ceil(budget / config.rollout_steps)
     fitted = _learn(PolicyEvaluation, policy, plan, lambda now: source.collect(now, steps), updates)
     return replace(fitted, buffers=policy.buffers)
 
@@ -131,7 +131,7 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
     """
     architecture, network = policy.architecture, policy.architecture.network
     log_std = max(network.log_std_init - halvings * math.log(2), MIN_LOG_STD)
-    noisy = _with_log_std(policy, log_std)
+    noisy = with_log_std(policy, log_std)
     if getattr(network, "actor", None) is None:  # A user's actor need not end in a dense layer.
         named = architecture.split(noisy.parameters)
         *_, weight, bias = (part for name, part in named.items() if name.startswith(f"{ACTOR}."))
@@ -142,7 +142,8 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
     return replace(noisy, architecture=architecture.with_settings(log_std_init=round(log_std, 3)))
 
 
-def _with_log_std(policy: PolicyState, log_std: float) -> PolicyState:
+def with_log_std(policy: PolicyState, log_std: float) -> PolicyState:
+    """The same policy with this log σ for every Box action."""
     parameters = policy.parameters.copy()
     parameters[policy.architecture.log_std_span] = log_std
     return replace(policy, parameters=parameters)
