@@ -82,6 +82,15 @@ def test_trpo_takes_its_fisher_products_on_a_sample_of_a_large_rollout():
     assert sizes(robot, sf.TRPO(), names, steps="10M") == (64, 4, 4)
 
 
+@pytest.mark.parametrize(
+    ("own", "factor"),
+    [({}, 16), ({"n_steps": 128}, 1), ({"n_steps": 2048}, 4), ({"n_episodes": 1}, 1)],
+)
+def test_trpo_keeps_enough_states_of_a_users_own_rollout(own, factor):
+    config = resolve({"steps": "100M"}, sf.TRPO(**own), sf.MLP())
+    assert config.algorithm.sub_sampling_factor == factor
+
+
 @pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"adaptive"}))
 def test_a_named_recipe_is_the_same_at_any_budget(preset):
     short, long = (

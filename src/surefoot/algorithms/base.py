@@ -51,7 +51,7 @@ class Algorithm(Settings):
     max_rollout_steps: int | None = setting(
         default=FROM_PRESET,
         validator=optional(whole(1, 10**9)),
-        help="Where large rewards are rare, lengthen each rollout until it holds about 8 of them, "
+        help="Where large rewards are rare, lengthen each rollout until it holds several of them, "
         "up to this many steps over all environments.",
     )
     n_episodes: int | None = setting(

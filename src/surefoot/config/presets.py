@@ -24,7 +24,7 @@ class RunSize(NamedTuple):
     steps: int  # the budget
     observations: int  # the numbers in an observation
     envs: int = 0
-    rollout: int = 0  # the steps in one update, over all environments
+    rollout: int = 0  # the steps in one update, over all environments. 0 if episodes decide.
 
     @property
     def doublings(self) -> int:
@@ -143,6 +143,10 @@ def _epochs(size: RunSize) -> int:
 
 _BATCH_SIZE = Rule("128 under 250k steps, then 256, and more as s grows", _batch_size)
 _EPOCHS = Rule("8, and fewer as s grows", _epochs)
+_SUB_SAMPLING = Rule(
+    "1, and what leaves 4096 states as s grows",
+    lambda size: max(size.rollout // 4096, 1) if size.doublings else 1,
+)
 _MAX_ROLLOUT_STEPS = Rule(
     "16384 s, or what holds 2^26 observed numbers",
     lambda size: max(min(16384 * size.scale, MOST_OBSERVED_NUMBERS // (size.observations or 1)), 1),
@@ -218,7 +222,7 @@ _ADAPTIVE = Preset(
             "cg_damping": _CG_DAMPING,
             "learning_rate": Schedule(2e-3, 2e-4),
             "n_critic_updates": _EPOCHS,
-            "sub_sampling_factor": Rule("s / 2, at least 1", lambda size: max(size.scale // 2, 1)),
+            "sub_sampling_factor": _SUB_SAMPLING,
         },
         "pg": {"learning_rate": Schedule(1e-3)},
     },

@@ -297,7 +297,8 @@ def resolve(
     size = _size_of_run(env, resolved_run.steps)._replace(envs=n_envs)
     n_steps = given.get("n_steps") or _default_n_steps(preset, algorithm, network, size)
     recipe = preset.settings_for(algorithm._name, env.module if env else "")
-    mixed = values_for(size._replace(rollout=n_steps * n_envs), recipe)
+    rollout = 0 if given.get("n_episodes") else n_steps * n_envs
+    mixed = values_for(size._replace(rollout=rollout), recipe)
     if network.cell:
         mixed |= preset.with_cell
     if network._has_trunk:
