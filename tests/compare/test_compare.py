@@ -98,6 +98,18 @@ def test_a_long_comparison_keeps_the_sizes_that_it_began_with(tmp_path):
     assert [{name: table[name] for name in sizes} for table in started] == [sizes] * 3
 
 
+def test_a_variant_with_its_own_longest_rollout_does_not_fix_anothers_length(tmp_path):
+    variants = {"short": {"max_rollout_steps": 4096}, "usual": {}}
+    old, new = make_jobs({"env": "A", "seeds": 1, "variants": variants})
+    (folder := old.folder(tmp_path)).mkdir(parents=True)
+    (folder / "config.toml").write_text("n_steps = 256\nmax_rollout_steps = 4096")
+    (folder / "job.json").write_text(json.dumps(old.identity()))
+    (folder / "last.safetensors").touch()
+    started = []
+    run_all([new], tmp_path, lambda job, *_: started.append(job.table), 1, print)
+    assert "n_steps" not in started[0]  # which would turn the lengthening off
+
+
 def test_a_failure_stops_nothing_and_finished_runs_are_kept(tmp_path, capsys):
     text = 'envs = ["Pendulum-v1"]\nsteps = 600\nepisodes = 2\n[variants."=1|2"]\ngamma = 0.9\n'
     (tmp_path / "c.toml").write_text(text + "[variants.broken]\nenv_kwargs = {mass = 1}")

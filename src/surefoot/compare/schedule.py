@@ -41,7 +41,10 @@ _BY_BUDGET = {
     *("n_envs", "n_steps", "max_rollout_steps"),
     *("batch_size", "n_epochs", "n_critic_updates", "sub_sampling_factor"),
 }
-_DECIDING_SIZE = ("steps", "n_envs", "n_steps", "n_episodes", "cell", "sequence_length")
+_DECIDING_SIZE = (
+    *("steps", "n_envs", "n_steps", "n_episodes", "max_rollout_steps"),
+    *("frame_stack", "network", "cell", "sequence_length"),
+)
 
 Runner = Callable[[Job, Path, threading.Event], None]
 
