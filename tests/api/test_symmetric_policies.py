@@ -135,6 +135,18 @@ def test_an_attribute_of_that_name_may_mean_something_else():
     assert short_run(env=env, steps=10).settings["symmetry"] is None
 
 
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"observation_space": Box(0, 255, (32, 32, 3), np.uint8)}, "features of a CNN"),
+        ({"symmetry": {"group": "cubic"}}, 'a map under "observation"'),
+    ],
+)
+def test_a_declaration_that_cannot_be_used_is_named(attributes, cause):
+    with pytest.raises(sf.SettingError, match=f"Odd has an attribute symmetry.*none.*{cause}"):
+        sf.train(type("Odd", (Lopsided,), attributes), steps=10, action_masks=False, verbose=False)
+
+
 def test_a_declaration_is_found_under_wrappers_and_in_other_processes():
     def wrapped():
         return gym.wrappers.TimeLimit(Lopsided(), 5)

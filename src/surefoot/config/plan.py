@@ -78,7 +78,8 @@ def make_plan(
     resumed = start if resuming else None
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     if start is None:
-        asked = _with_declared_symmetry(_with_critic_group(asked, env_info), env_info)
+        asked = _choose_network(_with_critic_group(asked, env_info), env_info)
+        asked = _with_declared_symmetry(asked, env_info, factory.label)
     elif not resuming:
         asked = network_to_start_from(start, asked, env_info)
     config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
@@ -125,12 +126,18 @@ def _with_critic_group(network: Network, env_info: EnvInfo) -> Network:
     return type(network)(**given, critic_only=(CRITIC_GROUP,))
 
 
-def _with_declared_symmetry(network: Network, env_info: EnvInfo) -> Network:
+def _with_declared_symmetry(network: Network, env_info: EnvInfo, label: str) -> Network:
     """The environment's symmetry, unless the user has given one, or None."""
     given = settings.given(network)
     if env_info.symmetry is None or "symmetry" in given:
         return network
-    return type(network)(**given, symmetry=env_info.symmetry)
+    try:
+        return type(network)(**given, symmetry=env_info.symmetry)
+    except SettingError as error:
+        raise SettingError(
+            f"{label} has an attribute symmetry, which a run uses unless it is given symmetry=None "
+            f"(--symmetry none). It cannot be used here: {error}"
+        ) from None
 
 
 def _choose_network(network: Network, env_info: EnvInfo) -> Network:
