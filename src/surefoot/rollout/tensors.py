@@ -159,10 +159,8 @@ class DeviceRollout:
         def zeros(dtype: torch.dtype, *columns: int) -> Tensor:
             return torch.zeros(room + 1, self._n, *columns, dtype=dtype, device=device)
 
-        self._numbers, self._pixels = (
-            zeros(wide, layout.size),
-            zeros(torch.uint8, layout.pixel_size),
-        )
+        self._numbers = zeros(wide, layout.size)
+        self._pixels = zeros(torch.uint8, layout.pixel_size)
         self._finals = self._numbers[1:], self._pixels[1:]  # what each step led to
         if self._is_same_step:
             self._finals = torch.empty_like(self._numbers), torch.empty_like(self._pixels)
@@ -293,10 +291,8 @@ class DeviceRollout:
     def _write(self, observations: Any, numbers: Tensor, pixels: Tensor) -> None:
         """Copy a batch of observations into rows, or one observation into one row."""
         for leaf, in_pixels, columns, _ in self._actor.observations.parts:
-            name, target = (
-                f"observation{leaf.label}",
-                (pixels if in_pixels else numbers)[..., columns],
-            )
+            name = f"observation{leaf.label}"
+            target = (pixels if in_pixels else numbers)[..., columns]
             try:
                 part = self._tensor(leaf.pick(observations), name)
             except (LookupError, TypeError):

@@ -1,6 +1,7 @@
 """The `Engine` protocol on PyTorch's autograd."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
@@ -50,6 +51,7 @@ class TorchEngine:
         self._has_second_derivative = False  # until it has been tried
         self._on_host = self._model.device.type == "cpu"  # Uploads and reads then cost nothing.
         self._kept: Uploads | None = None
+        self._uploading = threading.Lock()
 
     def parameters(self, network: str | None = None) -> Array:
         flat = self._model.flat
@@ -158,10 +160,11 @@ class TorchEngine:
         """A GPU keeps one rollout, until it is given another."""
         if self._on_host:
             return Uploads(self._model, observations)
-        if self._kept is None or self._kept.observations is not observations:
-            self._kept = None  # There may be no room for both.
-            self._kept = Uploads(self._model, observations)
-        return self._kept
+        with self._uploading:  # TRPO may fit its critic on another thread.
+            if self._kept is None or self._kept.observations is not observations:
+                self._kept = None  # There may be no room for both.
+                self._kept = Uploads(self._model, observations)
+            return self._kept
 
 
 def _kl_gradient(model: FlatModule, inputs: Inputs, share: float) -> Tensor:
