@@ -152,3 +152,26 @@ def test_a_shared_trunk_cannot_get_entries_for_the_critic():
     old = train(task(SEEN), network=sf.MLP(shared_layers=[4]), steps=40).policy
     with pytest.raises(sf.SettingError, match=r"shares a trunk.*imitate"):
         started(OLD, old, sf.MLP(critic_only="c_wind"))
+
+
+def test_the_first_updates_keep_the_actors_skill_when_the_critic_loses_what_it_relied_on():
+    def env(hidden):
+        def draw(rng):
+            return {key: np.float32(rng.uniform(-1, 1, 1)) for key in ("goal", hidden)}
+
+        def pay(seen, action):
+            return 10 * seen[hidden][0] + (abs(action[0] - seen["goal"][0]) < 0.2)
+
+        number = Box(-1, 1, (1,))
+        return partial(Bandit, Dict({"goal": number, hidden: number}), number, draw, pay)
+
+    network = sf.MLP(actor_layers=[16], critic_layers=[16], critic_only="luck")
+    job = {"steps": 2_000, "network": network, "verbose": False}
+    old, seen = sf.imitate(env("luck"), lambda seen: seen["goal"], **job), Recorder()
+    job = {"start_from": old, "network": sf.MLP(critic_only="wind"), "steps": 8_192}
+    train(env("wind"), hooks=seen, **job)
+    goals = np.linspace(-1, 1, 21)[:, None]
+    for event in seen.of(sf.UpdateEvent):
+        assert np.abs(event.policy.predict({"goal": goals}) - goals).max() < 0.2
+    first, *_, last = seen.metric("explained_variance")
+    assert (first < 0.1, last > 0.95) == (True, True)
