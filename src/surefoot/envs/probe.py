@@ -9,6 +9,7 @@ import gymnasium as gym
 from surefoot.core.errors import EnvError
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import CompiledEnv, state_bytes
+from surefoot.envs.compiled.physics.objects import refuse_sharing, structs_of
 from surefoot.envs.compiled.twins.lookup import has_twin
 from surefoot.envs.factory import EnvFactory, is_vector, time_limit, unwrapped
 from surefoot.envs.infos import batched_info
@@ -48,13 +49,8 @@ def probe(
     """Make an environment and look at it. `check_wrappers` refuses those that would spoil a run."""
     with factory.code.own_imports(), ExitStack() as stack:
         env = factory.open(stack)
-        may_repeat = needs_copies and factory.is_users_function
-        if may_repeat and unwrapped(factory.open(stack, quiet=True)) is unwrapped(env):
-            stack.pop_all()
-            raise EnvError(
-                "The factory returns the same environment each time, so copies would step each "
-                "other's episodes. Make a new one in each call, or pass the environment itself."
-            )
+        if needs_copies and not factory.is_instance:
+            _refuse_dependent_copies(unwrapped(env), factory, stack)
         if check_wrappers:
             refuse_running_statistics(env, factory.label)
         observations, actions = spaces_of(env, factory)
@@ -111,6 +107,22 @@ def check_spaces(state: PolicyState, label: str, spaces: tuple[Any, ...]) -> Non
                 f"has {_brief(space)}. Use the environment, env_kwargs and wrappers that it was "
                 "trained with."
             )
+
+
+def _refuse_dependent_copies(first: Any, factory: EnvFactory, stack: ExitStack) -> None:
+    """Make a second copy, if it might be the first one again or have its MuJoCo model."""
+    holds_mujoco = isinstance(first, CompiledEnv) and bool(structs_of(first))
+    if not (factory.is_users_function or holds_mujoco):
+        return
+    second = unwrapped(factory.open(stack, quiet=True))
+    if second is first:
+        stack.pop_all()
+        raise EnvError(
+            "The factory returns the same environment each time, so copies would step each "
+            "other's episodes. Make a new one in each call, or pass the environment itself."
+        )
+    if holds_mujoco:
+        refuse_sharing([first, second])
 
 
 def _refuse_unusable_entries(space: gym.Space[Any]) -> None:

@@ -26,7 +26,10 @@ TWIN_FACTOR = 0.1  # A twin gets less, since tests have compared it with its tas
 HEAD_START = 1.5  # seconds that count as run already, at the start and as a loan after a call
 OVERDRAFT = 0.005  # seconds that a rollout's audit may borrow, once it has begun
 
-SIMULATOR_REACH = 8  # A simulator is slow to take to a step, so only a rollout's first are audited.
+# MuJoCo is slow to take to a step. So a user's simulation is audited in fewer and longer turns, and
+# a twin's only in each copy's first steps of a rollout.
+SIMULATOR_OVERDRAFT = 0.05
+TWIN_REACH = 8
 
 
 class AuditError(EnvError):
@@ -40,6 +43,8 @@ class Audit:
         self._copies = copies
         self._share = share * TWIN_FACTOR if copies.is_twin else share
         self._sample = AuditSample(is_twin=copies.is_twin)
+        is_users_simulation = copies.simulators and not copies.is_twin
+        self._overdraft = SIMULATOR_OVERDRAFT if is_users_simulation else OVERDRAFT
         self._began = time.perf_counter()
         self._began_on_cpu = time.process_time()
         self._seconds = 0.0  # of CPU time, that it has taken
@@ -59,7 +64,7 @@ class Audit:
         self._follows_call = False
         began = time.thread_time()
         with np.errstate(all="ignore"):
-            self._repeat_sample(rollout, deadline=began + allowed + OVERDRAFT)
+            self._repeat_sample(rollout, deadline=began + allowed + self._overdraft)
         self._seconds += time.thread_time() - began
 
     def _run_seconds(self) -> float:
@@ -70,9 +75,9 @@ class Audit:
         copies, taken = self._copies, rollout.taken
         ends = np.cumsum(taken)  # of each copy's rows in the buffer
         candidates = None
-        if copies.simulators:
+        if copies.simulators and copies.is_twin:
             steps = np.arange(ends[-1]) - np.repeat(ends - taken, taken)
-            candidates = np.flatnonzero(steps < SIMULATOR_REACH)
+            candidates = np.flatnonzero(steps < TWIN_REACH)
         both_forms = Comparison(copies, rollout.actions, partial(self._usual_size, rollout))
         after_rollout: dict[int, bytes] = {}
         position = None  # the copy and the step that follow the latest audited one
@@ -128,9 +133,7 @@ class Audit:
         elif name.startswith(comparison.OBSERVATION):
             values = rollout.newest_frames(name.removeprefix(comparison.OBSERVATION))
         elif "." in name.removeprefix(comparison.FIELD):
-            return (
-                1.0  # It is MuJoCo's, whose solver has tolerances for numbers of about this size.
-            )
+            return 1.0  # MuJoCo's solver has its tolerances for numbers of about this size.
         else:
             field = name.removeprefix(comparison.FIELD)
             before = rollout.before.records.view(self._copies.entry.layout.state_dtype)[:, 0]

@@ -52,6 +52,7 @@ class CompiledCollector(Collector):
         self._streams = np.array(streams)  # for the actions' noise and the seeds of resets
         self._audit = Audit(copies, EVALUATION_SHARE if group.is_evaluation else TRAINING_SHARE)
         self._carries_over = False  # whether an episode's start has depended on the one before
+        self._calls_made = 0
         self.episodes_at_once = len(copies)
         self.can_share_episodes = copies.is_twin
 
@@ -105,10 +106,22 @@ class CompiledCollector(Collector):
         self._cursors["in_episode"] = 0
 
     def call(self, call: EnvCall) -> list[Any]:
-        for copy in np.flatnonzero(self._cursors["in_episode"] == 0):
-            self._copies.seed(int(copy), int(copy))  # Its next episode will start from there too.
+        """Each call finds `np_random` seeded for it, so it draws the same when it is repeated."""
+        copies = self._copies
+        for copy in np.flatnonzero(self._cursors["in_episode"] == 0).tolist():
+            copies.seed(copy, copy)  # Its next episode will start from there too.
+        of_episodes = copies.records["_generator"].copy()
+        self._calls_made += 1
+        for copy, seed in enumerate(self._group.seeds.values()):
+            key = (*seed.spawn_key, self._calls_made)
+            copies.seed_generator(copy, np.random.SeedSequence(seed.entropy, spawn_key=key))
+        of_call = copies.records["_generator"].copy()
+
         self._audit.note_call()
-        return self._copies.call(call)
+        results = copies.call(call)
+        is_unused = (copies.records["_generator"] == of_call).all(axis=1)
+        copies.records["_generator"][is_unused] = of_episodes[is_unused]
+        return results
 
     def snapshots(self) -> EnvSnapshots:
         return _Snapshots(

@@ -11,6 +11,7 @@ import mujoco
 import numpy as np
 import psutil
 import pytest
+from gymnasium.spaces import Box, Dict
 from helpers import robots
 from helpers.compiled_envs import copies_of
 from helpers.robots import SHARED_MODEL, Pogo
@@ -18,10 +19,13 @@ from helpers.runs import NARROW, Recorder, train, weights
 
 import surefoot as sf
 from surefoot.envs.compiled import selection
+from surefoot.envs.compiled.comparison import Comparison
 from surefoot.envs.compiled.copies import EnvCopies
 from surefoot.envs.factory import make_factory
 from surefoot.rollout import audit
+from surefoot.spaces.actions import ActionLayout
 
+HOME = np.array([0.1])
 ACTIONS = np.random.default_rng(0).uniform(-1, 1, (200, 1)).astype(np.float32)
 run = partial(train, Pogo, sf.PPO(n_steps=30, n_epochs=1), network=NARROW, n_envs=3, steps=600)
 
@@ -166,6 +170,46 @@ def test_a_copy_that_keeps_a_part_of_its_model_keeps_that_model_and_may_not_shar
         envs = [make_factory(make, {}).open(stack) for _ in range(2)]
     with pytest.raises(sf.EnvError, match=r"share self\.m, .* Make a new one"):
         copies_of(*envs)
+    with pytest.raises(sf.EnvError, match=r"share self\.m, .* Make a new one"):
+        train(make, compile_env=False)
+
+
+class Slider(sf.CompiledEnv):
+    """It has its model only through its data, and its spaces and observations are nested."""
+
+    observation_space = Dict(sensed=Box(-9, 9, (1,)), hidden=Box(-9, 9, (1,)))
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self):
+        super().__init__()
+        self.data = mujoco.MjData(SHARED_MODEL)
+
+    def start(self, rng):
+        self.data.model.body_mass[1] = rng.uniform(4.5, 7.5)
+        mujoco.mj_setConst(self.data.model, self.data)
+        mujoco.mj_resetData(self.data.model, self.data)
+
+    def advance(self, action, rng):
+        self.data.ctrl[:] = HOME + 0.5 * action
+        mujoco.mj_step(self.data.model, self.data, 4)
+        return self.data.sensor("speed").data[0], self.data.qpos[2] < 0.15
+
+    def observe(self):
+        return {"sensed": self.data.qpos[7:], "hidden": self.data.model.body_mass[1]}
+
+
+def test_a_model_that_only_a_data_holds_is_each_copys_own_and_is_saved():
+    with ExitStack() as stack:
+        envs = [make_factory(Slider, {}).open(stack) for _ in range(2)]
+    copies = copies_of(*envs)
+    both_forms = Comparison(copies, ActionLayout(Slider.action_space, rescale=True), lambda _: 0.0)
+    both_forms.reset(0)
+    both_forms.step(0, ACTIONS[0])
+    mass = envs[0].data.model.body_mass[1]
+    assert mass > envs[1].data.model.body_mass[1] == SHARED_MODEL.body_mass[1]
+    assert copies.load(1, copies.state_of(0))
+    assert envs[1].data.model.body_mass[1] == mass
+    assert copies.simulators[0].original("data.model.body_mass")[1] == SHARED_MODEL.body_mass[1]
 
 
 @pytest.mark.parametrize(
@@ -207,6 +251,23 @@ def test_the_audit_sees_a_difference_that_is_only_in_mujoco(change, name, monkey
 
     monkeypatch.setattr(audit, "HEAD_START", 1e9)
     with pytest.raises(sf.EnvError, match=f"after advance, {name} when compiled"):
+        run(hooks=Edit())
+
+
+def test_the_audit_sees_a_difference_late_in_a_rollout(monkeypatch):
+    advance = Pogo.advance
+
+    def pushed_late(env, action, rng):
+        if 10 <= env.lifetime % 30 < 29:  # Each copy takes 30 steps in a rollout.
+            env.d.qfrc_applied[0] = 1.0
+        return advance(env, action, rng)
+
+    class Edit(sf.Hook):
+        def on_update(self, event):
+            monkeypatch.setattr(Pogo, "advance", pushed_late)
+
+    monkeypatch.setattr(audit, "HEAD_START", 1e9)
+    with pytest.raises(audit.AuditError, match="after advance"):
         run(hooks=Edit())
 
 

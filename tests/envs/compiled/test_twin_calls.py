@@ -36,6 +36,9 @@ class Tunable(gym.Wrapper):
         task.set_state(task.data.qpos + shift, task.data.qvel + 0.1)
         return task.state_vector()
 
+    def draw_load(self):
+        self.unwrapped.model.body_mass[1] += self.np_random.uniform(0, 1)
+
     def set_timestep(self, seconds):
         self.unwrapped.model.opt.timestep = seconds
 
@@ -150,6 +153,44 @@ def test_a_run_with_infos_and_calls_is_the_real_tasks_and_resumes_exactly(task, 
     sf.resume(tmp_path, env=env, hooks=[Curriculum(), resumed], workers=2, verbose=False)
     np.testing.assert_array_equal(resumed.rollouts[-1].observations, twin.rollouts[-1].observations)
     assert figures_of(resumed) == figures_of(twin)
+
+
+class DrawLoads(sf.Hook):
+    def on_update(self, event):
+        event.call("draw_load")
+        MASSES[event.steps] = [model.body_mass[1] for model in event.call(GET, "model")]
+
+
+MASSES = {}
+
+
+def test_a_call_draws_the_same_numbers_when_a_resume_repeats_it(tmp_path):
+    env = partial(tunable, "Hopper-v5")
+    run = partial(train, env, sf.PPO(n_steps=30, n_epochs=1), steps=240, n_envs=2)
+    run(hooks=[DrawLoads()])
+    expected = MASSES.pop(240)
+    gains = np.diff([MASSES[60], MASSES[120], MASSES[180]], axis=0)
+    assert len(np.unique(gains.round(9))) == 4
+
+    with pytest.raises(KeyboardInterrupt):
+        run(hooks=[Interrupt(180), DrawLoads()], out=tmp_path)
+    sf.resume(tmp_path, env=env, hooks=[DrawLoads()], verbose=False)
+    assert MASSES[240] == expected
+
+
+KEPT = []
+
+
+class Kept(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        KEPT.append(self)
+
+
+def test_a_wrapper_that_keeps_its_environment_makes_it_run_in_python(capsys):
+    wrappers = [f"{__name__}:Kept"]
+    train("Hopper-v5", sf.PPO(n_steps=8), steps=8, n_envs=1, wrappers=wrappers, verbose=True)
+    assert "in Python, because its factory keeps" in capsys.readouterr().out
 
 
 def test_a_state_from_before_the_bodies_places_were_saved_gives_the_same_steps():

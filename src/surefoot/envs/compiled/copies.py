@@ -93,7 +93,7 @@ class EnvCopies:
             self.simulators[copy].restart()
         self.seed_generator(copy, seed)
 
-    def seed_generator(self, copy: int, seed: int) -> None:
+    def seed_generator(self, copy: int, seed: int | np.random.SeedSequence) -> None:
         """The same for the generator alone. The fields keep their values."""
         self.records["_generator"][copy] = generator_words(np.random.PCG64(seed).state)
 

@@ -95,11 +95,19 @@ def try_compiling(factory: EnvFactory, policy: PolicyState) -> bool:
         raise NotCompiled("a ready environment is stepped itself. Give its class or its id")
     with factory.code.own_imports(), ExitStack() as stack:
         is_twin, made = _try_one(factory.open(stack, quiet=True), factory, policy)
-    if made() is not None and factory.is_users_function:
+    if made() is not None and _may_keep(factory, type(made())):
         gc.collect()
         if made() is not None:  # Whoever keeps it may read or change it during the run.
             raise NotCompiled("its factory keeps the environments that it makes")
     return is_twin
+
+
+def _may_keep(factory: EnvFactory, cls: type) -> bool:
+    """Whether a user's factory, wrapper or subclass of Gymnasium's task has had the environment."""
+    if issubclass(cls, CompiledEnv):
+        return factory.is_users_function
+    is_subclass = not cls.__module__.startswith("gymnasium.envs.")
+    return factory.is_users_function or is_subclass or bool(factory.wrapping.wrappers)
 
 
 def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, "weakref.ref[Any]"]:

@@ -14,7 +14,6 @@ import mujoco
 import numpy as np
 
 from surefoot.envs.compiled.physics import library, objects
-from surefoot.envs.compiled.physics.objects import DATA, MODEL
 
 
 def give_own_models(env: Any) -> None:
@@ -24,13 +23,13 @@ def give_own_models(env: Any) -> None:
     others = [value for name, value in vars(inner).items() if name not in names]
     if _hold_mujocos([env, *others], apart_from=inner):
         return
-    old = {name: getattr(inner, name) for name in names}
-    new = {old[name]: _own_model(old[name]) for name in names if names[name] == MODEL}
-    for data in {old[name] for name in names if names[name] == DATA}:
-        new[data] = mujoco.MjData(new.get(data.model, data.model))
+    old = set(objects.held_by(inner).values())
+    new = {model: _own_model(model) for model in old if type(model) is mujoco.MjModel}
+    for data in old - new.keys():
+        new[data] = mujoco.MjData(new[data.model])
         mujoco.mj_copyData(new[data], new[data].model, data)
     for name in names:
-        setattr(inner, name, new[old[name]])
+        setattr(inner, name, new[getattr(inner, name)])
 
 
 def _hold_mujocos(values: list[Any], apart_from: Any) -> bool:

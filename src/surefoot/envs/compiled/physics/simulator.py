@@ -9,9 +9,8 @@ import mujoco
 import numpy as np
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import EnvError
 from surefoot.envs.compiled.physics import library
-from surefoot.envs.compiled.physics.objects import DATA, MODEL, structs_of
+from surefoot.envs.compiled.physics.objects import held_by, refuse_sharing
 
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION  # all that the next step depends on
 _COMPARED = (
@@ -29,8 +28,10 @@ class Simulation:
     run_guarded = staticmethod(library.run_guarded)
 
     def __init__(self, env: Any) -> None:
-        self.objects = _objects_of(env)
-        self._datas = {name: self.objects[name] for name in _names_of(env, DATA)}
+        self.objects = held_by(env)
+        self._datas = {
+            name: own for name, own in self.objects.items() if type(own) is mujoco.MjData
+        }
 
     def save(self) -> bytes:
         (data,) = self._datas.values()
@@ -85,7 +86,9 @@ class WholeSimulation(Simulation):
         from surefoot.envs.compiled.physics.whole_data import WholeData
 
         super().__init__(env)
-        self._models = {name: ModelChanges(self.objects[name]) for name in _names_of(env, MODEL)}
+        self._models = {
+            name: ModelChanges(own) for name, own in self.objects.items() if name not in self._datas
+        }
         self._parts: list[ModelChanges | WholeData] = [*self._models.values()]
         self._parts += map(WholeData, self._datas.values())
         identity = library.VERSION, [part.checksum for part in self._parts]
@@ -129,8 +132,8 @@ class WholeSimulation(Simulation):
         return values
 
     def original(self, name: str) -> Array:
-        owner, _, array = name.partition(".")
-        return self._models[owner].original(array)
+        owner = next(owner for owner in self._models if name.startswith(f"{owner}."))
+        return self._models[owner].original(name.removeprefix(f"{owner}."))
 
     def nudge(self, nudged: Callable[[Array], Array]) -> None:
         for data in self._datas.values():
@@ -156,26 +159,12 @@ def simulators_of(
     envs: Sequence[Any], earlier: Sequence[Simulation], *, are_twins: bool
 ) -> list[Simulation]:
     """One for each copy. An `earlier` one stays, unless a call has replaced its model or data."""
+    if not are_twins:
+        refuse_sharing(envs)
     simulators = []
-    taken: set[Any] = set()
     for copy, env in enumerate(envs):
-        objects = _objects_of(env)
-        if not are_twins and (shared := [name for name in objects if objects[name] in taken]):
-            raise EnvError(
-                f"The copies of {type(env).__name__} share self.{shared[0]}, so they would change "
-                "each other's simulation. Make a new one in __init__."
-            )
-        taken.update(objects.values())
-        if earlier and earlier[copy].objects == objects:
+        if earlier and earlier[copy].objects == held_by(env):
             simulators.append(earlier[copy])
         else:
             simulators.append(Simulation(env) if are_twins else WholeSimulation(env))
     return simulators
-
-
-def _objects_of(env: Any) -> dict[str, Any]:
-    return {name: getattr(env, name) for name in structs_of(env)}
-
-
-def _names_of(env: Any, wanted: str) -> list[str]:
-    return [name for name, kind in structs_of(env).items() if kind == wanted]
