@@ -166,7 +166,7 @@ MASSES = {}
 
 def test_a_call_draws_the_same_numbers_when_a_resume_repeats_it(tmp_path):
     env = partial(tunable, "Hopper-v5")
-    run = partial(train, env, sf.PPO(n_steps=30, n_epochs=1), steps=240, n_envs=2)
+    run = partial(train, env, sf.PPO(n_steps=30, n_epochs=1), steps=240, n_envs=2, norm_obs=False)
     run(hooks=[DrawLoads()])
     expected = MASSES.pop(240)
     gains = np.diff([MASSES[60], MASSES[120], MASSES[180]], axis=0)

@@ -158,6 +158,15 @@ class Longer(CartPoleEnv):
         self.length = 0.9
 
 
+class Masked(CartPoleEnv):
+    def __init__(self):
+        super().__init__()
+        self.action_masks = self.allowed
+
+    def allowed(self):
+        return np.array([self.state[0] > -2, self.state[0] < 2])
+
+
 class Watched(CartPoleEnv):
     def __setattr__(self, name, value):
         super().__setattr__(name, value)
@@ -174,6 +183,7 @@ class Swelling(CartPoleEnv):
         (lambda: gym.make("Walker2d-v5"), {}, "as a compiled twin"),
         ("CartPole-v1", {"compile_env": False}, "in Python, because compile_env is off"),
         (Longer, {}, "as a compiled twin"),
+        (Masked, {}, "in Python, because its action_masks has been replaced"),
         (Watched, {}, "in Python, because it is a subclass of Gymnasium's with its own __setattr"),
         (Swelling, {}, "in Python, because it is a subclass of Gymnasium's with its own gravity"),
         (with_a_replaced_step, {}, "in Python, because its step has been replaced"),

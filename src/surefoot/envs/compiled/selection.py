@@ -57,7 +57,8 @@ def source_of(env: Any) -> CompiledSource:
     if isinstance(env, CompiledEnv):
         _check_users_env(env)
     else:
-        env = twin_of(env)
+        real, env = env, twin_of(env)
+        _refuse_replaced_methods(real, ("action_masks",))
     env._frames_of_copy = frames
     return CompiledSource(env, min(limits, default=None), outermost, partial(source_of, outermost))
 
