@@ -268,7 +268,7 @@ def test_the_audit_sees_a_difference_late_in_a_rollout(monkeypatch):
 
     monkeypatch.setattr(audit, "HEAD_START", 1e9)
     with pytest.raises(audit.AuditError, match="after advance"):
-        run(hooks=Edit())
+        run(hooks=Edit(), norm_obs=False)
 
 
 def test_a_callback_makes_it_run_in_python():
