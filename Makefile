@@ -62,6 +62,7 @@ benchmark: .venv/has-test .venv/has-suite .venv/has-rsl .venv/has-rsl
 	$(BIN)/python benchmarks/time_to_return.py
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/wide_job.py
+	$(BIN)/python benchmarks/legged/run.py
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/minibatch.py
 	$(BIN)/python benchmarks/scaling.py

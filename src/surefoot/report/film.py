@@ -111,7 +111,8 @@ def _gif(path: Path, rate: float) -> Iterator[Sink]:
                 f"A GIF may have {MAX_GIF_PIXELS:,} pixels over all its frames. Write an .mp4, or "
                 "lower width or max_steps."
             )
-        frames.append(frame.quantize(128, dither=Image.Dither.NONE))
+        # The usual median cut would lose the colour of a small thing, such as a target.
+        frames.append(frame.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE))
 
     yield keep
     # GIF counts hundredths of a second. Rounding each frame's end keeps errors from adding up.
