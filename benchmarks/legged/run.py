@@ -125,9 +125,10 @@ def train_rsl_rl(options: argparse.Namespace, seed: int) -> list[Kept]:
     torch.set_num_threads(usable_cores())
     critic = {"class_name": "MLPModel", "hidden_dims": (128, 128), "obs_normalization": True}
     symmetry = {"data_augmentation_func": mirrored, "use_data_augmentation": True}
+    entropy = {"entropy_coef": options.peer_entropy}
     noise = {"class_name": "GaussianDistribution", "init_std": options.peer_std}
     settings = {
-        "algorithm": {"class_name": "PPO", "symmetry_cfg": symmetry},
+        "algorithm": {"class_name": "PPO", "symmetry_cfg": symmetry, **entropy},
         "actor": {**critic, "distribution_cfg": noise},
         "critic": critic,
         "obs_groups": {"actor": ["state"], "critic": ["state", "priv"]},
@@ -247,6 +248,7 @@ def main() -> None:
     parser.add_argument("--teacher-steps", type=int, default=1_000_000)
     parser.add_argument("--peer-envs", type=int, default=256)
     parser.add_argument("--peer-std", type=float, default=0.5, help="its first noise")
+    parser.add_argument("--peer-entropy", type=float, default=0.01, help="which is its default")
     parser.add_argument("--peer-minutes", type=float, default=10)
     options = parser.parse_args()
     print(describe("mujoco", "torch", "rsl-rl-lib"))

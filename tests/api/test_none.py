@@ -36,7 +36,8 @@ def test_none_leaves_every_other_setting_to_the_preset():
 
 
 def test_a_ready_environment_takes_none_for_its_workers():
-    assert train(gym.make("CartPole-v1"), workers=None, steps=16).settings["workers"] == 1
+    run = train(gym.make("CartPole-v1"), workers=None, steps=16)
+    assert (run.settings["workers"], run.steps) == (None, 16)  # Its update may use every core.
 
 
 def test_a_resume_turns_off_what_is_none_and_keeps_the_task(tmp_path):

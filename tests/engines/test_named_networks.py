@@ -48,7 +48,8 @@ class ThreeNetworks(DenseArchitecture):
 def model(trunk=(), cells=((None, 0),) * 3, third_reads_trunk=True, kind=HeadKind.GAUSSIAN):
     layers = {"actor_layers": [9], "critic_layers": [], "shared_layers": trunk}
     network = MLP(cell="gru", sequence_length=7, **layers)
-    return ThreeNetworks(6, (Head(kind, 3),), network, 0, tuple(cells), third_reads_trunk)
+    heads = (Head(kind, 3),)
+    return ThreeNetworks(6, heads, network, cells=tuple(cells), third_reads_trunk=third_reads_trunk)
 
 
 def terms_for(batch, networks):
