@@ -18,6 +18,8 @@ from surefoot.envs.compiled.physics import library, objects
 
 def give_own_models(env: Any) -> None:
     """Replace each model and data of a `CompiledEnv`, unless it or a wrapper keeps their parts."""
+    if not hasattr(mujoco, "mj_copyData"):  # Older releases cannot, so each keeps what it made.
+        return
     inner = env.unwrapped
     names = objects.structs_of(inner)
     others = [value for name, value in vars(inner).items() if name not in names]

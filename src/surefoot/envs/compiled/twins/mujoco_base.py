@@ -6,6 +6,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from surefoot.envs.compiled.physics import library
 from surefoot.envs.compiled.twins.base import NotCompiled, Twin
 
 _FUNCTIONS = ("mj_step", "mj_forward", "mj_resetData", "mj_rnePostConstraint")
@@ -19,6 +20,8 @@ class MujocoTwin(Twin):
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
+        if obstacle := library.obstacle():
+            raise NotCompiled(obstacle)
         for name in _FUNCTIONS:
             if not inspect.isbuiltin(getattr(mujoco, name)):
                 raise NotCompiled(f"mujoco.{name} has been replaced")
