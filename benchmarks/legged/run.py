@@ -248,7 +248,7 @@ def main() -> None:
     parser.add_argument("--teacher-steps", type=int, default=1_000_000)
     parser.add_argument("--peer-envs", type=int, default=256)
     parser.add_argument("--peer-std", type=float, default=0.5, help="its first noise")
-    parser.add_argument("--peer-entropy", type=float, default=0.01, help="which is its default")
+    parser.add_argument("--peer-entropy", type=float, default=0.01, help="rsl_rl's own is 0.01")
     parser.add_argument("--peer-minutes", type=float, default=10)
     options = parser.parse_args()
     print(describe("mujoco", "torch", "rsl-rl-lib"))
