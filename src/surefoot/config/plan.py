@@ -82,7 +82,7 @@ def make_plan(
         asked = _with_declared_symmetry(asked, env_info, factory.label)
     elif not resuming:
         asked = network_to_start_from(start, asked, env_info)
-    config = resolve(given, algorithm, _choose_network(asked, env_info), env_info)
+    config = resolve(given, algorithm, asked, env_info)
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     if start and not resuming:
         start = with_critic_entries(start, config, env_info, factory.label)

@@ -162,9 +162,8 @@ class RolloutBuffer:
         order = np.argsort(self.segment_ends)
         for name in _STEP_ARRAYS:
             array = getattr(self, name)
-            setattr(
-                self, name, array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
-            )
+            kept = array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)
+            setattr(self, name, kept)
         for name in _SEGMENT_ARRAYS:
             setattr(self, name, getattr(self, name)[order])
         infos = {name: values[rows] for name, values in self.infos.items()}

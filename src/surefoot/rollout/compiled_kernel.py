@@ -13,10 +13,9 @@ from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read
 from surefoot.engines.compiled.matrix import fill_zeros
 from surefoot.envs.compiled.intrinsics import MASK, RESET, STEP, call_entry, generator_at
 from surefoot.policy.acting import Choosing, choose_one, encode_one
-from surefoot.rollout.buffer import SegmentEnd
+from surefoot.rollout.buffer import TERMINATED, TRUNCATED, UNSTABLE, SegmentEnd
 
-ROLLOUT_ENDED, TERMINATED, TRUNCATED = (int(SegmentEnd(i)) for i in range(3))
-UNSTABLE = int(SegmentEnd.UNSTABLE)
+ROLLOUT_ENDED = int(SegmentEnd.ROLLOUT_ENDED)
 NO_END = -1
 
 # Where each environment is in a rollout. The gap keeps threads out of each other's cache lines.

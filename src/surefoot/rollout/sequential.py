@@ -130,10 +130,9 @@ class EnvRunner:
                 if terminated or truncated:
                     successes[t - 1] = success_in(info)
                     cause = SegmentEnd.TERMINATED if terminated else SegmentEnd.TRUNCATED
-                    if is_unstable:
-                        cause, final = SegmentEnd.UNSTABLE, raw.rows(np.array([t - 1]))
-                    else:
-                        final = actor.observations.copied(observation, terminated=terminated)
+                    if is_unstable:  # The tracker replaces its final observation.
+                        cause = SegmentEnd.UNSTABLE
+                    final = actor.observations.copied(observation, terminated=terminated)
                     buffer.end_segment(index, start + t - 1, cause, final)
                     if until.seeded:
                         return t
