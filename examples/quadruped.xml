@@ -4,7 +4,7 @@
   <option timestep="0.005" integrator="implicitfast"/>
 
   <default>
-    <!-- Only the feet collide, and only with the floor. That makes a step several times as fast. -->
+    <!-- Only the feet collide, and only with the floor. So there are few contacts to find. -->
     <geom contype="0" conaffinity="0" rgba="0.25 0.25 0.28 1"/>
     <joint damping="0.4" armature="0.01"/>
     <site pos="0 0 -0.2" size="0.028" rgba="0 0 0 0"/>
