@@ -51,6 +51,7 @@ def train(
     eval_max_steps: int | str | None = NOT_GIVEN,
     deterministic: bool | str | None = NOT_GIVEN,
     info_keys: str | Sequence[str] | None = NOT_GIVEN,
+    limits: Mapping[str, float] | str | None = NOT_GIVEN,
     best_by: str | None = NOT_GIVEN,
     norm_obs: bool | None = NOT_GIVEN,
     norm_reward: bool | None = NOT_GIVEN,

@@ -18,7 +18,7 @@ from surefoot.engines.networks import CNN, MLP, Network, Recurrent
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 
@@ -31,6 +31,7 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
     5: {"finite_horizon": False, "count_forced_steps": True, "max_rollout_steps": "none"},
     6: {"symmetry": "none"},
+    7: {"limits": {}},
 }
 _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
     (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},

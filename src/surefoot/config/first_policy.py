@@ -53,7 +53,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     observations = observation_layout(env_info.observation_space, network)
     actions = ActionLayout(env_info.action_space, rescale=run.rescale_actions)
     actions = actions.with_masks(env_info.masked, env_info.mask_key)
-    architecture = make_architecture(network, observations, actions, run.seed)
+    architecture = make_architecture(network, observations, actions, run.seed, len(run.limits))
     config.algorithm._check_actor(architecture)
     check_memory(config, observations, architecture, env_info)
     normaliser = None
@@ -61,7 +61,16 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
         normaliser = _first_normaliser(observations, architecture, actions.mask_key)
     parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
     return PolicyState(
-        observations, actions, architecture, parameters, buffers, normaliser, 1.0, env, run.wrapping
+        observations,
+        actions,
+        architecture,
+        parameters,
+        buffers,
+        normaliser,
+        value_scale=1.0,
+        env=env,
+        wrapping=run.wrapping,
+        limits=run.limits,
     )
 
 

@@ -40,6 +40,7 @@ from surefoot.engines.networks import CNN, Network
 from surefoot.envs.probe import EnvInfo
 from surefoot.maths.distributions import HeadKind
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
+from surefoot.policy.limits import LIMITS
 from surefoot.rollout.evaluation import DEFAULT_CAP
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.tree import leaves_of
@@ -181,6 +182,13 @@ class RunSettings(Settings):
         help="Numbers in each step's info, or fields of a CompiledEnv, to log as info/KEY_mean, "
         "_sum, _max and _last. A * stands for any text, and dots lead into nested dicts.",
     )
+    limits: dict[str, float] = setting(
+        default={},
+        validator=LIMITS,
+        fixed=True,
+        help="Keep the mean episode sum of each of these numbers in the infos at or under its "
+        "limit, as in unmet=3,overtime=0.5.",
+    )
     best_by: str = setting(
         default="return",
         validator=BEST_BY,
@@ -215,8 +223,8 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (key := self.criterion.info_key) and key not in self.info_keys:
-            object.__setattr__(self, "info_keys", (*self.info_keys, key))
+        needed = filter(None, (*self.info_keys, self.criterion.info_key, *self.limits))
+        object.__setattr__(self, "info_keys", tuple(dict.fromkeys(needed)))
 
     @property
     def criterion(self) -> Criterion:

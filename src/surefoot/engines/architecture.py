@@ -26,6 +26,11 @@ CRITIC_GAIN = 1.0
 Shapes = dict[str, tuple[int, ...]]
 
 
+def cost_critic(index: int) -> str:
+    """The name of the network that estimates the return of a run's cost with this index."""
+    return f"cost_critic_{index}"
+
+
 class InputUse(NamedTuple):
     """How a network reads the observed numbers, as far as that bears on normalising them."""
 
@@ -60,6 +65,7 @@ class Architecture:
     heads: tuple[Head, ...]
     network: Network  # the settings
     symmetry: Symmetry | None = None  # that setting, fitted to the spaces
+    costs: int = 0  # Each has a critic of its own, like the reward's.
     random_networks: frozenset[str] = frozenset()  # whose outputs vary by the call in training
     actor_has_auxiliary_loss: bool = False
 
@@ -79,7 +85,8 @@ class Architecture:
         critic = actor._replace(
             sees_critic_only=True, layers=settings.critic_layers, outputs=1, last_gain=CRITIC_GAIN
         )
-        return {ACTOR: actor, CRITIC: critic}
+        critics = [CRITIC, *map(cost_critic, range(self.costs))]
+        return {ACTOR: actor} | dict.fromkeys(critics, critic)
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -208,6 +215,7 @@ class DenseArchitecture(Architecture):
     network: MLP
     critic_only_inputs: int = 0  # They are the last of the inputs.
     symmetry: Symmetry | None = field(default=None, compare=False)
+    costs: int = 0
 
     def __post_init__(self) -> None:
         check_size(self.size)

@@ -70,18 +70,23 @@ def observation_layout(space: Space[Any], network: Network) -> ObservationLayout
 
 
 def make_architecture(
-    network: Network, observations: ObservationLayout, actions: ActionLayout, seed: int = 0
+    network: Network,
+    observations: ObservationLayout,
+    actions: ActionLayout,
+    seed: int = 0,
+    costs: int = 0,
 ) -> Architecture:
-    """The network for these spaces. `seed` is for a user's lazy layers."""
+    """The network for these spaces, with a critic for each cost. `seed` is for lazy layers."""
     heads = actions.heads
     if isinstance(network, MLP):
         hidden_from_actor = observations.width - observations.actor_width
         symmetry = network.symmetry and fit_symmetry(network.symmetry, observations, actions)
-        return DenseArchitecture(observations.width, heads, network, hidden_from_actor, symmetry)
+        width = observations.width
+        return DenseArchitecture(width, heads, network, hidden_from_actor, symmetry, costs)
     _require_torch(network)
     from surefoot.engines.torch.assembly import ModuleArchitecture
 
-    return ModuleArchitecture(observations, heads, network, seed)
+    return ModuleArchitecture(observations, heads, network, seed, costs)
 
 
 def initial_weights(

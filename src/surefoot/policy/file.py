@@ -26,6 +26,7 @@ from surefoot.policy.env_spec import (
     env_entries,
     read_env_entries,
 )
+from surefoot.policy.limits import LIMITS
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
@@ -84,6 +85,7 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
         "value_scale": state.value_scale,
         **env_entries(state.env),
         "longest_episode": state.longest_episode,
+        "limits": dict(state.limits),
         "wrappers": state.wrapping.wrappers,
         "frame_stack": state.wrapping.frame_stack,
     }
@@ -126,9 +128,10 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
         observations = observation_layout(observation_space, network)
         actions = _actions(stored, action_space)
         mask_columns(observations, actions)  # which refuses a key that holds no mask
+        limits = LIMITS.read("limits", header["limits"] if header["format_version"] >= 5 else {})
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
     with nullcontext() if isinstance(network, Modules) else as_file_error(path):
-        architecture = make_architecture(network, observations, actions)
+        architecture = make_architecture(network, observations, actions, costs=len(limits))
     if isinstance(network, Modules):
         _check_modules(path, architecture, stored)
 
@@ -154,6 +157,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
             ),
             deterministic=bool(header["deterministic"]),
             longest_episode=longest_episode,
+            limits=limits,
         )
         return PolicyFile(state, read_training_data(stored))
 

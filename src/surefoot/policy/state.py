@@ -1,7 +1,7 @@
 """Everything that a policy is, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from surefoot.core.arrays import Array
@@ -28,6 +28,8 @@ class PolicyState:
     wrapping: WrapperSpec
     deterministic: bool = True  # False if it is meant to be played by sampling its actions
     longest_episode: int = 0  # that is known to have ended; evaluation's cap follows it
+    # The most that the mean episode sum of each of these infos was to be, in the critics' order.
+    limits: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def mask_columns(self) -> Array | None:

@@ -45,9 +45,14 @@ class ModuleArchitecture(Architecture):
     """A `CNN` or `Modules` fitted to an environment. Engines work on copies of `template`."""
 
     def __init__(
-        self, layout: ObservationLayout, heads: tuple[Head, ...], network: Network, seed: int
+        self,
+        layout: ObservationLayout,
+        heads: tuple[Head, ...],
+        network: Network,
+        seed: int,
+        costs: int = 0,
     ) -> None:
-        self.layout, self.heads, self.network = layout, heads, network
+        self.layout, self.heads, self.network, self.costs = layout, heads, network, costs
         self.actor_layout = ObservationLayout(layout.without_critic_only(layout.space), images=True)
         with seeded(seed), torch.no_grad():
             self.template = self._cnn(network) if isinstance(network, CNN) else self._users(network)
