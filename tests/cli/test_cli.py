@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import math
 import re
 import signal
 import subprocess
@@ -51,9 +52,11 @@ def test_train_then_eval(capsys):
         "std": expected.std,
         "min": min(expected.returns),
         "max": max(expected.returns),
+        "interval": [end if math.isfinite(end) else None for end in expected.interval],
     }
     assert main(command) == 0
-    _, *rows, summary = capsys.readouterr().out.splitlines()
+    _, *rows, summary, interval = capsys.readouterr().out.splitlines()
+    assert interval.startswith("95% interval of the mean: ")
     assert [int(row.split()[2]) for row in rows] == expected.lengths
     assert re.fullmatch(r"mean [\d.]+ ± [\d.]+, highest [\d.]+, lowest [\d.]+", summary)
 

@@ -38,8 +38,8 @@ class LeverCollector(Collector):
     def __init__(self, group):
         self.envs, self.rng = group.envs, np.random.default_rng(group.seeds[min(group.envs)])
 
-    def seed_episodes(self, actor, seeds):
-        self.rng = noise_generator(seeds[0])
+    def seed_episodes(self, actor, episodes):
+        self.rng = noise_generator(episodes.seeds[0])
 
     def collect(self, actor, until):
         envs = np.repeat(list(until.by_env), until.episodes or list(until.by_env.values()))

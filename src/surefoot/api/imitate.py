@@ -200,7 +200,8 @@ def _choose_noise(
     """Give a fitted actor the most noise that costs it little."""
     seeds = _scored_seeds(plan)
     if plan.time_limit is None:
-        clone = replace(clone, longest_episode=trial_length(partial(play, clone), seeds[0], True))
+        longest = trial_length(partial(play, clone), Episodes(seeds[:1], deterministic=True))
+        clone = replace(clone, longest_episode=longest)
     # An untrained actor in the clone's units, or its poor return would excuse any clone.
     first = replace(plan.policy, actions=clone.actions, longest_episode=clone.longest_episode)
     untrained = float(np.mean(_returns(play(first, Episodes(seeds, deterministic=False)))))

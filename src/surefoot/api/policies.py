@@ -1,17 +1,20 @@
 """The public functions on a trained policy: `load`, `evaluate`, `video` and `export`."""
 
 import inspect
+import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
+from surefoot.api.scoring import SWEEP, Scoring, episode_seeds, reported_limits, score, sweep_values
 from surefoot.config.plan import as_network
-from surefoot.config.run import EPISODE_CAP, EPISODES, INFO_KEYS, SEED
+from surefoot.config.run import EPISODE_CAP, INFO_KEYS
 from surefoot.core.errors import EnvError, SettingError
 from surefoot.core.files import PathLike, as_path, output_path, write_atomically
+from surefoot.core.settings import without_none
 from surefoot.core.validators import KEYWORDS, SWITCH, optional, whole
 from surefoot.engines.backend import DEVICE, ENGINE, choose_backend
 from surefoot.envs.compiled.base import CompiledEnv
@@ -24,17 +27,22 @@ from surefoot.envs.factory import (
     name_of,
     unwrapped,
 )
-from surefoot.envs.probe import check_spaces, spaces_of
+from surefoot.envs.scenario_files import read_scenarios
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
 from surefoot.policy.file import read_policy_file
-from surefoot.policy.policy import Policy, actor_of, state_of
+from surefoot.policy.limits import LIMITS
+from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.report.notices import warn_of_absent_keys
+from surefoot.report.page import page_of
 from surefoot.report.screens import choose_back_end, drawing, find_simulator, follow_body
 from surefoot.report.text import by_name
 from surefoot.rollout.collector import Episodes
-from surefoot.rollout.evaluation import Evaluation, Evaluator, replay_if_long, summarise
+from surefoot.rollout.evaluation import Evaluation
 from surefoot.training import run_folder
+from surefoot.workers.players import Player, PlayerLike, read_player
+
+ScenariosLike = Iterable[Mapping[str, Any]] | PathLike
 
 _FILMED = {"render_mode": "rgb_array"}
 
@@ -53,11 +61,16 @@ def load(
 
 
 def evaluate(
-    policy: Policy,
+    policy: PlayerLike,
     env: EnvLike | None = None,
     *,
-    episodes: int = 10,
+    episodes: int | None = None,
     seed: int = 0,
+    scenarios: ScenariosLike | None = None,
+    baseline: PlayerLike | None = None,
+    limits: Mapping[str, float] | str | None = None,
+    sweep: Mapping[str, Iterable[Any]] | str | Sequence[str] | None = None,
+    report: PathLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: str | Sequence[str | type] | None = None,
     frame_stack: int | None = None,
@@ -65,47 +78,78 @@ def evaluate(
     deterministic: bool | None = None,
     info_keys: str | Sequence[str] = (),
 ) -> Evaluation:
-    """Play episodes. Episode i starts from `reset(seed=seed + i)`, which seeds its actions too.
+    """Play 10 episodes, or each scenario once. Episode i starts from `reset(seed=seed + i)`.
+
+    `policy` and `baseline` are each a `Policy` or its path, a function of the observation, or
+    "file.py:function". Both play the same episodes. `scenarios` are the `options` of each `reset`,
+    as dicts or as a CSV or JSON Lines file. `limits` are checked besides the policy's own. `sweep`
+    repeats it all with each value of an argument or a field, and `report` names an .html file.
 
     Without `env`, or with the id, class or function that the policy was trained on, the training
     `env_kwargs` apply, under any given here. Its wrappers apply to any `env`, unless others are
     given. Actions are sampled if the policy says so, unless `deterministic` is given. An episode
     is cut at `max_steps`, or else only if it seems endless.
     """
-    keys = INFO_KEYS.read("info_keys", info_keys)
-    factory = factory_for(policy, env, env_kwargs, wrappers, frame_stack, keys)
-    return _score(policy, factory, episodes, seed, max_steps, deterministic)
+    path = None if report is None else output_path(report, ".html", ".htm")
+    player, keys = read_player("policy", policy, load), INFO_KEYS.read("info_keys", info_keys)
+    other = None if baseline is None else read_player("baseline", baseline, load)
+    swept = SWEEP.read("sweep", {} if sweep is None else sweep)
+    rows = [] if scenarios is None else read_scenarios(scenarios)
+    seeds = episode_seeds(episodes, seed, rows, default=10)
+    until = _episodes_of(player, seeds, max_steps, deterministic)
+    factory = _factory_of(player, env, env_kwargs, wrappers, frame_stack, keys)
+    own_limits = state_of(player.policy).limits if player.policy else {}
+    all_limits = {**own_limits, **LIMITS.read("limits", limits)}
 
+    def follow(made: Any, stack: ExitStack) -> Any:
+        follow_body(made, factory.kwargs)
+        return made
 
-def _score(
-    policy: Policy,
-    factory: EnvFactory,
-    episodes: int,
-    seed: int,
-    cap: int | None,
-    deterministic: bool | None,
-    show: Callable[[Any, ExitStack], Any] | None = None,
-) -> Evaluation:
-    """Play the episodes in the factory's environment, or in what `show` makes of it."""
-    count, first = EPISODES.read("episodes", episodes), SEED.read("seed", seed)
-    seeds = range(first, first + count)
-    state = _played_as(policy, deterministic)
-    cap = EPISODE_CAP.read("max_steps", cap)
-    until = Episodes(seeds, state.deterministic, cap)
-    with factory.code.own_imports(), ExitStack() as stack:
-        made = factory.open(stack)
-        acting = replace(state, observations=actor_of(policy).observations)
-        check_spaces(acting, factory.label, spaces_of(made, factory))
-        if has_window := factory.kwargs.get("render_mode") == "human":
-            follow_body(made, factory.kwargs)
-        evaluator = Evaluator(factory, [show(made, stack) if show else made])
-        play = partial(evaluator.play, actor_of(policy))
-        played = play(until)
-        if not (show or has_window):
-            played = replay_if_long(play, until, played, state.longest_episode)[0]
-    evaluation = summarise(played, cap, factory.info_keys)
-    warn_of_absent_keys(factory.info_keys, by_name(evaluation.info))
+    scoring = Scoring(player, factory, until, rows, other, all_limits)
+    evaluation = score(scoring, follow if factory.kwargs.get("render_mode") == "human" else None)
+    warn_of_absent_keys(keys, by_name(evaluation.info))
+    scoring = scoring._replace(known_keys=reported_limits(evaluation))
+    points = [point for name in swept for point in sweep_values(scoring, name, swept[name])]
+    evaluation = replace(evaluation, sweep=points)
+    if path:
+        write_atomically(path, page_of(evaluation, _facts_of(scoring, scenarios)).encode())
     return evaluation
+
+
+def _episodes_of(player: Player, seeds: range, max_steps: Any, deterministic: Any) -> Episodes:
+    cap = EPISODE_CAP.read("max_steps", max_steps)
+    if player.policy:
+        return Episodes(seeds, _played_as(player.policy, deterministic).deterministic, cap)
+    return Episodes(seeds, deterministic=True, max_steps=cap)
+
+
+def _factory_of(
+    player: Player,
+    env: EnvLike | None,
+    env_kwargs: Any,
+    wrappers: Any,
+    frame_stack: Any = None,
+    info_keys: tuple[str, ...] = (),
+) -> EnvFactory:
+    if player.policy:
+        return factory_for(player.policy, env, env_kwargs, wrappers, frame_stack, info_keys)
+    if env is None:
+        raise SettingError("A function names no environment. Give one with --env (env= in Python).")
+    kwargs = KEYWORDS.read("env_kwargs", {} if env_kwargs is None else env_kwargs)
+    return make_factory(env, kwargs, wrapping_over(NO_WRAPPERS, wrappers, frame_stack), info_keys)
+
+
+def _facts_of(scoring: Scoring, scenarios: object) -> dict[str, object]:
+    """What a report says was evaluated. The environment's arguments may be private, or large."""
+    seeds = scoring.until.seeds
+    facts = {
+        "Policy": scoring.player.name,
+        "Baseline": scoring.baseline and scoring.baseline.name,
+        "Environment": scoring.factory.label,
+        "Scenarios": Path(scenarios).name if isinstance(scenarios, str | os.PathLike) else None,
+        "Episodes": f"{len(seeds):,}, with the seeds {seeds[0]} to {seeds[-1]}",
+    }
+    return without_none(**facts)
 
 
 def _played_as(policy: Policy, deterministic: bool | None) -> PolicyState:
@@ -207,12 +251,13 @@ def recorded_id(env_id: object, owner: str, wrappers: tuple[str, ...]) -> str:
 
 
 def video(
-    policy: Policy,
+    policy: PlayerLike,
     out: PathLike,
     env: EnvLike | None = None,
     *,
-    episodes: int = 1,
+    episodes: int | None = None,
     seed: int = 0,
+    scenarios: ScenariosLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: str | Sequence[str | type] | None = None,
     max_steps: int | None = None,
@@ -220,6 +265,8 @@ def video(
     deterministic: bool | None = None,
 ) -> Evaluation:
     """Film the episodes that `evaluate` would play, to an .mp4 or a .gif `width` pixels wide.
+
+    That is one episode by default, or else each scenario.
 
     An environment that holds a `mujoco.MjModel` and a `mujoco.MjData` needs no `render`. If it has
     one, and is ready-made or comes from a factory that takes no `render_mode`, it must have
@@ -229,7 +276,11 @@ def video(
 
     path = output_path(out, *film.MAX_FRAME_RATE)
     width = optional(whole(16, 4096)).read("width", width)
-    factory = factory_for(policy, env, env_kwargs, wrappers)
+    player = read_player("policy", policy, load)
+    rows = [] if scenarios is None else read_scenarios(scenarios)
+    seeds = episode_seeds(episodes, seed, rows, default=1)
+    until = _episodes_of(player, seeds, max_steps, deterministic)
+    factory = _factory_of(player, env, env_kwargs, wrappers)
 
     def show(made: Any, stack: ExitStack) -> Any:
         if not (is_vector(made) or film.has_render(made)) and find_simulator(made):
@@ -252,7 +303,7 @@ def video(
     with drawing():
         if _is_made_with_render_mode(env, factory):
             factory = replace(factory, kwargs=factory.kwargs | _FILMED)
-        return _score(policy, factory, episodes, seed, max_steps, deterministic, show)
+        return score(Scoring(player, factory, until, rows), show)
 
 
 def _is_made_with_render_mode(env: EnvLike | None, factory: EnvFactory) -> bool:

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -13,12 +14,19 @@ from surefoot.core.errors import SettingError
 from surefoot.core.files import as_path
 from surefoot.core.settings import without_none
 from surefoot.core.validators import KEYWORDS
+from surefoot.report.evaluation_text import evaluation_data, evaluation_text
 from surefoot.report.output import say
 from surefoot.report.screens import has_screen
-from surefoot.report.text import episode_table
+from surefoot.workers.players import read_player
 
 _TRAINED = "[default: as in training]"
 Saved = Annotated[str, Parameter(help="A policy file, or a run folder for its best policy.")]
+Played = Annotated[
+    str, Parameter(help="A policy file, a run folder for its best policy, or rule.py:function.")
+]
+Scenarios = Annotated[
+    File, Parameter(help="A CSV or JSON Lines file. Each row is one episode's options for reset.")
+]
 Env = Annotated[Id, Parameter(help=f"A Gymnasium id, or a class as in arm.py:Arm. {_TRAINED}")]
 Kwargs = Annotated[Json, Parameter(help="Arguments for the environment, over those of training.")]
 Wrappers = Annotated[Text, Parameter(help=f"Wrappers for the environment. {_TRAINED}")]
@@ -27,11 +35,16 @@ Deterministic = Annotated[bool | None, Parameter(negative="--stochastic", help=_
 
 
 def evaluate(
-    path: Saved,
+    path: Played,
     /,
     *,
-    episodes: Count = "10",
+    episodes: Count = None,
     seed: Count = "0",
+    scenarios: Scenarios = None,
+    baseline: File = None,
+    limits: Text = None,
+    sweep: Annotated[list[str] | None, Parameter(metavar="NAME=VALUES", json_list=False)] = None,
+    report: File = None,
     env: Env = None,
     env_kwargs: Kwargs = None,
     wrappers: Wrappers = None,
@@ -44,10 +57,15 @@ def evaluate(
     render: Switch = False,
     as_json: Annotated[Switch, Parameter(name="--json")] = False,
 ) -> None:
-    """Play a saved policy, and print each episode's return and length.
+    """Play a saved policy or a function, and print its returns with their 95% interval.
 
     Args:
-        episodes: How many episodes to play.
+        episodes: How many episodes to play. [default: 10, or one for each scenario]
+        baseline: What to compare with in the same episodes: rule.py:function, or another policy.
+        limits: The most that the mean episode sum of an info may be, as in unmet=3. The policy's
+            own limits are checked too.
+        sweep: Repeat with each value of an argument or a field, as in mass=4,6,8.
+        report: Write one .html page with the verdict and its grounds.
         seed: The first episode's seed. Each later one adds 1.
         frame_stack: Observations to stack. [default: as in training]
         engine: compiled, torch or auto.
@@ -55,8 +73,8 @@ def evaluate(
         max_steps: Cut an episode here. [default: only one that seems endless is cut]
         info_keys: Numbers in the environment's info to report, such as fuel,reward_*.
         render: Show the episodes in a window.
-        as_json: Print one JSON object: returns, lengths, mean, std, min and max.
-            It also has any cut, success_rate and info.
+        as_json: Print one JSON object: returns, lengths, mean, std, min, max, interval, and all
+            else that applies.
             What the environment prints then goes to standard error.
     """
     if render and not has_screen():
@@ -66,24 +84,24 @@ def evaluate(
         kwargs["render_mode"] = "human"
     typed = without_none(episodes=episodes, seed=seed, max_steps=max_steps)
     typed |= without_none(env_kwargs=kwargs, wrappers=wrappers, frame_stack=frame_stack)
-    typed |= without_none(deterministic=deterministic, info_keys=info_keys)
+    typed |= without_none(deterministic=deterministic, info_keys=info_keys, scenarios=scenarios)
+    typed |= without_none(baseline=baseline, limits=limits, sweep=sweep, report=report)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        result = api.evaluate(api.load(path, engine=engine, device=device), env, **typed)
-    summary = {"returns": result.returns, "lengths": result.lengths, "mean": result.mean}
-    summary |= {"std": result.std, "min": min(result.returns), "max": max(result.returns)}
-    summary |= without_none(success_rate=result.success_rate, info=result.info or None)
-    if any(result.cut):
-        summary["cut"] = result.cut
-    print(json.dumps(summary) if as_json else episode_table(result))
+        player = read_player("policy", path, partial(api.load, engine=engine, device=device))
+        result = api.evaluate(player, env, **typed)
+    print(json.dumps(evaluation_data(result)) if as_json else evaluation_text(result))
+    if report:
+        say(f"Wrote {report}", to_stderr=as_json)
 
 
 def video(
-    path: Saved,
+    path: Played,
     /,
     *,
     out: File = "video.mp4",
-    episodes: Count = "1",
+    episodes: Count = None,
     seed: Count = "0",
+    scenarios: Scenarios = None,
     env: Env = None,
     env_kwargs: Kwargs = None,
     wrappers: Wrappers = None,
@@ -91,18 +109,18 @@ def video(
     width: Count = None,
     deterministic: Deterministic = None,
 ) -> None:
-    """Film a saved policy. No screen is needed.
+    """Film a saved policy or a function. No screen is needed.
 
     Args:
         out: An .mp4 or a .gif.
-        episodes: How many episodes to film.
+        episodes: How many episodes to film. [default: 1, or one for each scenario]
         seed: The first episode's seed.
         max_steps: Cut an episode here.
         width: Scale the frames to this many pixels across.
     """
     typed = without_none(out=out, episodes=episodes, seed=seed, max_steps=max_steps, width=width)
-    typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers)
-    print(episode_table(api.video(api.load(path), deterministic=deterministic, **typed)))
+    typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers, scenarios=scenarios)
+    print(evaluation_text(api.video(path, deterministic=deterministic, **typed)))
     say(f"Wrote {out}")
 
 

@@ -1,9 +1,11 @@
 """Checking what an environment returns, and the errors for one that misbehaves."""
 
+import copy
 import re
 import reprlib
 import signal
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from surefoot.spaces.observations import ObservationLayout
 
 # What to catch around an environment's code. Its `sys.exit(0)` must not pass for success.
 FAILURES = (Exception, SystemExit)
+
+Scenario = Mapping[str, Any]  # the `options` of one episode's `reset`
 
 _NEW_API = (
     "Surefoot needs Gymnasium's API: subclass gymnasium.Env, return (observation, info) from "
@@ -93,14 +97,25 @@ def as_rewards(rewards: Any, count: int) -> Array:
     return array.ravel()
 
 
+def seeded_reset(env: Any, seed: int, scenario: Scenario | None = None) -> Any:
+    """What `reset` returns. It gets a copy of the scenario, which it may change."""
+    options = {} if scenario is None else {"options": copy.deepcopy(scenario)}
+    try:
+        return env.reset(seed=seed, **options)
+    except FAILURES as error:
+        shown = "" if scenario is None else f", options={reprlib.repr(scenario)}"
+        raise env_failure(f"The environment failed in reset(seed={seed}{shown})", error) from error
+
+
 def checked_reset(
-    env: Any, layout: ObservationLayout, seed: int, batch: tuple[int, ...] = ()
+    env: Any,
+    layout: ObservationLayout,
+    seed: int,
+    batch: tuple[int, ...] = (),
+    scenario: Scenario | None = None,
 ) -> tuple[Any, Any]:
     """The first observation and info of a seeded episode, or of a `batch` of them."""
-    try:
-        result: Any = env.reset(seed=seed)
-    except FAILURES as error:
-        raise env_failure(f"The environment failed in reset(seed={seed})", error) from error
+    result: Any = seeded_reset(env, seed, scenario)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise old_api_error("The environment's reset did not return (observation, info)")
     for leaf, in_pixels, _, _ in layout.parts:

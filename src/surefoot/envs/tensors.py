@@ -57,7 +57,7 @@ class ArrayView:
         return getattr(self._env, name)
 
     def reset(self, **arguments: Any) -> Any:
-        if self.tensor_device is not None and "options" in arguments:
+        if self.tensor_device is not None and "reset_mask" in arguments.get("options", ()):
             arguments["options"] = _as_tensors(arguments["options"], self.tensor_device)
         result = self._env.reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):

@@ -105,18 +105,3 @@ def in_columns(values: Mapping[str, float], width: int) -> list[str]:
 def percentage(share: float) -> str:
     """Only none and all are shown as 0% and 100%."""
     return f"{share:.0%}" if 0.01 <= share <= 0.99 or share in (0, 1) else f"{100 * share:g}%"
-
-
-def episode_table(evaluation: "Evaluation") -> str:
-    """Each episode's return and length, then mean ± std, highest and lowest."""
-    lines = [f"{'episode':>7} {'return':>12} {'length':>8}"]
-    episodes = zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)
-    for i, (total, length, cut) in enumerate(episodes, 1):
-        lines.append(f"{i:>7} {number(total):>12} {length:>8,}{' cut' if cut else ''}")
-    highest, lowest = number(max(evaluation.returns)), number(min(evaluation.returns))
-    lines.append(f"mean {mean_and_std(evaluation)}, highest {highest}, lowest {lowest}")
-    if figures := task_figures(evaluation):
-        lines.append(figures)
-    if evaluation.info:
-        lines += ["", *info_table(evaluation.info)]
-    return "\n".join(lines)

@@ -8,6 +8,7 @@ import numpy as np
 
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.envs.calls import EnvCall
+from surefoot.envs.checks import Scenario
 from surefoot.envs.factory import EnvFactory
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import RolloutBuffer
@@ -39,6 +40,15 @@ class Episodes(NamedTuple):
     seeds: Sequence[int]
     deterministic: bool  # If not, an episode's seed decides its sampled actions too.
     max_steps: int | None = None
+    scenarios: Sequence[Scenario] = ()  # none, or one for each seed
+
+    def part(self, episodes: slice) -> "Episodes":
+        """Only these episodes."""
+        return self._replace(seeds=self.seeds[episodes], scenarios=self.scenarios[episodes])
+
+    def scenario(self, episode: int) -> Scenario | None:
+        """The `options` of an episode's `reset`."""
+        return self.scenarios[episode] if self.scenarios else None
 
 
 class EnvGroup(NamedTuple):
@@ -58,6 +68,7 @@ class Collector(ABC):
 
     episodes_at_once = 1
     can_share_episodes = True  # whether an episode is the same whichever others are played with it
+    has_scenario_for_each = True  # If not, all its environments get the same, so one is recorded.
     checks_carryover = False  # whether it notices by itself that an episode depends on the last
 
     @abstractmethod
@@ -65,8 +76,11 @@ class Collector(ABC):
         """Go on with the episodes that are under way, and start new ones where none is."""
 
     @abstractmethod
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
-        """Have environment i start an episode from `seeds[i]`, with `noise_generator`'s noise."""
+    def seed_episodes(self, actor: Actor, episodes: Episodes) -> None:
+        """Have environment i start episode i, from its seed and its scenario if it has one.
+
+        The actions' noise is `noise_generator`'s.
+        """
 
     @abstractmethod
     def call(self, call: EnvCall) -> list[Any]:
@@ -85,23 +99,24 @@ class Collector(ABC):
 
     def collect_episodes(self, actor: Actor, until: Episodes) -> Iterator[RolloutBuffer]:
         """The episodes in pieces, which bounds the memory. `segment_envs` index `until.seeds`."""
-        for first in range(0, len(until.seeds), self.episodes_at_once):
-            yield from self._collect_side_by_side(actor, until, first)
+        size = self.episodes_at_once if self.has_scenario_for_each or not until.scenarios else 1
+        for first in range(0, len(until.seeds), size):
+            yield from self._collect_side_by_side(actor, until, slice(first, first + size))
 
     def _collect_side_by_side(
-        self, actor: Actor, until: Episodes, first: int
+        self, actor: Actor, until: Episodes, episodes: slice
     ) -> Iterator[RolloutBuffer]:
         assert until.max_steps is not None
-        seeds = until.seeds[first : first + self.episodes_at_once]
-        self.seed_episodes(actor, seeds)
+        own = until.part(episodes)
+        self.seed_episodes(actor, own)
         rule = Steps({}, episodes=1, seeded=True, deterministic=until.deterministic)
-        left = np.full(len(seeds), until.max_steps)
+        left = np.full(len(own.seeds), until.max_steps)
         while left.any():
             steps = dict(zip(np.flatnonzero(left).tolist(), left[left > 0].tolist(), strict=True))
             buffer = self.collect(actor, rule._replace(by_env=steps))
             left[buffer.segment_envs] -= buffer.segment_sizes
             left[buffer.segment_envs[buffer.ends_an_episode()]] = 0
-            buffer.segment_envs += first
+            buffer.segment_envs += episodes.start
             yield buffer
 
 

@@ -21,6 +21,7 @@ from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer
 from surefoot.rollout.collector import Collector, EnvGroup, Episodes, Steps, noise_generator
 from surefoot.rollout.compiled_rollout import CompiledRollout
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
+from surefoot.rollout.sequential import SequentialCollector
 
 EPISODES_AT_ONCE = 64  # in an evaluation
 
@@ -78,32 +79,44 @@ class CompiledCollector(Collector):
         self._audit.check(rollout)
         return rollout.buffer
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
-        self._tracker = EpisodeTracker(len(self._copies), seeds)
+    def seed_episodes(self, actor: Actor, episodes: Episodes) -> None:
+        self._tracker = EpisodeTracker(len(self._copies), episodes.seeds)
         self._cursors["in_episode"] = 0
         seed_copy = self._copies.seed_generator if self._carries_over else self._copies.seed
-        for copy, seed in enumerate(seeds):
-            seed_copy(copy, seed)
+        for copy, seed in enumerate(episodes.seeds):
+            if episodes.scenarios:
+                self._copies.start_scenario(copy, seed, episodes.scenarios[copy])
+                self._cursors["in_episode"][copy] = 1
+            else:
+                seed_copy(copy, seed)
             self._streams[copy] = generator_words(noise_generator(seed).bit_generator.state)
 
     def collect_episodes(self, actor: Actor, until: Episodes) -> Iterator[RolloutBuffer]:
-        """They are those that one new environment would give, playing them in turn.
+        """They are those that one new environment would give, playing them in turn."""
+        if not until.scenarios:
+            yield from self._collect_with_carryover(actor, until)
+        elif self._copies.is_twin:  # Only the real task knows what its options mean.
+            yield from SequentialCollector(self._group).collect_episodes(actor, until)
+        else:  # A scenario leaves nothing for the next episode.
+            yield from super().collect_episodes(actor, until)
+        self._cursors["in_episode"] = 0
 
-        They are played side by side, unless that shows one whose start depends on the one before.
+    def _collect_with_carryover(self, actor: Actor, until: Episodes) -> Iterator[RolloutBuffer]:
+        """Play them side by side, unless that shows one whose start depends on the one before.
+
         Then they all begin again, in one copy.
         """
         seeds, size = until.seeds, len(self._copies)
         for first in range(0, len(seeds), size):
             if self._carries_over:
                 break
-            yield from self._collect_side_by_side(actor, until, first)
+            yield from self._collect_side_by_side(actor, until, slice(first, first + size))
             following = [] if self._copies.is_twin else seeds[first + 1 : first + 1 + size]
             self._carries_over = not all(map(self._starts_as_new, range(size), following))
         if self._carries_over:
             self.episodes_at_once = 1
             self._copies.seed(0, seeds[0])
             yield from super().collect_episodes(actor, until)
-        self._cursors["in_episode"] = 0
 
     def call(self, call: EnvCall) -> list[Any]:
         """Each call finds `np_random` seeded for it, so it draws the same when it is repeated."""

@@ -9,10 +9,18 @@ import numpy as np
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.factory import EnvFactory, time_limit
+from surefoot.envs.scenarios import leave_scenario
+from surefoot.maths.intervals import Interval, share_interval
 from surefoot.policy.actor import Actor
 from surefoot.rollout.buffer import UNSTABLE
 from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes
+from surefoot.rollout.estimates import (
+    LimitCheck,
+    PairedDifference,
+    figure_interval,
+    paired_difference,
+)
 from surefoot.rollout.summaries import Summaries
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
 
@@ -43,15 +51,35 @@ class Episode(NamedTuple):
 Play = Callable[[Episodes], list[Episode]]
 
 
+class SweepPoint(NamedTuple):
+    """The evaluation with one value in place of the usual one."""
+
+    name: str
+    value: Any
+    evaluation: "Evaluation"
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """Each episode's undiscounted return, in the environment's units, and its length."""
+    """Each episode's undiscounted return, in the environment's units, and its length.
+
+    Every interval is a 95% one, and is infinite if the episodes are too few to tell.
+    """
 
     returns: list[float]
     lengths: list[int]
     success_rate: float | None = None  # None if no episode's last info reports success or failure
     info: Mapping[str, float] = field(default_factory=dict)  # KEY_mean, _sum, _max and _last
     cut: list[bool] = field(default_factory=list)  # whether each was stopped before its end
+    # Each episode's own KEY_mean, _sum, _max and _last, for the keys that it had.
+    infos: list[dict[str, float]] = field(default_factory=list, repr=False)
+    # Only `evaluate` fills in the rest.
+    seeds: list[int] = field(default_factory=list, repr=False)
+    labels: list[str] = field(default_factory=list, repr=False)  # of the scenarios, if any
+    limits: Mapping[str, LimitCheck] = field(default_factory=dict)
+    baseline: "Evaluation | None" = field(default=None, repr=False)  # of the same episodes
+    sweep: list[SweepPoint] = field(default_factory=list, repr=False)
+    verdict: str = ""  # in plain words, if there is a baseline or a limit
 
     @property
     def mean(self) -> float:
@@ -62,6 +90,39 @@ class Evaluation:
     def std(self) -> float:
         """The standard deviation of the returns (divided by N, as NumPy does)."""
         return float(np.std(self.returns))
+
+    @property
+    def interval(self) -> Interval:
+        """That of the mean return."""
+        return figure_interval(self.returns)
+
+    @property
+    def success_interval(self) -> Interval | None:
+        """That of `success_rate`."""
+        if self.success_rate is None:
+            return None
+        return share_interval(round(self.success_rate * len(self.returns)), len(self.returns))
+
+    @property
+    def info_intervals(self) -> dict[str, Interval]:
+        """That of each figure in `info`."""
+        return {
+            name: figure_interval([own[name] for own in self.infos if name in own])
+            for name in self.info
+        }
+
+    @property
+    def difference(self) -> PairedDifference | None:
+        """The return minus the baseline's, episode by episode."""
+        return paired_difference(self.returns, self.baseline.returns) if self.baseline else None
+
+    def sums(self, name: str) -> list[float]:
+        """Each episode's sum of `info[name]`, which is 0 if no step of it had that key."""
+        return [own.get(f"{name}_sum", 0.0) for own in self.infos]
+
+    def has_info(self, name: str) -> bool:
+        """Whether any step had that key."""
+        return any(f"{name}_sum" in own for own in self.infos)
 
 
 def summarise(
@@ -89,12 +150,13 @@ def summarise(
         success_rate=None if np.isnan(summaries.successes).all() else summaries.success_rate(),
         info=summaries.with_names(summaries.given_names()).figures(info_keys),
         cut=[episode.capped for episode in episodes],
+        infos=summaries.figures_of_each(),
     )
 
 
-def trial_length(play: Play, seed: int, deterministic: bool) -> int:
+def trial_length(play: Play, one: Episodes) -> int:
     """The length of one episode, or 0 if it does not end within `TRIAL_CAP` steps."""
-    (episode,) = play(Episodes([seed], deterministic, TRIAL_CAP))
+    (episode,) = play(one._replace(max_steps=TRIAL_CAP))
     return 0 if episode.capped else episode.length
 
 
@@ -105,9 +167,9 @@ def replay_if_long(
 
     `longest` is the longest episode that is known to end. Returns the episodes, and that again.
     """
-    cut = [seed for seed, episode in zip(until.seeds, episodes, strict=True) if episode.capped]
+    cut = [i for i, episode in enumerate(episodes) if episode.capped]
     if cut and until.max_steps is None:
-        length = trial_length(play, cut[0], until.deterministic)
+        length = trial_length(play, until.part(slice(cut[0], cut[0] + 1)))
         if length > longest:
             return play(until._replace(max_steps=default_cap(length))), length
     return episodes, longest
@@ -135,6 +197,9 @@ class Evaluator:
         except EnvError as error:
             error.args = (f"In evaluation: {error}",)
             raise
+        finally:
+            if until.scenarios:
+                leave_scenario(self.envs[0])
 
     def _sum_up(self, actor: Actor, until: Episodes) -> list[Episode]:
         count = len(until.seeds)

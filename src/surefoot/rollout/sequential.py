@@ -12,6 +12,7 @@ from surefoot.envs import instability
 from surefoot.envs.calls import EnvCall, call_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
+    Scenario,
     as_reward,
     checked_reset,
     env_failure,
@@ -26,7 +27,14 @@ from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
+from surefoot.rollout.collector import (
+    Collector,
+    EnvGroup,
+    Episodes,
+    Steps,
+    noise_generator,
+    steps_at_once,
+)
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog, generator_state, replay
 from surefoot.spaces import Observations
 
@@ -42,10 +50,11 @@ class EnvRunner:
         tracker: EpisodeTracker,
         info_keys: InfoKeys,
         seed: int | None = None,  # of its first episode, which otherwise comes from `rng`
+        scenario: Scenario | None = None,  # of that episode
     ) -> None:
         self.env, self._index, self._tracker = env, index, tracker
         self._info_keys, self._mask_is_stale = info_keys, False
-        self._rng, self._given_seed = rng, seed
+        self._rng, self._given_seed, self._scenario = rng, seed, scenario
         self._observation: Observations | None = None  # the present one, during an episode
         self._log = EpisodeLog(0, None)
 
@@ -177,7 +186,9 @@ class EnvRunner:
             return
         seed = int(self._rng.integers(2**31)) if self._given_seed is None else self._given_seed
         self._log = EpisodeLog(seed, None, np.empty((0, actor.action_size)))
-        observation, info = checked_reset(self.env, actor.observations, seed)
+        observation, info = checked_reset(
+            self.env, actor.observations, seed, scenario=self._scenario
+        )
         actor.observations.writer(raw)(0, observation)
         if read_mask:
             raw.masks[0] = read_mask(info)
@@ -209,11 +220,14 @@ class SequentialCollector(Collector):
         self._tracker.record(buffer, actor.observations)
         return buffer
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
-        self._tracker, env = EpisodeTracker(len(seeds), seeds), self._runners[0].env
+    def seed_episodes(self, actor: Actor, episodes: Episodes) -> None:
+        env, keys = self._runners[0].env, self._info_keys
+        self._tracker = EpisodeTracker(len(episodes.seeds), episodes.seeds)
         self._seeded_runners = {
-            i: EnvRunner(i, env, noise_generator(seed), self._tracker, self._info_keys, seed)
-            for i, seed in enumerate(seeds)
+            i: EnvRunner(
+                i, env, noise_generator(seed), self._tracker, keys, seed, episodes.scenario(i)
+            )
+            for i, seed in enumerate(episodes.seeds)
         }
 
     def snapshots(self) -> EnvSnapshots:

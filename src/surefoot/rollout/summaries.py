@@ -1,5 +1,6 @@
 """Success and the infos' numbers, summed up by episode."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -108,8 +109,7 @@ class Summaries(NamedTuple):
 
     def figures(self, keys: Sequence[str]) -> dict[str, float]:
         """Each name's `FIGURES` in the order of `keys`, as means over the rows that have them."""
-        sums, lasts, highest, counts = self._totals.transpose(1, 2, 0)
-        by_row = np.stack([sums / counts, sums, highest, lasts], axis=1)
+        by_row = self._figures_by_row()
         with np.errstate(invalid="ignore"):  # What no row has is 0 / 0.
             means = np.nansum(by_row, axis=2) / (~np.isnan(by_row)).sum(axis=2)
         by_name = dict(zip(self.names, means.tolist(), strict=True))
@@ -118,6 +118,18 @@ class Summaries(NamedTuple):
             for name in _in_order_of(tuple(keys), self.names)
             for figure, mean in zip(FIGURES, by_name[name], strict=True)
         }
+
+    def figures_of_each(self) -> list[dict[str, float]]:
+        """Each row's `FIGURES`, for the names that it has."""
+        columns = [f"{name}_{figure}" for name in self.names for figure in FIGURES]
+        rows = self._figures_by_row().reshape(len(columns), len(self.rows)).T.tolist()
+        pairs = (zip(columns, row, strict=True) for row in rows)
+        return [{name: value for name, value in row if not math.isnan(value)} for row in pairs]
+
+    def _figures_by_row(self) -> Array:
+        """Of shape (names, `FIGURES`, rows)."""
+        sums, lasts, highest, counts = self._totals.transpose(1, 2, 0)
+        return np.stack([sums / counts, sums, highest, lasts], axis=1)
 
 
 def all_names(parts: Iterable[Summaries]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ its end. Otherwise, and in evaluation, the vector collector steps a view that ha
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ from surefoot.policy.actor import Actor
 from surefoot.policy.device_actor import DeviceActor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.collector import Steps
+from surefoot.rollout.collector import Episodes, Steps
 from surefoot.rollout.summaries import MOST_NAMES
 from surefoot.rollout.vector import BatchedGymEnv, VectorCollector
 from surefoot.spaces import Observations
@@ -63,8 +63,8 @@ class TensorCollector(VectorCollector[BatchedGymEnv]):
             if self._vec_env:
                 self._is_partial = self._vec_env.stagger(self._rng)
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
-        super().seed_episodes(actor, seeds)
+    def seed_episodes(self, actor: Actor, episodes: Episodes) -> None:
+        super().seed_episodes(actor, episodes)
         if self._vec_env and not self._vec_env.has_restarted:
             raise EnvError(
                 "The environment cannot start new episodes: it has no reset method, and does not "

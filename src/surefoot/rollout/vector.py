@@ -17,6 +17,7 @@ from surefoot.envs.autoreset import FinalObservationCheck, autoreset_mode
 from surefoot.envs.calls import EnvCall, call_vector_env, repeat_call
 from surefoot.envs.checks import (
     FAILURES,
+    Scenario,
     as_rewards,
     checked_reset,
     invalid_data,
@@ -35,7 +36,14 @@ from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
 from surefoot.rollout.buffer import TERMINATED, TRUNCATED, EpisodeTracker, RolloutBuffer, SegmentEnd
-from surefoot.rollout.collector import Collector, EnvGroup, Steps, noise_generator, steps_at_once
+from surefoot.rollout.collector import (
+    Collector,
+    EnvGroup,
+    Episodes,
+    Steps,
+    noise_generator,
+    steps_at_once,
+)
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.spaces import Observations
 from surefoot.spaces.tree import nest
@@ -116,7 +124,7 @@ class BatchedGymEnv:
                 self._read_masks({}, ~np.isin(np.arange(self.size), self._resetting))
         return results
 
-    def reset(self, actor: Actor, seed: int) -> None:
+    def reset(self, actor: Actor, seed: int, scenario: Scenario | None = None) -> None:
         self._layout, self._actions, self._resetting = actor.observations, actor.actions, NO_ENVS
         self._steps = 0
         self._rows = self._layout.empty(self.size)  # working memory
@@ -125,7 +133,9 @@ class BatchedGymEnv:
         asks_for_masks = actor.actions.masked and actor.actions.mask_key is None
         with self._as_env_error():
             self._mask_method = vector_mask_method(self._env) if asks_for_masks else None
-            self.observations, info = checked_reset(self._env, self._layout, seed, (self.size,))
+            self.observations, info = checked_reset(
+                self._env, self._layout, seed, (self.size,), scenario
+            )
             self.masks = actor.empty_observations(self.size).masks if actor.actions.masked else None
             self._read_masks(batched_info(info), np.ones(self.size, bool))
 
@@ -280,6 +290,7 @@ class VectorCollector(Collector, Generic[B]):
     """Steps all environments together, so a rollout may be up to `size` - 1 steps too long."""
 
     can_share_episodes = False  # One seed serves all its environments.
+    has_scenario_for_each = False
 
     def __init__(self, env: B, seed: np.random.SeedSequence) -> None:
         self.env = env
@@ -315,11 +326,13 @@ class VectorCollector(Collector, Generic[B]):
     def start(self, actor: Actor) -> None:
         """Reset the environments, unless their episodes are under way."""
         if not self._started:
-            self._reset(actor, int(self._rng.integers(2**31 - self.env.size)))
+            self.env.reset(actor, int(self._rng.integers(2**31 - self.env.size)))
+            self._started, self._resetting = True, NO_ENVS
 
-    def seed_episodes(self, actor: Actor, seeds: Sequence[int]) -> None:
-        self._tracker, self._rng = EpisodeTracker(self.env.size), noise_generator(seeds[0])
-        self._reset(actor, seeds[0])
+    def seed_episodes(self: "VectorCollector[Any]", actor: Actor, episodes: Episodes) -> None:
+        self._tracker, self._rng = EpisodeTracker(self.env.size), noise_generator(episodes.seeds[0])
+        self.env.reset(actor, episodes.seeds[0], *episodes.scenarios[:1])
+        self._started, self._resetting = True, NO_ENVS
 
     def collect(self, actor: Actor, until: Steps) -> RolloutBuffer:
         """As many steps as `by_env` adds up to, or until each has ended `episodes` episodes.
@@ -388,10 +401,6 @@ class VectorCollector(Collector, Generic[B]):
         _end_rollout(buffer, recorded[:t])
         self._tracker.record(buffer, actor.observations)
         return buffer
-
-    def _reset(self, actor: Actor, seed: int) -> None:
-        self.env.reset(actor, seed)
-        self._started, self._resetting = True, NO_ENVS
 
 
 def _end_rollout(buffer: RolloutBuffer, recorded: Array) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from surefoot.envs.calls import EnvCall, first_failure
-from surefoot.envs.checks import checked_reset
+from surefoot.envs.checks import seeded_reset
 from surefoot.envs.factory import EnvFactory, unwrapped
 from surefoot.policy.actor import Actor
 from surefoot.rollout import heartbeat
@@ -42,6 +42,12 @@ class Share(NamedTuple):
     is_first: bool  # of this worker's shares in this evaluation
     carryover: Carryover
 
+    def trimmed(self) -> "Share":
+        """Without the other episodes, unless it needs them. Their scenarios may be large."""
+        if self.carryover.needs_new_env:
+            return self
+        return self._replace(whole=self.whole.part(self.episodes), episodes=slice(0, None))
+
 
 class EvaluationEnv:
     """It is opened at the first evaluation, and may be one that `collector` trains on."""
@@ -67,18 +73,18 @@ class EvaluationEnv:
 
     def play(self, actor: Actor, share: Share) -> list[Episode]:
         """The share's episodes."""
-        seeds = share.whole.seeds[share.episodes]
+        whole, own = share.whole, share.whole.part(share.episodes)
         if share.is_first and share.carryover.needs_new_env:
             self.close()
         with self._factory.code.own_imports():
-            evaluator = self._prepared(len(seeds))
+            evaluator = self._prepared(len(own.seeds))
             if share.carryover.needs_new_env:
                 # It counts the episodes that other workers have played.
-                for seed in share.whole.seeds[self._next_episode : share.episodes.start]:
-                    checked_reset(evaluator.envs[0], actor.observations, seed)
+                for i in range(self._next_episode, share.episodes.start):
+                    seeded_reset(evaluator.envs[0], whole.seeds[i], whole.scenario(i))
                     heartbeat.beat()
                 self._next_episode = share.episodes.stop
-            return evaluator.play(actor, share.whole._replace(seeds=seeds))
+            return evaluator.play(actor, own)
 
     def close(self) -> None:
         """Close the environment. The next evaluation would open a new one."""
@@ -113,7 +119,7 @@ class EvaluationEnv:
             return Carryover(needs_one_worker=True)
         needs_one_worker = not evaluator.collector.can_share_episodes
         cap = min(until.max_steps or TRIAL_STEPS, TRIAL_STEPS)
-        trial = Episodes(until.seeds[:1], until.deterministic, cap)
+        trial = until.part(slice(1))._replace(max_steps=cap)
         changes = {} if evaluator.collector.checks_carryover else self._changes(actor, trial)
         if not changes:
             return Carryover(needs_one_worker=needs_one_worker)

@@ -134,7 +134,7 @@ class WorkerPool:
                 worker = free.pop()
                 share = Share(until, waiting.popleft(), worker not in latest, carryover)
                 latest[worker] = share.episodes
-                self._send(worker, WorkerCall(LocalWorker.play, policy, (policy, share)))
+                self._send(worker, WorkerCall(LocalWorker.play, policy, (policy, share.trimmed())))
             worker, episodes = self._receive()
             played[latest[worker].start] = episodes
             free.append(worker)

@@ -5,6 +5,8 @@ import inspect
 import math
 import numbers
 import re
+import reprlib
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -48,6 +50,7 @@ class CompiledEnv(gym.Env[Any, Any]):
     _latest_observation: Any = None
     _frames_of_copy = 1  # how many a compiled copy stacks, in place of a wrapper
     _info_keys: InfoKeys = ()  # those of the run
+    _before_scenario: Mapping[str, Any] = {}  # the fields, while a scenario is played
 
     def __new__(cls, *_arguments: Any, **_keywords: Any) -> Self:
         """Give each instance a state of its own, whatever a subclass's `__init__` does."""
@@ -93,13 +96,23 @@ class CompiledEnv(gym.Env[Any, Any]):
         """
         raise missing_method_error(self, "observe")
 
+    def in_scenario(self, name: str) -> bool:
+        """For `start`: whether a scenario has set this field, which it must then leave alone."""
+        # Compiled code starts no scenario. In Python, `_start_scenario` replaces this method.
+        return False
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """`options` is a scenario: values of fields, which are set before `start`."""
         super().reset(seed=seed)
+        self._leave_scenario()
         self._episode_steps = 0
         instability.clear(instability.counts_in(self))
-        self.start(self.np_random)
+        if options:
+            self._start_scenario(options)
+        else:
+            self.start(self.np_random)
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -115,6 +128,29 @@ class CompiledEnv(gym.Env[Any, Any]):
         truncated = self._episode_steps >= limit
         info = {name: getattr(self, name) for name in self._info_fields(self._info_keys)}
         return self._observation(), float(result[0]), bool(result[1]), truncated, info
+
+    def _start_scenario(self, scenario: Mapping[str, Any]) -> None:
+        given = {name: _scenario_value(self, name, value) for name, value in scenario.items()}
+        fields = (name for name in annotated_fields(self) if hasattr(self, name))
+        self._before_scenario = {name: copy.copy(getattr(self, name)) for name in fields}
+        for name, value in given.items():
+            setattr(self, name, copy.copy(value))
+        vars(self)["in_scenario"] = given.__contains__
+        self.start(self.np_random)
+        vars(self)["in_scenario"] = _refuse_after_start
+        for name, value in given.items():
+            if not np.array_equal(getattr(self, name), value):
+                raise EnvError(
+                    f"{type(self).__name__}.start has overwritten self.{name}, which the scenario "
+                    f'or the sweep gave. Set it only under: if not self.in_scenario("{name}"):'
+                )
+
+    def _leave_scenario(self) -> None:
+        """Put every field back as it was, so that no later episode depends on the scenario."""
+        if self._before_scenario:
+            vars(self).pop("in_scenario", None)
+            for name, value in vars(self).pop("_before_scenario").items():
+                setattr(self, name, value)
 
     def _unstable_step(self) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """MuJoCo has lost its state, so the episode is cut where it was before the step."""
@@ -199,6 +235,42 @@ def as_field(env: CompiledEnv, name: str, value: Any) -> Any:
             return kind(value)
         wanted = kind.__name__
     raise EnvError(f"{type(env).__name__}.{name} is declared as {wanted}, and cannot be {value!r}.")
+
+
+def _scenario_value(env: CompiledEnv, name: str, value: Any) -> Any:
+    """`value` in the type and the shape of the field. An array may come as one flat list."""
+    owner, fields = type(env).__name__, annotated_fields(env)
+    if name not in fields and name in _settable_names(env):
+        raise EnvError(
+            f"{owner}.{name} is a constant, and a scenario sets only fields. Annotate it, as in "
+            f"{name}: float = 1.0 or {name}: np.ndarray = np.zeros(3)."
+        )
+    if name not in fields:
+        raise EnvError(f"{owner} has no field {name!r}. {suggestion(name, fields)}")
+    try:
+        typed = as_field(env, name, value)
+    except (ValueError, OverflowError):  # Its rows differ in length, or it is no finite int.
+        typed = math.nan
+    if np.isnan(typed).any():
+        raise EnvError(f"{owner}.{name} cannot be {reprlib.repr(value)}.")
+    if fields[name] is not np.ndarray or not hasattr(env, name):
+        return typed
+    own = np.asarray(getattr(env, name))
+    if typed.shape not in (own.shape, (own.size,)):
+        raise EnvError(
+            f"{owner}.{name} has the shape {own.shape}, so it needs {own.size} numbers, and the "
+            f"scenario's have the shape {typed.shape}."
+        )
+    if own.dtype.kind != "f" and (typed.astype(own.dtype) != typed).any():
+        raise EnvError(f"{owner}.{name} holds {own.dtype}, and cannot be {reprlib.repr(value)}.")
+    return typed.astype(own.dtype).reshape(own.shape)
+
+
+def _refuse_after_start(name: str) -> bool:
+    raise EnvError(
+        f"Only start may call in_scenario. Have it keep the answer in a field, as in "
+        f'self.has_{name} = self.in_scenario("{name}").'
+    )
 
 
 def _settable_names(env: CompiledEnv) -> list[str]:

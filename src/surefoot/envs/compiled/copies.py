@@ -10,6 +10,7 @@ import numpy as np
 from surefoot.core.arrays import Array
 from surefoot.core.errors import EnvError
 from surefoot.envs.calls import EnvCall, call_env
+from surefoot.envs.checks import Scenario, seeded_reset
 from surefoot.envs.compiled.base import CompiledEnv
 from surefoot.envs.compiled.entry import entry_point_of
 from surefoot.envs.compiled.intrinsics import (
@@ -24,6 +25,7 @@ from surefoot.envs.compiled.record import record_layout
 from surefoot.envs.compiled.twins.base import NotCompiled, Twin
 from surefoot.envs.compiled.twins.calls import call_task, take_over
 from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.tree import leaves_of
 
 if TYPE_CHECKING:
     from surefoot.envs.compiled.physics.simulator import Simulation
@@ -96,6 +98,22 @@ class EnvCopies:
     def seed_generator(self, copy: int, seed: int | np.random.SeedSequence) -> None:
         """The same for the generator alone. The fields keep their values."""
         self.records["_generator"][copy] = generator_words(np.random.PCG64(seed).state)
+
+    def start_scenario(self, copy: int, seed: int, scenario: Scenario) -> None:
+        """Start an episode in a new copy's Python form, for compiled code to go on with."""
+        self.seed(copy, seed)
+        env, record = self.python_form(copy), self.records[copy]
+        try:
+            observation, _ = seeded_reset(env, seed, scenario)
+            for field in self.entry.layout.state:
+                record[field.name] = getattr(env, field.name)
+        finally:
+            env._leave_scenario()
+        record["_generator"] = generator_words(env.np_random.bit_generator.state)
+        record["_episode_steps"] = 0
+        for leaf in leaves_of(env.observation_space, "observation"):
+            stack, frame = self.frames[leaf.label], np.ravel(leaf.pick(observation))
+            record["_observation"][stack.first : stack.end] = np.tile(frame, env._frames_of_copy)
 
     def state_of(self, copy: int) -> bytes:
         """A copy as it is now, for `load`."""

@@ -29,7 +29,7 @@ from surefoot.envs.compiled.line_errors import cannot_compile
 from surefoot.envs.compiled.physics import objects
 
 _KNOWN_TO_NUMBA = {"numpy", "numba", "math", "cmath", "operator", "builtins", "heapq"}
-_INHERITED = set(dir(CompiledEnv)) - {*REQUIRED_METHODS, "max_episode_steps"}
+_INHERITED = set(dir(CompiledEnv)) - {*REQUIRED_METHODS, "max_episode_steps", "in_scenario"}
 
 
 class Original(NamedTuple):
