@@ -1,7 +1,7 @@
 """Three problems of running a business, with rewards in money and much chance in them."""
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 import surefoot as sf
 from surefoot.core.arrays import Array
@@ -66,7 +66,7 @@ class Scheduling(sf.CompiledEnv):
         self.hours[:] = 0.0
         self.hourly_costs[:] = 0.0
         self.jobs_to_come, self.bill = self.jobs_in_shift, 0.0
-        self.admit(QUEUE_SLOTS, rng)
+        self.admit(len(self.hours), rng)
 
     def advance(self, action: int, rng: np.random.Generator) -> tuple[float, bool]:
         hours = self.hours[action]
@@ -80,7 +80,7 @@ class Scheduling(sf.CompiledEnv):
 
     def admit(self, arrivals: int, rng: np.random.Generator) -> None:
         """Put new jobs into the empty slots. Those that find none come back later."""
-        for slot in range(QUEUE_SLOTS):
+        for slot in range(len(self.hours)):
             if self.hours[slot] == 0 and arrivals > 0 and self.jobs_to_come > 0:
                 self.hours[slot] = rng.uniform(0.5, 8.0)
                 self.hourly_costs[slot] = rng.uniform(1.0, 10.0)
@@ -99,6 +99,32 @@ def control_scheduling(observation: Array) -> int:
     hours, hourly_costs = observation[: 2 * QUEUE_SLOTS].reshape(2, QUEUE_SLOTS)
     waiting = np.flatnonzero(hours)
     return waiting[np.argmax(hourly_costs[waiting] / hours[waiting])]
+
+
+class SchedulingRows(Scheduling):
+    """The same shift with a row for each slot, and with any number of slots and jobs."""
+
+    def __init__(self, slots: int = QUEUE_SLOTS, jobs: int = Scheduling.jobs_in_shift) -> None:
+        super().__init__()
+        self.jobs_in_shift = jobs
+        self.hours, self.hourly_costs = np.zeros(slots), np.zeros(slots)
+        self.action_space = Discrete(slots)
+        rows, shift = Box(0, np.inf, (slots, 2)), Box(0, np.inf, (2,))
+        self.observation_space = Dict(jobs=rows, waiting=MultiBinary(slots), shift=shift)
+
+    def observe(self) -> dict:
+        return {
+            "jobs": np.stack((self.hours, self.hourly_costs), axis=1),
+            "waiting": self.hours > 0,
+            "shift": (self.jobs_to_come, self.bill),
+        }
+
+
+def control_scheduling_rows(observation: dict[str, Array]) -> int:
+    """Smith's rule again."""
+    waiting = np.flatnonzero(observation["waiting"])
+    hours, hourly_costs = observation["jobs"][waiting].T
+    return waiting[np.argmax(hourly_costs / hours)]
 
 
 class Battery(sf.CompiledEnv):

@@ -16,6 +16,7 @@ from .core.errors import SettingError as SettingError
 from .core.errors import SurefootError as SurefootError
 from .engines.networks import CNN as CNN
 from .engines.networks import MLP as MLP
+from .engines.networks import Entities as Entities
 from .engines.networks import Modules as Modules
 from .engines.networks import Recurrent as Recurrent
 from .envs.compiled.base import CompiledEnv as CompiledEnv

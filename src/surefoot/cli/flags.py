@@ -12,7 +12,7 @@ from surefoot.config.presets import DEFAULT_PRESET, PRESETS
 from surefoot.config.run import RunSettings
 from surefoot.core.settings import Declaration, declarations
 from surefoot.core.validators import SWITCH
-from surefoot.engines.networks import CNN, MLP
+from surefoot.engines.networks import network_declarations
 
 Count = Annotated[str | None, Parameter(metavar="N")]
 File = Annotated[str | None, Parameter(metavar="FILE")]
@@ -41,7 +41,7 @@ def as_text(value: Any) -> str:
 def setting_parameters() -> list[inspect.Parameter]:
     """One keyword for each setting."""
     parameters = []
-    networks = declarations(MLP) | declarations(CNN)
+    networks = network_declarations()
     for name, declared in (declarations(RunSettings) | networks).items():
         group = COMMON if name in _COMMON_SETTINGS else NETWORK if name in networks else RUN
         text = _described(name, declared, list(ALGORITHMS))

@@ -49,9 +49,9 @@ def train(
     Args:
         env: A Gymnasium id such as Walker2d-v5 or package:Name-v0, or a class as in arm.py:Arm.
         algo: The algorithm: ppo, trpo or pg. [default: ppo]
-        network: mlp, cnn, recurrent or auto.
+        network: mlp, cnn, entities, recurrent or auto.
             auto is a CNN for images of at least 16 by 16 pixels, and otherwise an MLP.
-            recurrent adds a GRU cell to that. [default: auto]
+            recurrent adds a GRU cell to that. entities is for a set: see --rows. [default: auto]
         out: The run folder. [default: a new one under runs/]
         overwrite: Replace a run that is already in that folder.
         config: A TOML file of settings. Flags override it.

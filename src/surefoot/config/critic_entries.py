@@ -13,8 +13,9 @@ from surefoot.config.run import Config
 from surefoot.core import settings
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import CRITIC, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, CRITIC, DenseArchitecture
 from surefoot.engines.backend import observation_layout
+from surefoot.engines.entities import EntityArchitecture
 from surefoot.engines.networks import Modules, Network
 from surefoot.engines.tied_weights import tie_parameters
 from surefoot.envs.probe import EnvInfo, check_spaces
@@ -126,7 +127,9 @@ def _carry_parameters(start: PolicyState, fresh: PolicyState, kept: KeptParts) -
     """A dense critic gives new inputs a weight of 0, so those alone change no value."""
     trained = start.architecture.split(start.parameters)
     named = _trained_or_fresh(trained, fresh.architecture.split(fresh.parameters))
-    if isinstance(fresh.architecture, DenseArchitecture):
+    if isinstance(fresh.architecture, EntityArchitecture):
+        _carry_context_weights(start, fresh, kept, named)
+    elif isinstance(fresh.architecture, DenseArchitecture):
         first = fresh.architecture.dense[CRITIC].layers[0]
         name = f"{first.name}.weight"
         named[name] = np.zeros((first.outputs, first.inputs), np.float32)
@@ -134,6 +137,27 @@ def _carry_parameters(start: PolicyState, fresh: PolicyState, kept: KeptParts) -
             named[name][:, new.inputs] = trained[name][:, old.inputs]
     flat = np.concatenate([part.ravel() for part in named.values()])
     return tie_parameters(fresh.architecture, flat)  # in case an entry's map has changed
+
+
+def _carry_context_weights(
+    start: PolicyState, fresh: PolicyState, kept: KeptParts, named: dict[str, Array]
+) -> None:
+    """The same for the two layers of each critic of sets whose last inputs are the context."""
+    before, now = start.architecture, fresh.architecture
+    assert isinstance(before, EntityArchitecture)
+    assert isinstance(now, EntityArchitecture)
+    trained = before.split(start.parameters)
+    for critic in (now.chains.keys() & before.chains.keys()) - {ACTOR}:
+        rows, pool, _, context = now.chains[critic]
+        for layer in (rows[0], pool[0]):
+            name, others = f"{layer.name}.weight", layer.inputs - context
+            named[name] = np.zeros((layer.outputs, layer.inputs), np.float32)
+            named[name][:, :others] = trained[name][:, :others]
+            shift = others - now.rows.context_at  # from an observation's inputs to the layer's
+            for old, new in kept:
+                if new.inputs.start >= now.rows.context_at:
+                    weights = trained[name][:, old.inputs.start + shift : old.inputs.stop + shift]
+                    named[name][:, new.inputs.start + shift : new.inputs.stop + shift] = weights
 
 
 def _trained_or_fresh(trained: Mapping[str, Array], fresh: Mapping[str, Array]) -> dict[str, Array]:
@@ -174,4 +198,5 @@ def _carry_normaliser(
         skipped=moved(old.skipped, fresh.skipped),
         finer_than_float32=moved(old.finer_than_float32),
         groups=groups,
+        rows_seen=old.rows_seen,
     )

@@ -14,7 +14,7 @@ from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import FileError, SettingError, suggestion
 from surefoot.core.settings import belonging_to, declarations
 from surefoot.core.validators import choice
-from surefoot.engines.networks import CNN, MLP, Network, Recurrent
+from surefoot.engines.networks import FROM_TEXT, Network, Recurrent, network_declarations
 from surefoot.maths.schedules import Schedule
 from surefoot.policy.env_spec import EnvName
 
@@ -140,17 +140,18 @@ def _network(table: Mapping[str, Any]) -> Network:
     """The network that the table names, or that alone has a setting which it gives."""
     if (name := table.get("network", "auto")) == "modules":
         raise SettingError("A network of your own modules can only be given in Python.")
-    name = choice("auto", "mlp", "cnn", "recurrent").read("network", name)
-    asked = belonging_to(MLP, table) | belonging_to(CNN, table)
+    name = choice("auto", "mlp", "cnn", "entities", "recurrent").read("network", name)
+    asked = {key: table[key] for key in network_declarations() if key in table}
     if name == "recurrent":
         name, asked["cell"] = "auto", Network(cell=asked.get("cell")).cell or Recurrent().cell
-    kinds = [cls for cls in (Network, MLP, CNN) if name in ("auto", cls._name)]
+    kinds = [cls for cls in (Network, *FROM_TEXT) if name in ("auto", cls._name)]
     fitting = (cls for cls in kinds if asked.keys() <= declarations(cls).keys())
-    return next(fitting, kinds[-1])(**asked)
+    nearest = max(kinds, key=lambda cls: len(asked.keys() & declarations(cls).keys()))
+    return next(fitting, nearest)(**asked)
 
 
 def _refuse_unknown(table: Mapping[str, Any], algorithm: type[Algorithm]) -> None:
-    owners = (RunSettings, algorithm, MLP, CNN)
+    owners = (RunSettings, algorithm, *FROM_TEXT)
     known = [*_OTHER_KEYS, *(name for cls in owners for name in declarations(cls))]
     unknown = [name for name in table if name not in known]
     if not unknown:

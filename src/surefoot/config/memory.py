@@ -52,7 +52,11 @@ def _estimate_memory(
     row = 16 * observations.size + 2 * observations.pixel_size + 4 * observations.width
     row += 8 * architecture.outputs + 64 + 40 * len(run.info_keys)
     row += 16 * architecture.state_size  # both cells' states, before and after the step
-    if isinstance(algorithm, TRPO) and isinstance(architecture, DenseArchitecture):
+    if (
+        isinstance(algorithm, TRPO)
+        and isinstance(architecture, DenseArchitecture)
+        and not observations.rows
+    ):
         cached = observations.width + sum(
             layer.outputs for layer in architecture.dense[ACTOR].layers
         )

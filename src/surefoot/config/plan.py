@@ -14,10 +14,11 @@ from surefoot.config.wildcards import check_wildcards
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend, choose_backend
-from surefoot.engines.networks import CNN, MLP, Modules, Network, Recurrent, is_module
+from surefoot.engines.networks import CNN, MLP, Entities, Modules, Network, Recurrent, is_module
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.probe import EnvInfo
 from surefoot.envs.vec_env import CRITIC_GROUP
+from surefoot.policy.any_rows import fitted_to_rows, with_rows
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.observations import height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
@@ -53,7 +54,8 @@ def as_network(network: object) -> Network:
     if not isinstance(network, Network):
         raise SettingError(
             "network must be surefoot.MLP(), surefoot.CNN(), surefoot.Recurrent(), "
-            f"surefoot.Modules(...) or an instance of torch.nn.Module, not {network!r}."
+            f"surefoot.Entities(...), surefoot.Modules(...) or an instance of torch.nn.Module, "
+            f"not {network!r}."
         )
     return network
 
@@ -81,8 +83,15 @@ def make_plan(
         asked = _choose_network(_with_critic_group(asked, env_info), env_info)
         asked = _with_declared_symmetry(asked, env_info, factory.label)
     elif not resuming:
+        start = _with_rows_of_run(start, asked, env_info)
         asked = network_to_start_from(start, asked, env_info)
     config = resolve(given, algorithm, asked, env_info)
+    if isinstance(asked, Entities) and config.run.frame_stack > 1:
+        raise SettingError(
+            "Entities cannot use frame_stack: the order of the rows has no meaning, so nothing "
+            "says which row of one frame is which of the next. Remove it, and put an entity's "
+            "history among its features."
+        )
     backend = choose_backend(config.network, config.run.engine, config.run.device)
     if start and not resuming:
         start = with_critic_entries(start, config, env_info, factory.label)
@@ -108,6 +117,14 @@ def make_plan(
         has_tasks_gamma=has_tasks_gamma,
         env_title=_title_of(factory, env_info),
     )
+
+
+def _with_rows_of_run(start: PolicyState, asked: Network, env_info: EnvInfo) -> PolicyState:
+    """A policy for sets, with as many rows as this run has."""
+    max_rows = getattr(asked, "max_rows", None)
+    if max_rows and getattr(start.architecture.network, "max_rows", None):
+        start = with_rows(start, max_rows)
+    return fitted_to_rows(start, env_info)
 
 
 def _with_critic_group(network: Network, env_info: EnvInfo) -> Network:

@@ -11,9 +11,10 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.networks import CELLS, MLP, Network
-from surefoot.maths.distributions import Head, HeadKind
+from surefoot.engines.networks import CELLS, MLP, Entities, Network
+from surefoot.maths.distributions import Head, HeadKind, spans
 from surefoot.maths.mirror import Symmetry
+from surefoot.spaces.observations import Observations
 
 ACTOR, CRITIC = "actor", "critic"
 
@@ -124,10 +125,35 @@ class Architecture:
         kinds = [head.kind for head in self.heads for _ in range(head.size)]
         return [output for output, kind in enumerate(kinds) if kind == HeadKind.GAUSSIAN]
 
+    @property
+    def log_std_size(self) -> int:
+        """How many parameters those have. Where that is fewer, they repeat."""
+        return len(self.gaussian_outputs)
+
+    @property
+    def has_row_parts(self) -> bool:
+        """Whether an action has a part for each row of a set."""
+        return False
+
+    @property
+    def has_absent_means(self) -> bool:
+        """Whether a mean may be `ABSENT`."""
+        return False
+
+    @property
+    def action_rows(self) -> int:
+        """Into how many interchangeable parts an action divides."""
+        return 1
+
     @cached_property
     def size(self) -> int:
         """The length of the flat vector."""
         return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def work(self) -> int:
+        """About how many multiplications a forward pass of dense layers takes for one sample."""
+        return self.size
 
     def owner_of(self, parameter: str) -> str:
         """The network that a named parameter belongs to."""
@@ -148,7 +174,7 @@ class Architecture:
     def log_std_span(self) -> slice:
         """The same for log σ."""
         end = self.spans[ACTOR].stop
-        return slice(end - len(self.gaussian_outputs), end)
+        return slice(end - self.log_std_size, end)
 
     def in_order(self, networks: Iterable[str]) -> list[str]:
         """These networks, each once. Those of one loss must be neighbours in the flat vector."""
@@ -166,6 +192,19 @@ class Architecture:
     def trace_inputs(self) -> InputUse:
         """In dense layers, each observed number has weights of its own."""
         return InputUse()
+
+    def allowed_actions(self, observations: Observations) -> Array:
+        """The action masks of these inputs, with whatever else the actor never chooses."""
+        return observations.masks
+
+    def scale_logits(self, parameters: Array, factor: float) -> None:
+        """Multiply the logits, in place in a flat vector whose actor ends in a dense layer."""
+        named = self.split(parameters)
+        *_, weight, bias = (part for name, part in named.items() if name.startswith(f"{ACTOR}."))
+        for span in spans(self.heads):
+            if span.kind != HeadKind.GAUSSIAN:
+                weight[span.outputs] *= factor
+                bias[span.outputs] *= factor
 
     def split(self, flat: Array) -> dict[str, Array]:
         """Named views of a flat vector."""
@@ -212,7 +251,7 @@ class DenseArchitecture(Architecture):
 
     inputs: int
     heads: tuple[Head, ...]
-    network: MLP
+    network: MLP | Entities
     critic_only_inputs: int = 0  # They are the last of the inputs.
     symmetry: Symmetry | None = field(default=None, compare=False)
     costs: int = 0
@@ -223,7 +262,7 @@ class DenseArchitecture(Architecture):
     @property
     def trunk(self) -> list[Dense]:
         """The layers that the networks share."""
-        return _chain("trunk", [self.inputs, *self.network.shared_layers], ends_linear=False)
+        return chain("trunk", [self.inputs, *self.network.shared_layers], ends_linear=False)
 
     @cached_property
     def dense(self) -> dict[str, DenseNetwork]:
@@ -244,13 +283,13 @@ class DenseArchitecture(Architecture):
             features -= self.critic_only_inputs
         widths = [*spec.layers, spec.outputs]
         if not spec.cell:
-            return DenseNetwork(encoder, [], _chain(name, [features, *widths]))
+            return DenseNetwork(encoder, [], chain(name, [features, *widths]))
         gates = CELLS[spec.cell].gates * spec.cell_size
         cell = [
             Dense(f"{name}.cell.input", features, gates, hidden=False),
             Dense(f"{name}.cell.hidden", spec.cell_size, gates, hidden=False),
         ]
-        return DenseNetwork(encoder, cell, _chain(f"{name}.head", [spec.cell_size, *widths]))
+        return DenseNetwork(encoder, cell, chain(f"{name}.head", [spec.cell_size, *widths]))
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -258,11 +297,12 @@ class DenseArchitecture(Architecture):
         for name, network in self.dense.items():
             shapes |= _shapes(network.cell + network.head)
             if name == ACTOR and self.gaussian_outputs:
-                shapes["log_std"] = (len(self.gaussian_outputs),)
+                shapes["log_std"] = (self.log_std_size,)
         return shapes
 
 
-def _chain(part: str, widths: list[int], *, ends_linear: bool = True) -> list[Dense]:
+def chain(part: str, widths: list[int], *, ends_linear: bool = True) -> list[Dense]:
+    """Layers from each of these widths to the next."""
     last = len(widths) - 2
     return [
         Dense(f"{part}.{i}", widths[i], widths[i + 1], hidden=i < last or not ends_linear)

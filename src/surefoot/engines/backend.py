@@ -13,10 +13,12 @@ from surefoot.core.errors import SettingError, require
 from surefoot.core.validators import Validator, choice
 from surefoot.engines.architecture import Architecture, DenseArchitecture, initial_parameters
 from surefoot.engines.compiled.engine import CompiledEngine
-from surefoot.engines.networks import MLP, Network
+from surefoot.engines.entities import EntityArchitecture
+from surefoot.engines.networks import MLP, Entities, Network
 from surefoot.engines.protocol import Engine
 from surefoot.engines.tied_weights import tie_parameters
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.entities import EntityKeys, EntityLayout, row_actions
 from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.symmetry import fit_symmetry
 
@@ -48,12 +50,12 @@ AUTO_ON_CPU = Backend("auto", "cpu")
 
 def choose_backend(network: Network, engine: str, device: str) -> Backend:
     """What the settings `engine` and `device` come to for this network, on this machine."""
-    dense, on_cpu = isinstance(network, MLP), device in ("cpu", "auto")
+    dense, on_cpu = isinstance(network, MLP | Entities), device in ("cpu", "auto")
     if engine == "compiled" and not (dense and on_cpu):
         asked = f"the device {device}" if dense else f"the network {network._name}"
         raise SettingError(
-            f"The compiled engine runs MLPs on the CPU, so it cannot serve {asked}. Set engine to "
-            "auto or torch."
+            f"The compiled engine runs MLPs and Entities on the CPU, so it cannot serve {asked}. "
+            "Set engine to auto or torch."
         )
     if engine != "torch" and dense and on_cpu:
         return Backend("compiled", "cpu")
@@ -65,6 +67,9 @@ def choose_backend(network: Network, engine: str, device: str) -> Backend:
 
 def observation_layout(space: Space[Any], network: Network) -> ObservationLayout:
     """How this network reads observations."""
+    if isinstance(network, Entities):
+        keys = EntityKeys(network.rows, network.present, network.max_rows, network.act_on_rows)
+        return EntityLayout(space, keys, network.critic_only)
     images = not isinstance(network, MLP)
     return ObservationLayout(space, images=images, critic_only=network.critic_only)
 
@@ -77,9 +82,20 @@ def make_architecture(
     costs: int = 0,
 ) -> Architecture:
     """The network for these spaces, with a critic for each cost. `seed` is for lazy layers."""
-    heads = actions.heads
+    heads, hidden_from_actor = actions.heads, observations.width - observations.actor_width
+    if isinstance(network, Entities):
+        assert isinstance(observations, EntityLayout)
+        rows = observations.inputs
+        return EntityArchitecture(
+            inputs=observations.width,
+            heads=heads,
+            network=network,
+            critic_only_inputs=hidden_from_actor,
+            costs=costs,
+            rows=rows,
+            row_actions=row_actions(actions, rows.count) if network.act_on_rows else None,
+        )
     if isinstance(network, MLP):
-        hidden_from_actor = observations.width - observations.actor_width
         symmetry = network.symmetry and fit_symmetry(network.symmetry, observations, actions)
         width = observations.width
         return DenseArchitecture(width, heads, network, hidden_from_actor, symmetry, costs)
@@ -138,7 +154,7 @@ def one_torch_thread() -> AbstractContextManager[None]:
 
 
 def _require_torch(network: Network) -> None:
-    if isinstance(network, MLP):
+    if isinstance(network, MLP | Entities):
         require("torch", extra="torch", purpose="The torch engine")
     else:
         otherwise = "An MLP (--network mlp) needs no PyTorch."

@@ -1,7 +1,4 @@
-"""The settings of a network: an MLP, the built-in CNN, or a user's own PyTorch modules.
-
-Each can have a recurrent cell.
-"""
+"""The settings of a network: an MLP, one for sets, the built-in CNN, or a user's own modules."""
 
 import json
 import sys
@@ -12,7 +9,7 @@ import numpy as np
 
 from surefoot.core import validators
 from surefoot.core.errors import SettingError
-from surefoot.core.settings import Settings, inherited, setting
+from surefoot.core.settings import Declaration, Settings, declarations, inherited, setting
 from surefoot.maths.distributions import MAX_LOG_STD, MIN_LOG_STD
 
 ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu")
@@ -29,6 +26,7 @@ CELLS = {"gru": CellShape(gates=3, states=1), "lstm": CellShape(gates=4, states=
 CELL_DEFAULTS = {"hidden_size": 64, "sequence_length": 32}
 
 MAX_SYMMETRY_TEXT = 400_000  # config.toml must hold it
+MAX_ROWS = 50_000
 
 
 def is_module(value: object) -> bool:
@@ -73,6 +71,15 @@ _SYMMETRY = validators.optional(
         _to_symmetry,
     )
 )
+
+
+def _to_key(value: object) -> str:
+    if not (isinstance(value, str) and value and value.isprintable()):
+        raise TypeError
+    return value
+
+
+_KEY = validators.optional(validators.Validator("a key of a Dict observation", _to_key))
 
 
 class Network(Settings):
@@ -186,6 +193,69 @@ class MLP(Network):
         return bool(self.shared_layers)
 
 
+class Entities(Network):
+    """A network for a set, such as vehicles or jobs: an observation with a row for each.
+
+    The order of the rows does not matter, and a trained policy takes any number of them. Other
+    entries of the observation are context for every row. `actor_layers` and `critic_layers` read a
+    pool of the encoded rows.
+    """
+
+    _name = "entities"
+    shared_layers: ClassVar[tuple[int, ...]] = ()
+
+    actor_layers: tuple[int, ...] = inherited(Network, "actor_layers", default=(64,))
+    critic_layers: tuple[int, ...] = inherited(Network, "critic_layers", default=(64,))
+    rows: str | None = setting(
+        default=None,
+        validator=_KEY,
+        fixed=True,
+        help="For a set: the key of a Dict observation that has a row for each entity, as a Box "
+        "(rows, features) or a Sequence of Boxes. With none, the observation itself has.",
+    )
+    present: str | None = setting(
+        default=None,
+        validator=_KEY,
+        fixed=True,
+        help="The key of the flags that say which of those rows count. With none, all do.",
+    )
+    act_on_rows: bool = setting(
+        default=False,
+        validator=validators.SWITCH,
+        fixed=True,
+        help="The action picks one of those rows, with any further choices after them, or has a "
+        "part for each row.",
+    )
+    max_rows: int | None = setting(
+        default=None,
+        validator=validators.optional(validators.whole(1, MAX_ROWS)),
+        fixed=True,
+        help="If those rows are a Sequence, the most that it has in training.",
+    )
+    row_layers: tuple[int, ...] = setting(
+        default=(64, 64),
+        validator=validators.WIDTHS,
+        fixed=True,
+        help="Widths of the layers that encode each of those rows.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.row_layers:
+            raise SettingError("row_layers needs at least one layer, such as 64.")
+        if self.cell:
+            raise SettingError(
+                "Entities has no recurrent cell: the order of the rows has no meaning, so nothing "
+                "says which row of one step is which of the next. Remove cell, and put what must "
+                "be remembered in each row's features or in the context."
+            )
+        if self.symmetry:
+            raise SettingError(
+                "symmetry maps each place in an observation to another, and the rows of Entities "
+                "have no places. Use an MLP, or give the network symmetry=None (--symmetry none)."
+            )
+
+
 class CNN(Network):
     """A trunk that convolves each image and joins the result with the other observations."""
 
@@ -250,4 +320,16 @@ class Recurrent(Network):
     trunk: Any = inherited(Modules, "trunk", default=None)
 
 
-NETWORKS: dict[str, type[Network]] = {cls._name: cls for cls in (MLP, CNN, Modules)}
+NETWORKS: dict[str, type[Network]] = {cls._name: cls for cls in (MLP, Entities, CNN, Modules)}
+
+# The networks that flags and config.toml can describe.
+FROM_TEXT: tuple[type[Network], ...] = (MLP, CNN, Entities)
+
+
+def network_declarations() -> dict[str, Declaration]:
+    """Their settings, each as the first of them declares it."""
+    declared: dict[str, Declaration] = {}
+    for kind in FROM_TEXT:
+        for name, declaration in declarations(kind).items():
+            declared.setdefault(name, declaration)
+    return declared

@@ -13,9 +13,9 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError
 from surefoot.envs.factory import unwrapped
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.masks import flat_mask
+from surefoot.spaces.masks import MASK_KEY, flat_mask
 
-METHOD, INFO_KEY = "action_masks", "action_mask"
+METHOD, INFO_KEY = "action_masks", MASK_KEY
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

@@ -30,7 +30,7 @@ def observation_constants(policy: PolicyState, types: Types) -> Constants:
     """The normaliser, the number of each choice's values, and where any mask is."""
     columns, dtype = observed_columns(policy), _DTYPES[types.observation]
     table = ObservationEncoder(policy.observations, policy.normaliser).table
-    offset, scale, low, high, choices, _ = table[:, columns]
+    offset, scale, low, high, choices = table[:5, columns]
     mean = _finite(offset, dtype)
     rest = np.where(between_floats(policy)[columns], 0, offset - mean)
     constants = {

@@ -16,6 +16,10 @@ MAX_LOG_STD = 5.0
 # The logit of a masked choice. Its probability is exactly 0, and 0 times it is not NaN.
 MASKED = -1e9
 
+# The output for a row of a set that is absent. As a mean, it counts in nothing. As a logit, it too
+# has a probability of 0, unless an action mask forbids every other choice.
+ABSENT = MASKED / 2
+
 
 class HeadKind(IntEnum):
     """The family of a head's distribution."""
@@ -73,7 +77,8 @@ def log_probabilities(
         own, taken = outputs[:, columns], samples[:, action].astype(np.float64)
         if kind == HeadKind.GAUSSIAN:
             z = (taken - own) / np.exp(log_std[columns])
-            total -= (z * z / 2 + log_std[columns] + math.log(2 * math.pi) / 2).sum(axis=1)
+            terms = z * z / 2 + log_std[columns] + math.log(2 * math.pi) / 2
+            total -= np.where(own == ABSENT, 0, terms).sum(axis=1)
         elif kind == HeadKind.BERNOULLI:
             total -= np.logaddexp(0, (1 - 2 * taken) * own).sum(axis=1)
         else:

@@ -10,10 +10,13 @@ from surefoot.engines.compiled.forward import load_state, step_forward, store_st
 from surefoot.engines.compiled.heads import apply_mask, sample
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.matrix import fill_zeros
+from surefoot.engines.compiled.sets import run_sets
+from surefoot.maths.distributions import ABSENT
 
 # The rows of an affine map with limits, as used for both observations and actions. An observed
-# number that has CHOICES is one-hot instead, and INPUT_AT says where it goes.
-OFFSET, SCALE, LOW, HIGH, CHOICES, INPUT_AT = range(6)
+# number that has CHOICES is one-hot instead, and INPUT_AT says where it goes. One in a row of a set
+# has the column of that row's flag in FLAG_AT, where others have -1.
+OFFSET, SCALE, LOW, HIGH, CHOICES, INPUT_AT, FLAG_AT = range(7)
 
 ALL_VALID = -1
 
@@ -32,10 +35,12 @@ def encode_one(raw: Array, row: int, table: Array, features: Pointer) -> bool:
                 return False
             fill_zeros(at(features, k), choices)
             features[k + as_int(shifted)] = 1
-        else:
-            if not abs(raw[row, j]) <= MAX_MAGNITUDE:
-                return False
+        elif abs(raw[row, j]) <= MAX_MAGNITUDE:
             features[k] = clamp(shifted * table[SCALE, j], table[LOW, j], table[HIGH, j])
+        elif table[FLAG_AT, j] >= 0 and raw[row, as_int(table[FLAG_AT, j])] == 0:
+            features[k] = 0  # An absent row may hold anything.
+        else:
+            return False
     return True
 
 
@@ -64,6 +69,8 @@ def choose_one(outputs: Pointer, log_std: Pointer, choosing: Choosing, row: int)
     sample(heads, outputs, log_std, draw, at(samples, row * samples.shape[1]))
     for j in range(samples.shape[1]):
         action = table[OFFSET, j] + table[SCALE, j] * float64(samples[row, j])
+        if samples[row, j] == ABSENT:
+            samples[row, j] = action = 0.0
         env_actions[row, j] = clamp(action, table[LOW, j], table[HIGH, j])
     return True
 
@@ -102,6 +109,37 @@ def act(
         load_state(actor_layers, block, as_int(0), state)
         step_forward(actor_layers, parameters, block, as_int(1))
         store_state(actor_layers, block, as_int(0), state)
+        if not choose_one(outputs, log_std, choosing, row):
+            return row
+    return ALL_VALID
+
+
+@kernel
+def act_on_set(
+    actor_layers: Array,
+    parameters: Array,
+    log_std_at: int,
+    activations: Array,
+    plans: Array,
+    observation_table: Array,
+    raw: Array,
+    heads: Array,
+    table: Array,
+    masks: Array,
+    noise: Array,
+    samples: Array,
+    env_actions: Array,
+    first: int,
+    last: int,
+) -> int:
+    """`act` for `Entities`, with a layout's `sets` in place of the states."""
+    block, log_std, plan = at(activations, 0), at(parameters, log_std_at), plans[0]
+    outputs = at(block, plan.output_at)
+    choosing = heads, table, masks, noise, samples, env_actions
+    for row in range(first, last):
+        if not encode_one(raw, row, observation_table, block):
+            return row
+        run_sets(actor_layers, plan, parameters, block, block, as_int(1), outputs)
         if not choose_one(outputs, log_std, choosing, row):
             return row
     return ALL_VALID

@@ -12,7 +12,13 @@ from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import ACTOR
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine, one_torch_thread
 from surefoot.engines.compiled.engine import CompiledEngine
-from surefoot.engines.compiled.layout import aligned_zeros, head_table, layout_of, padded
+from surefoot.engines.compiled.layout import (
+    aligned_zeros,
+    head_table,
+    layout_of,
+    log_std_in,
+    padded,
+)
 from surefoot.engines.protocol import Engine
 from surefoot.maths.distributions import HeadKind
 from surefoot.maths.noise import coloured
@@ -94,7 +100,7 @@ class Actor:
         A row's action does not matter if it is false in `recorded` when its turn comes.
         """
         n = len(states)
-        work = n * self._state.architecture.size
+        work = n * self._state.architecture.work
         by_row = self._compiled and (n < LEAST_ROWS_FOR_BLOCKS or work < LEAST_WORK_FOR_BLOCKS)
         if rng is None or not noise_by_step:
             noise, times = self._noise(len(actions), rng), len(actions) // n
@@ -159,8 +165,15 @@ class Actor:
         architecture = self._state.architecture
         layout = layout_of(architecture)
         parameters = padded(layout, self._state.parameters[architecture.spans[ACTOR]])
+        log_std = log_std_in(layout, parameters)  # Sampling reads an entry for each output.
+        parameters[layout.log_std_at : layout.log_std_at + len(log_std)] = log_std
         block = aligned_zeros(layout.block_size)
         return layout.paths[ACTOR], parameters, layout.log_std_at, block
+
+    @cached_property
+    def sets(self) -> Array | None:
+        """What the kernels need besides for `Entities`."""
+        return layout_of(self._state.architecture).sets
 
     def _bind(
         self, raw: Observations, noise: Array, samples: Array, states: Array, by_row: bool
@@ -169,8 +182,9 @@ class Actor:
         choosing: Any = self.choosing(raw.masks, noise, samples, env_actions)
         if not by_row:
             return BoundActor(partial(self._act_by_engine, raw, states, choosing), env_actions)
-        reading: Any = (*self.dense_network, states, self.observation_table, raw.numbers)
-        return BoundActor(_bind_act(*reading, *choosing), env_actions)
+        kernel, own = (acting.act, states) if self.sets is None else (acting.act_on_set, self.sets)
+        reading: Any = (*self.dense_network, own, self.observation_table, raw.numbers)
+        return BoundActor(_bind_act(kernel, *reading, *choosing), env_actions)
 
     def _act_by_engine(
         self, raw: Observations, states: Array, choosing: Any, first: int, last: int
@@ -197,14 +211,13 @@ class Actor:
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
-def _bind_act(*arguments: Any) -> Callable[[int, int], int]:
-    """`acting.act` with all its arguments but the rows.
+def _bind_act(dispatcher: Any, *arguments: Any) -> Callable[[int, int], int]:
+    """`acting.act` or its like, with all its arguments but the rows.
 
     Numba looks up the arguments' types at each call, which takes as long as a small network. These
     arguments never change, so it does that once, and later calls go straight to the machine code.
     That code checks no types, so this needs it to be the only version: the one that has just run.
     """
-    dispatcher: Any = acting.act
     dispatcher(*arguments, 0, 0)  # no rows
     has_one_version = len(dispatcher.overloads) == 1
     return partial(_first_version(dispatcher) if has_one_version else dispatcher, *arguments)

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.engines.architecture import ACTOR
 from surefoot.engines.torch.flat_module import FlatModule, Inputs
-from surefoot.maths.distributions import HeadKind
+from surefoot.maths.distributions import ABSENT, HeadKind
 from surefoot.maths.noise import coloured
 from surefoot.policy import acting
 from surefoot.policy.actor import Actor
@@ -39,6 +39,8 @@ class DeviceActor:
         self._action_types = [
             torch.from_numpy(np.zeros(0, leaf.space.dtype)).dtype for leaf in actor.actions.leaves
         ]
+        self._has_absent_means = state.architecture.has_absent_means
+        self._sample_of_zero = self._model.tensor(-actor.actions.offset / actor.actions.scale)
         self._prepare_encoding(actor.observation_table)
 
     def _prepare_encoding(self, table: Array) -> None:
@@ -96,6 +98,8 @@ class DeviceActor:
         """Invalid outputs count as 0, so that the environment runs on until they are found."""
         outputs = self._model.distribution_of(outputs.nan_to_num(0, 0, 0), masks).outputs
         noisy, parts = torch.addcmul(outputs, self._std, noise), []  # σ is 1 where it is not used.
+        if self._has_absent_means:
+            noisy = noisy.where(outputs != ABSENT, self._sample_of_zero)
         for kind, columns, _, _ in self._model.spans:
             if kind == HeadKind.GAUSSIAN:
                 parts.append(noisy[:, columns])
@@ -124,6 +128,9 @@ class DeviceActor:
             index = numbers - self._starts
             among = (index == index.floor()) & (index >= 0) & (index < self._choices)
             valid &= among | (self._choices == 0)
+        if (rows := self.actor.observations.rows) and rows.flags.stop:
+            is_absent = numbers[:, rows.flags] == 0
+            valid[:, rows.values] |= is_absent.repeat_interleave(rows.features, dim=1)
         checks = [valid, outputs.isfinite(), (flags == 0) | (flags == 1)]
         for kind, _, _, own in self._model.spans if flags.shape[1] else ():
             if kind != HeadKind.GAUSSIAN:

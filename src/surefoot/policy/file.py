@@ -31,6 +31,7 @@ from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
+from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, describe, rebuild
 
 _TRAINING = "training."
@@ -98,6 +99,8 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
             "finer_than_float32": state.normaliser.finer_than_float32,
             "samples": samples,
         }
+        if state.normaliser.rows:
+            header["normaliser"]["rows_seen"] = state.normaliser.rows_seen
         tensors |= {"normaliser.mean": mean, "normaliser.variance": variance}
         if state.normaliser.groups is not None:
             tensors["normaliser.groups"] = state.normaliser.groups
@@ -148,7 +151,7 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
             architecture,
             np.concatenate(parts, dtype=np.float32),
             {name: stored.tensors[f"buffer.{name}"] for name in architecture.buffer_shapes},
-            _normaliser(stored, observations.size, architecture) if header["normaliser"] else None,
+            _normaliser(stored, observations, architecture) if header["normaliser"] else None,
             float(header["value_scale"]),
             read_env_entries(header),
             WrapperSpec(
@@ -200,7 +203,10 @@ def _actions(stored: StoredData, space: Space[Any]) -> ActionLayout:
     return actions.with_masks(bool(header["action_masks"]), header["mask_key"])
 
 
-def _normaliser(stored: StoredData, size: int, architecture: Architecture) -> Normaliser:
+def _normaliser(
+    stored: StoredData, observations: ObservationLayout, architecture: Architecture
+) -> Normaliser:
+    size, rows = observations.size, observations.rows
     mean = _tensor(stored, "normaliser.mean", (size,)).astype(np.float64)
     variance = _tensor(stored, "normaliser.variance", (size,)).astype(np.float64)
     own = stored.header["normaliser"]
@@ -214,7 +220,8 @@ def _normaliser(stored: StoredData, size: int, architecture: Architecture) -> No
         groups = _tensor(stored, "normaliser.groups", (size,)).astype(np.int64)
     clip, epsilon = float(own["clip"]), float(own["epsilon"])
     mirror = architecture.symmetry.observations if architecture.symmetry else None
-    return Normaliser(moments, clip, epsilon, skipped, finer, groups, mirror).checked()
+    seen = int(own["rows_seen"]) if rows else 0
+    return Normaliser(moments, clip, epsilon, skipped, finer, groups, mirror, rows, seen).checked()
 
 
 def _network(path: Path, stored: dict[str, Any], version: int, given: Network | None) -> Network:

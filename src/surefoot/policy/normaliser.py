@@ -9,7 +9,7 @@ from surefoot.core.arrays import Array
 from surefoot.maths.mirror import Mirror
 from surefoot.policy import acting
 from surefoot.spaces import Observations
-from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.observations import ObservationLayout, RowColumns
 
 # For a column that has never varied, times its square if that is over 1. Rounding it to float32
 # later must not look like a signal.
@@ -78,7 +78,8 @@ class Normaliser(NamedTuple):
     """clip((x - mean) / sqrt(variance + epsilon), ±clip). Before any data, everything is 0.
 
     Columns with one label in `groups` have one mean and variance, such as a channel's cells.
-    With a `mirror`, the statistics are those of the data together with its mirror image.
+    With a `mirror`, the statistics are those of the data together with its mirror image. Each
+    feature of a set's `rows` has one mean and variance, of the `rows_seen` that were present.
     """
 
     moments: RunningMoments
@@ -88,6 +89,8 @@ class Normaliser(NamedTuple):
     finer_than_float32: tuple[int, ...] = ()  # those whose signal an export's float32 would blur
     groups: Array | None = None
     mirror: Mirror | None = None
+    rows: RowColumns | None = None
+    rows_seen: int = 0
 
     def checked(self) -> "Normaliser":
         """Itself, or a `ValueError` if a file gave it impossible numbers."""
@@ -96,12 +99,15 @@ class Normaliser(NamedTuple):
         known = all(0 <= column < len(mean) for column in (*self.skipped, *self.finer_than_float32))
         if self.groups is not None:
             known &= bool(((self.groups >= 0) & (self.groups < len(mean))).all())
+        known &= self.rows_seen >= 0
         if not (finite and known and samples >= 0 and variance.min() >= 0 and self.clip > 0):
             raise ValueError("the normaliser is out of range")
         return self
 
     def merged(self, observations: Array) -> "Normaliser":
         """The normaliser that has also seen `observations`."""
+        if self.rows:
+            return self._merged_by_feature(self.rows, observations)
         moments = self.moments.merged(observations)
         if self.groups is not None:
             moments = moments.pooled(self.groups)
@@ -110,6 +116,28 @@ class Normaliser(NamedTuple):
             moments = RunningMoments(moments.samples, *symmetric)
         finer = {*self.finer_than_float32, *_blurred_by_float32(observations, moments)}
         return self._replace(moments=moments, finer_than_float32=tuple(sorted(finer)))
+
+    def _merged_by_feature(self, rows: RowColumns, observations: Array) -> "Normaliser":
+        """The context's columns are merged as any are, and the present rows as samples."""
+        columns = np.arange(observations.shape[1])
+        own, others = columns[rows.values].reshape(rows.count, -1), np.delete(columns, rows.values)
+        values = observations[:, rows.values].reshape(len(observations), *own.shape)
+        present = values[rows.present(observations)]
+        samples, mean, variance = self.moments
+        mean, variance, finer = mean.copy(), variance.copy(), set(self.finer_than_float32)
+        for where, seen, data in (
+            (others[None], samples, observations[:, others]),
+            (own, self.rows_seen, present),
+        ):
+            if data.size:
+                moments = RunningMoments(seen, mean[where[0]], variance[where[0]]).merged(data)
+                mean[where], variance[where] = moments.mean, moments.variance
+                finer.update(where[:, _blurred_by_float32(data, moments)].ravel().tolist())
+        return self._replace(
+            moments=RunningMoments(samples + len(observations), mean, variance),
+            finer_than_float32=tuple(sorted(finer)),
+            rows_seen=self.rows_seen + len(present),
+        )
 
 
 def _blurred_by_float32(observations: Array, moments: RunningMoments) -> list[int]:
@@ -123,14 +151,15 @@ def _blurred_by_float32(observations: Array, moments: RunningMoments) -> list[in
 class ObservationEncoder:
     """Turns raw observations into a network's inputs: normalised, and choices one-hot.
 
-    `table` has each observed number's offset, scale, low, high, choices and first input, as
+    `table` has each observed number's offset, scale, low, high, choices, first input and flag, as
     kernels read them.
     """
 
     def __init__(self, layout: ObservationLayout, normaliser: Normaliser | None) -> None:
         self._width, ones = layout.width, np.ones(layout.size)
         unchanged = [layout.starts, ones, -math.inf * ones, math.inf * ones]
-        table = np.stack([*unchanged, layout.choices, layout.input_at])
+        flags = layout.rows.flag_columns(layout.size) if layout.rows else -ones
+        table = np.stack([*unchanged, layout.choices, layout.input_at, flags])
         if normaliser is not None:
             samples, mean, variance = normaliser.moments
             floor = np.where(variance > 0, 0.0, _CONSTANT_EPSILON * np.maximum(mean**2, 1))

@@ -16,23 +16,28 @@ from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import NOT_GIVEN
 from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
-from surefoot.maths.distributions import MASKED, log_probabilities
+from surefoot.maths.distributions import ABSENT, log_probabilities
 from surefoot.policy.actor import Actor
+from surefoot.policy.any_rows import with_rows
 from surefoot.policy.file import PolicyFile, write_policy_file
 from surefoot.policy.state import PolicyState
+from surefoot.spaces.entities import EntityLayout
 from surefoot.spaces.masks import describe_invalid_mask, flat_mask
 from surefoot.spaces.observations import Observations
+
+MOST_KEPT_SIZES = 64  # of a policy for sets, each with its own working memory
 
 
 class Policy:
     """A trained actor and critic that take raw observations. Get one from `train` or `load`.
 
     Each method takes one observation or a batch of them, and answers in kind. Nothing changes a
-    policy once it exists.
+    policy once it exists. A policy of `Entities` takes any number of rows.
     """
 
     def __init__(self, state: PolicyState, backend: Backend = AUTO_ON_CPU) -> None:
         self._state, self._backend = state, backend
+        self._by_rows: dict[int, Policy] = {}
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -91,6 +96,10 @@ class Policy:
         `state` is None at an episode's start. For a batch it has a row for each observation, and
         a row of zeros starts an episode. Without a recurrent cell it has no columns.
         """
+        if sized := self._for_other_rows(observation):
+            return sized.step(
+                observation, state, deterministic=deterministic, action_masks=action_masks, rng=rng
+            )
         raw, single = self._read(observation, action_masks)
         states = self._read_state(ACTOR, state, len(raw.numbers), single)
         if deterministic is None:
@@ -114,6 +123,8 @@ class Policy:
                 "value, critic_state = policy.value(observation, critic_state=critic_state)"
             )
             return self.value(observation, critic_state=None)[0]
+        if sized := self._for_other_rows(observation):
+            return sized.value(observation, critic_state=critic_state)
         raw, single = self._state.observations.read(observation)
         states = self._read_state(CRITIC, critic_state, len(raw.numbers), single)
         outputs, states = self._critic.engine.forward(CRITIC, self._critic.inputs(raw), states)
@@ -135,6 +146,8 @@ class Policy:
         if state is NOT_GIVEN:
             self._refuse_if_recurrent("log_p, state = policy.log_prob(observation, action, state)")
             return self.log_prob(observation, action, None, action_masks=action_masks)[0]
+        if sized := self._for_other_rows(observation):
+            return sized.log_prob(observation, action, state, action_masks=action_masks)
         raw, single = self._read(observation, action_masks)
         layout = self._state.actions
         samples = layout.samples_of(action)
@@ -146,10 +159,12 @@ class Policy:
                     self._actor.check(raw, row)
         states = self._read_state(ACTOR, state, len(samples), single)
         outputs, states = self._actor.engine.forward(ACTOR, self._actor.inputs(raw), states)
+        counts = self._state.counted_parts(raw)
+        samples = np.where(counts, samples, 0)
         densities = log_probabilities(layout.heads, outputs, self._actor.log_std, samples)
-        if raw.masks.size:
-            densities[densities < MASKED / 2] = -np.inf
-        densities -= np.log(layout.scale).sum()
+        if raw.masks.size or (self._state.observations.rows and layout.mask_size):
+            densities[densities < ABSENT / 2] = -np.inf
+        densities -= np.where(counts, np.log(layout.scale), 0).sum(axis=1)
         return (float(densities[0]), states[0]) if single else (densities, states)
 
     def torch_module(self) -> Any:
@@ -182,6 +197,19 @@ class Policy:
         """The same, for whole observations."""
         sees_more = self._state.architecture.network.critic_only
         return Actor(self._state, self._backend) if sees_more else self._actor
+
+    def _for_other_rows(self, observation: Any) -> "Policy | None":
+        """The policy for this observation's number of rows, if that is not its own."""
+        layout = self._state.observations
+        if not isinstance(layout, EntityLayout):
+            return None
+        if (count := layout.count_rows(observation)) == layout.rows.count:
+            return None
+        if (sized := self._by_rows.get(count)) is None:
+            if len(self._by_rows) >= MOST_KEPT_SIZES:
+                self._by_rows.clear()
+            sized = self._by_rows[count] = Policy(with_rows(self._state, count), self._backend)
+        return sized
 
     def _refuse_if_recurrent(self, instead: str) -> None:
         if self._actor.state_size:

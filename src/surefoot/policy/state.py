@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import Architecture
 from surefoot.policy.env_spec import EnvName, WrapperSpec
-from surefoot.policy.normaliser import Normaliser
+from surefoot.policy.normaliser import Normaliser, ObservationEncoder
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
-from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.observations import ObservationLayout, Observations
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,20 @@ class PolicyState:
     def mask_columns(self) -> Array | None:
         """Which of a raw observation's numbers are the action mask's flags, if it is there."""
         return mask_columns(self.observations, self.actions)
+
+    def allowed_actions(self, raw: Observations) -> Array:
+        """The masks of raw observations, without the choices of a set's absent rows."""
+        if not self.observations.rows:
+            return raw.masks
+        inputs, _ = ObservationEncoder(self.observations, None).encode(raw)
+        return self.architecture.allowed_actions(inputs)
+
+    def counted_parts(self, raw: Observations) -> Array:
+        """(N, action_size) flags, which are false where a number is an absent row's part."""
+        rows, size = self.observations.rows, self.architecture.action_size
+        if rows and self.architecture.has_row_parts:
+            return rows.present(raw.numbers).repeat(size // rows.count, axis=1)
+        return np.ones((len(raw.numbers), size), bool)
 
 
 class Behaviour(NamedTuple):

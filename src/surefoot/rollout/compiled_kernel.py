@@ -11,6 +11,7 @@ from surefoot.engines.compiled.forward import load_state, step_forward, store_st
 from surefoot.engines.compiled.heads import BERNOULLI, GAUSSIAN
 from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read
 from surefoot.engines.compiled.matrix import fill_zeros
+from surefoot.engines.compiled.sets import run_sets
 from surefoot.envs.compiled.intrinsics import MASK, RESET, STEP, call_entry, generator_at
 from surefoot.policy.acting import Choosing, choose_one, encode_one
 from surefoot.rollout.buffer import TERMINATED, TRUNCATED, UNSTABLE, SegmentEnd
@@ -97,8 +98,11 @@ def repeat_steps(entry: int, record: int, actions: Array, mask: Array) -> None:
 
 
 @concurrent_kernel
-def run_rollout(work: RolloutWork, activations: Array) -> None:
-    """Step blocks of environments until none is free. `activations` is this thread's own."""
+def run_rollout(work: RolloutWork, activations: Array, sets: Array | None) -> None:
+    """Step blocks of environments until none is free. `activations` is this thread's own.
+
+    `sets` is the actor's. If it is None, Numba compiles nothing for sets.
+    """
     while not read(work.stop, 0):
         block, turn = as_int(-1), _FINISHED
         for other in range(len(work.turns)):
@@ -110,15 +114,20 @@ def run_rollout(work: RolloutWork, activations: Array) -> None:
         if raise_to(work.turns, block, turn + 1):
             first = block * work.block_size
             last = min(first + work.block_size, len(work.cursors))
-            finished = _take_turn(work, first, last, at(activations, 0))
+            finished = _take_turn(work, first, last, at(activations, 0), sets)
             raise_to(work.turns, block, _FINISHED if finished else turn + 2)
 
 
 @inlined
-def _take_turn(work: RolloutWork, first: int, last: int, block: Pointer) -> bool:
+def _take_turn(
+    work: RolloutWork, first: int, last: int, block: Pointer, sets: Array | None
+) -> bool:
     """Step the environments [first, last) together. True if they have no steps left."""
     layers, log_std = work.layers, at(work.parameters, work.log_std_at)
     width, output = layers[0].source_pitch, layers[len(layers) - 1]
+    outputs, pitch = at(block, output.output_at), output.pitch
+    if sets is not None:
+        width, outputs, pitch = sets[0].inputs, at(block, sets[0].output_at), sets[0].pitch
     for _ in range(STEPS_PER_TURN):
         rows = as_int(0)
         for env in range(first, last):
@@ -129,12 +138,15 @@ def _take_turn(work: RolloutWork, first: int, last: int, block: Pointer) -> bool
                 rows += 1
         if rows == 0 or read(work.stop, 0):
             return True
-        step_forward(layers, work.parameters, block, rows)
+        if sets is None:
+            step_forward(layers, work.parameters, block, rows)
+        else:
+            run_sets(layers, sets[0], work.parameters, block, block, rows, outputs)
         row = as_int(0)
         for env in range(first, last):
             if work.cursors[env].row < work.cursors[env].end_row:
                 store_state(layers, block, row, _state_of(work, env))
-                if not _act(work, env, at(block, output.output_at + row * output.pitch), log_std):
+                if not _act(work, env, at(outputs, row * pitch), log_std):
                     raise_to(work.stop, 0, 1)
                     return True
                 row += 1

@@ -114,7 +114,8 @@ class CompiledRollout:
         count, timeout = min(self._threads.size, len(work.turns)), self._threads.timeout
 
         def task(fail: Callable[[Exception], None]) -> None:
-            run = partial(kernel.run_rollout, work, aligned_zeros(len(actor.dense_network[-1])))
+            block = aligned_zeros(len(actor.dense_network[-1]))
+            run = partial(kernel.run_rollout, work, block, actor.sets)
             if simulators:
                 simulators[0].run_guarded(run, fail)
             else:
@@ -169,7 +170,7 @@ def load_kernels(actor: Actor) -> None:
     buffer, noise = RolloutBuffer.allocate(actor, 0), np.zeros((0, actor.outputs), np.float32)
     work = _actors_work(actor, buffer, noise, np.zeros((0, 0)))
     kernel.draw_noise(np.zeros((0, 0), np.uint64), work.cursors, actor.heads, noise)
-    kernel.run_rollout(work, actor.dense_network[-1])
+    kernel.run_rollout(work, actor.dense_network[-1], actor.sets)
     kernel.repeat_steps(0, 0, np.zeros((0, 0)), np.zeros(0, bool))
 
 

@@ -57,13 +57,15 @@ class ActionLayout(SpaceLayout):
         layout.offset, layout.scale, layout.low, layout.high = layout.table
         return layout
 
-    def fitted_to(self, actions: Array, symmetry: Symmetry | None) -> "ActionLayout":
+    def fitted_to(self, actions: Array, symmetry: Symmetry | None, rows: int = 1) -> "ActionLayout":
         """A layout in which these rows of actions are samples of about ±1, as a network gives.
 
         A dimension that is rescaled to its bounds stays so, unless they use very little of it.
-        With a `symmetry`, the actions' mirror images count too.
+        With a `symmetry`, the actions' mirror images count too. An action that has a part for each
+        of several `rows` gets the same units in all.
         """
-        mean, variance = actions.mean(axis=0), actions.var(axis=0)
+        parts = actions.reshape(len(actions) * rows, -1)
+        mean, variance = np.tile(parts.mean(axis=0), rows), np.tile(parts.var(axis=0), rows)
         if symmetry:
             mean, variance = symmetry.actions.symmetric_moments(mean, variance)
         spread = 2 * np.sqrt(variance)

@@ -13,6 +13,8 @@ from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.observations import ObservationLayout, ObservationPart
 from surefoot.spaces.tree import Leaf
 
+MASK_KEY = "action_mask"  # in an info, or in a Dict observation
+
 
 def flat_mask(layout: ActionLayout, mask: Any, batch: tuple[int, ...] = ()) -> Array:
     """Flags of shape (*batch, mask_size), from flat ones or from parts nested as the actions."""

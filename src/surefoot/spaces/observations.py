@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
 from surefoot.core.arrays import Array, invalid_indices
-from surefoot.core.errors import DataError, SettingError, suggestion
-from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, Leaf, SpaceLayout
+from surefoot.core.errors import DataError, EnvError, SettingError, suggestion
+from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, Leaf, SequenceRows, SpaceLayout
 
 Rows = int | slice
 Writer = Callable[[Rows, Any], None]
@@ -34,6 +34,33 @@ class ObservationPart(NamedTuple):
     in_pixels: bool
     columns: slice
     inputs: slice
+
+
+class RowColumns(NamedTuple):
+    """Where a raw observation has a set of `count` rows, each of `features` numbers."""
+
+    count: int  # type: ignore[assignment]
+    features: int
+    values: slice
+    flags: slice  # empty if every row counts
+
+    def present(self, numbers: Array) -> Array:
+        """(N, count) flags, for N raw observations."""
+        flags = numbers[:, self.flags]
+        return flags != 0 if flags.shape[1] else np.ones((len(numbers), self.count), bool)
+
+    def flag_columns(self, size: int) -> Array:
+        """For each of an observation's numbers, the column of its row's flag, or else -1."""
+        columns = np.full(size, -1)
+        if self.flags.stop:
+            columns[self.values] = np.arange(size)[self.flags].repeat(self.features)
+        return columns
+
+    def without_absent(self, numbers: Array) -> Array:
+        """A copy of N raw observations, with zeros in their absent rows."""
+        cleared = numbers.copy()
+        cleared[:, self.values][~self.present(numbers).repeat(self.features, axis=1)] = 0
+        return cleared
 
 
 def is_image(space: Space[Any]) -> bool:
@@ -63,6 +90,7 @@ class ObservationLayout(SpaceLayout):
     `critic_only` entries come after the `actor_width` others.
     """
 
+    rows: RowColumns | None = None  # if it is read as a set
     _mask_columns: Array | None = None
 
     def __init__(
@@ -137,7 +165,18 @@ class ObservationLayout(SpaceLayout):
     def _in_pixels(self, leaf: Leaf) -> bool:
         return self._images and is_image(leaf.space)
 
+    def _check_sequences(self, leaves: list[Leaf]) -> None:
+        for leaf in leaves:
+            if isinstance(leaf, SequenceRows):
+                rows = f"rows={leaf.path[0]!r}, " if leaf.path else ""
+                raise EnvError(
+                    f"The observation space{leaf.label} is a Sequence, which only a network for "
+                    f"sets can read. Give network=surefoot.Entities({rows}max_rows=...), with the "
+                    "most rows that it can have."
+                )
+
     def _check_size(self, leaves: list[Leaf]) -> None:
+        self._check_sequences(leaves)
         pixels = sum(leaf.size for leaf in leaves if self._in_pixels(leaf))
         self._limit(pixels, 0, MAX_PIXELS)
         self._limit(sum(leaf.width for leaf in leaves) - pixels, int(not pixels), MAX_SPACE_SIZE)
@@ -161,7 +200,7 @@ class ObservationLayout(SpaceLayout):
         It raises `DataError` for another shape, which NumPy would broadcast without a word.
         """
         writers = [_leaf_writer(part, target) for part in self.parts]
-        if not self.leaves[0].path:
+        if len(writers) == 1 and not self.leaves[0].path:
             return writers[0]
         fills_masks = self._mask_columns is not None and target.masks.shape[1] > 0
 
@@ -228,6 +267,8 @@ class ObservationLayout(SpaceLayout):
 
     def invalid_rows(self, numbers: Array) -> Array:
         """The rows of raw numbers that are not finite or not among their choices."""
+        if self.rows:
+            numbers = self.rows.without_absent(numbers)
         bad = np.zeros(numbers.shape, bool)
         bad.flat[invalid_indices(numbers)] = True
         if self.choices.any():
@@ -243,6 +284,11 @@ class ObservationLayout(SpaceLayout):
                 self._flags_in(numbers)
             except DataError as error:
                 return str(error)
+        if self.rows:
+            flags = numbers[self.rows.flags]
+            if len(bad := flags[(flags != 0) & (flags != 1)]):
+                return f"observation has {bad[0]:g} among the flags of its rows, and not 0 or 1"
+            numbers = self.rows.without_absent(numbers[None])[0]
         for leaf, in_pixels, columns, _ in self.parts:
             alone = self.starts.copy()
             if not in_pixels:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Space, Tuple
 
 from surefoot.core.arrays import Array
-from surefoot.core.errors import EnvError, SettingError
+from surefoot.core.errors import DataError, EnvError, SettingError
 
 MAX_SPACE_SIZE = 100_000  # a network's inputs besides pixels, or its outputs
 MAX_PIXELS = 30_000_000
@@ -66,8 +66,50 @@ class Leaf(NamedTuple):
         return element
 
 
-def leaves_of(space: Any, role: str, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
-    """The leaves in order. A space that is not supported is refused by name."""
+class SequenceRows(Leaf):
+    """A Sequence of Boxes, as one Box with room for the most rows that it may have."""
+
+    def pick(self, element: Any) -> Array:
+        sequences, single = sequences_in(self, element)
+        padded, (room, *shape) = np.zeros((len(sequences), *self.shape)), self.shape
+        for rows, sequence in zip(padded, sequences, strict=True):
+            if len(sequence) > room:
+                raise DataError(
+                    f"observation{self.label} has {len(sequence):,} rows, but max_rows is {room:,}."
+                    " Raise max_rows to the most that it can have"
+                )
+            if any(np.shape(row) != tuple(shape) for row in sequence):
+                raise DataError(f"observation{self.label} must hold rows of shape {tuple(shape)}")
+            if len(sequence):
+                rows[: len(sequence)] = sequence
+        return padded[0] if single else padded
+
+
+class SequenceFlags(Leaf):
+    """Which of those rows it has. Its path is the Sequence's with one more key."""
+
+    rows: SequenceRows
+
+    def pick(self, element: Any) -> Array:
+        sequences, single = sequences_in(self.rows, element)
+        flags = np.arange(self.size) < np.array([[len(sequence)] for sequence in sequences])
+        return flags[0] if single else flags
+
+
+def sequences_in(leaf: SequenceRows, element: Any) -> tuple[Any, bool]:
+    """The leaf's sequences in an element or in a batch, and whether that was one element."""
+    found = Leaf.pick(leaf, element)
+    is_batch = len(found) > 0 and (np.ndim(found[0]) >= len(leaf.shape) or not np.size(found[0]))
+    return (found, False) if is_batch else ([found], True)
+
+
+def leaves_of(
+    space: Any, role: str, path: tuple[str | int, ...] = (), *, max_rows: int = 1
+) -> Iterator[Leaf]:
+    """The leaves in order. A space that is not supported is refused by name.
+
+    An observation's Sequence of Boxes is two leaves, which have room for `max_rows`.
+    """
     leaf = Leaf(path, space)
     if len(path) > MAX_DEPTH:
         raise EnvError(f"The {role} space is nested over {MAX_DEPTH} deep. Flatten it.")
@@ -76,16 +118,27 @@ def leaves_of(space: Any, role: str, path: tuple[str | int, ...] = ()) -> Iterat
         for key, part in parts:
             if not isinstance(key, str | int):
                 raise EnvError(f"The {role} space has the key {key!r}. Use strings as keys.")
-            yield from leaves_of(part, role, (*path, key))
+            yield from leaves_of(part, role, (*path, key), max_rows=max_rows)
+    elif role == "observation" and isinstance(space, Sequence) and _is_box(space.feature_space):
+        row: Any = space.feature_space
+        low, high = (np.full((max_rows, *row.shape), bound) for bound in (row.low, row.high))
+        flags = SequenceFlags((*path, "present"), MultiBinary(max_rows))
+        flags.rows = SequenceRows(path, Box(low, high, dtype=row.dtype))
+        yield from (flags.rows, flags)
     elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
         yield leaf
     else:
         old = " of the old Gym" if type(space).__module__.startswith("gym.") else ""
         raise EnvError(
             f"The {role} space{leaf.label} is a {type(space).__name__}{old}, and Surefoot supports "
-            "Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple. Convert it "
+            "Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple, and for "
+            "observations a Sequence of Boxes. Convert it "
             f"with gymnasium.wrappers.Transform{role.title()}."
         )
+
+
+def _is_box(space: Space[Any]) -> bool:
+    return isinstance(space, Box) and all(space.shape)
 
 
 def nest(space: Space[Any], parts: Iterator[Any]) -> Any:
@@ -94,7 +147,15 @@ def nest(space: Space[Any], parts: Iterator[Any]) -> Any:
         return {key: nest(part, parts) for key, part in space.spaces.items()}
     if isinstance(space, Tuple):
         return tuple([nest(part, parts) for part in space.spaces])
+    if isinstance(space, Sequence):
+        return _unpadded(space, next(parts), next(parts))
     return next(parts)
+
+
+def _unpadded(space: Sequence, rows: Array, flags: Array) -> Any:
+    if flags.ndim > 1:
+        return tuple(_unpadded(space, *one) for one in zip(rows, flags, strict=True))
+    return rows[flags > 0] if space.stack else tuple(rows[flags > 0])
 
 
 class SpaceLayout:
@@ -102,9 +163,12 @@ class SpaceLayout:
 
     def __init__(self, space: Space[Any], role: str) -> None:
         self.role = role
-        self._check_size(list(leaves_of(space, role)))
+        self._check_size(self._leaves_of(space))
         self.space = rebuild(describe(space))  # a copy, without the environment's generator
-        self.leaves = list(leaves_of(self.space, role))
+        self.leaves = self._leaves_of(self.space)
+
+    def _leaves_of(self, space: Space[Any]) -> list[Leaf]:
+        return list(leaves_of(space, self.role))
 
     def _check_size(self, leaves: list[Leaf]) -> None:
         self._limit(sum(leaf.width for leaf in leaves), 1, MAX_SPACE_SIZE)
@@ -118,7 +182,7 @@ class SpaceLayout:
 
     def accepts(self, space: Space[Any]) -> bool:
         """Whether a policy made for this layout can work with `space`."""
-        theirs = {leaf.path: leaf.space for leaf in leaves_of(space, self.role)}
+        theirs = {leaf.path: leaf.space for leaf in self._leaves_of(space)}
         return len(theirs) == len(self.leaves) and all(
             leaf.path in theirs and self._accepts_leaf(leaf, theirs[leaf.path])
             for leaf in self.leaves
@@ -151,6 +215,8 @@ class SpaceLayout:
         try:
             array = np.asarray(leaf.pick(given))
             array = array if array.dtype.kind in "biuf" else array.astype(np.float64)
+        except DataError as error:
+            raise SettingError(f"The {error}.") from None
         except (TypeError, ValueError, LookupError):
             pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping)
             hint = " env.reset() returns (observation, info)." if pair else ""
@@ -169,6 +235,8 @@ def describe(space: Space[Any]) -> dict[str, Any]:
         return {"type": "Dict", "keys": list(space.spaces), "spaces": parts}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
+    if isinstance(space, Sequence):
+        return {"type": "Sequence", "stack": space.stack, "spaces": [describe(space.feature_space)]}
     shape, dtype = [int(n) for n in space.shape or ()], np.dtype(space.dtype).name
     if isinstance(space, Discrete):
         return {"type": "Discrete", "dtype": dtype, "n": int(space.n), "start": int(space.start)}
@@ -191,7 +259,7 @@ def _bound(bound: Any) -> list[Any]:
 
 def count_numbers(description: dict[str, Any]) -> tuple[int, int]:
     """How many numbers `rebuild` would allocate bounds for: the uint8 ones, and the others."""
-    if description["type"] in ("Dict", "Tuple"):
+    if description["type"] in ("Dict", "Tuple", "Sequence"):
         counts = list(map(count_numbers, description["spaces"]))
         return sum(count[0] for count in counts), sum(count[1] for count in counts)
     size = math.prod(abs(int(n)) for n in description.get("shape", ()))
@@ -206,6 +274,8 @@ def rebuild(description: dict[str, Any]) -> Space[Any]:
             return Dict(list(zip(description["keys"], parts, strict=True)))
         case "Tuple":
             return Tuple(map(rebuild, description["spaces"]))
+        case "Sequence":
+            return Sequence(rebuild(description["spaces"][0]), stack=bool(description["stack"]))
         case "MultiBinary":
             return MultiBinary(description["n"])
         case "Discrete":

@@ -28,9 +28,12 @@ from surefoot.engines.compiled.layout import (
     aligned_zeros,
     allocate,
     layout_of,
+    log_std_in,
 )
 from surefoot.engines.compiled.loss import LossData, term_tables
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
+from surefoot.engines.compiled.sets import forward_sets
+from surefoot.engines.compiled.through_sets import prepare_set_fisher, set_fisher_product
 from surefoot.engines.compiled.through_time import SequenceData, Trace, allocate_trace
 from surefoot.engines.compiled.ties import Ties, ties_of
 from surefoot.engines.losses import Term
@@ -110,7 +113,7 @@ class CompiledEngine:
         self._log_std.clip(MIN_LOG_STD, MAX_LOG_STD, out=self._log_std)
 
     def log_std(self) -> Array:
-        return self._log_std.copy()
+        return log_std_in(self._layout, self._net.parameters)
 
     def buffers(self) -> dict[str, Array]:
         return {}
@@ -140,10 +143,16 @@ class CompiledEngine:
             order = np.argsort(times, kind="stable")
         heads = self._net.heads if network == ACTOR and not logits else self._net.heads[:0]
         model = self._layout.paths[network], heads, self._net.parameters
+        sets = self._layout.sets
 
         def run(rows: Array) -> None:
             block = self._memory.net.activations
-            forward(*model, block, numbers, masks, rows, times, carried, outputs)
+            if sets is None:
+                forward(*model, block, numbers, masks, rows, times, carried, outputs)
+            elif len(rows):  # With no cell, they are consecutive.
+                own, plans = slice(rows[0], rows[-1] + 1), sets[self._names.index(network) :]
+                samples = numbers[own], masks[own], outputs[own]
+                forward_sets(self._net.layers, plans, heads, self._net.parameters, block, *samples)
 
         threads = self._threads if self._is_worth_sharing(count) and not times.any() else 1
         pieces = [order[count * i // threads : count * (i + 1) // threads] for i in range(threads)]
@@ -165,11 +174,14 @@ class CompiledEngine:
         assert not self.architecture.state_size
         numbers, _, masks = self._checked_observations(observations)
         net, count = self._net, len(numbers)
-        after_actor = net.layers[net.networks[ACTOR_INDEX]["last"]]
-        block_size = after_actor["output_at"]  # The other networks' slots are not needed.
-        blocks, shards = math.ceil(count / BLOCK), 1
-        cache = aligned_zeros(blocks * block_size).reshape(blocks, block_size)
-        cache_activations(net, numbers, masks, cache)
+        blocks, shards, sets = math.ceil(count / BLOCK), 1, self._layout.sets
+        if sets is None:
+            after_actor = net.layers[net.networks[ACTOR_INDEX]["last"]]
+            block_size = after_actor["output_at"]  # The other networks' slots are not needed.
+            cache = aligned_zeros(blocks * block_size).reshape(blocks, block_size)
+            cache_activations(net, numbers, masks, cache)
+        else:
+            prepare_set_fisher(net)
         if self._is_worth_sharing(count):
             shards = min(max(count // LEAST_FISHER_SHARD_ROWS, 2), self._most_shards, blocks)
         actor_end = net.networks[ACTOR_INDEX]["end"]
@@ -180,7 +192,11 @@ class CompiledEngine:
         def run(shard: int) -> None:
             own = self._memory.net._replace(gradient=gradients[shard])
             part = blocks * shard // shards, blocks * (shard + 1) // shards
-            fisher_product(own, cache, count, vector, part)
+            if sets is None:
+                fisher_product(own, cache, count, vector, part)
+            else:
+                samples = np.arange(part[0] * BLOCK, min(part[1] * BLOCK, count))
+                set_fisher_product(own, sets, numbers, masks, vector, samples)
 
         def multiply(direction: Array) -> Array:
             vector[positions] = direction
@@ -216,7 +232,7 @@ class CompiledEngine:
             own, sequences = self._memory, None
             if starts is not None:
                 sequences = SequenceData(starts, states, own.trace_for(longest))
-            return run_epoch(own.net, own.optimizer, sequences, work, place)
+            return run_epoch(own.net, own.optimizer, sequences, self._layout.sets, work, place)
 
         threads = 1
         if self._is_worth_sharing(len(minibatches.order) * (3 if backward else 1)):
@@ -301,7 +317,7 @@ class CompiledEngine:
         return starts, states, int(np.diff(firsts, append=count).max())
 
     def _is_worth_sharing(self, rows: int) -> bool:
-        return rows * self.architecture.size >= LEAST_WORK_TO_SHARE
+        return rows * self.architecture.work >= LEAST_WORK_TO_SHARE
 
     def _run_all(self, tasks: list[Callable[[], None]]) -> None:
         """Offer all but the first to the helpers, and take back those that none has begun."""

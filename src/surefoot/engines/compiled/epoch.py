@@ -23,6 +23,7 @@ from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, re
 from surefoot.engines.compiled.layout import ACTOR_INDEX, NetworkMemory, with_gradient
 from surefoot.engines.compiled.loss import LossData, loss_and_gradient, prepare_loss
 from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layer
+from surefoot.engines.compiled.through_sets import set_loss
 from surefoot.engines.compiled.through_time import SequenceData, sequence_loss
 from surefoot.engines.compiled.ties import Ties, symmetrise
 
@@ -70,16 +71,23 @@ def sum_of_squares(values: Pointer, count: int) -> float:
 
 @inner
 def find_gradient(
-    net: NetworkMemory, sequences: SequenceData | None, work: EpochWork, i: int, task: int
+    net: NetworkMemory,
+    sequences: SequenceData | None,
+    sets: Array | None,
+    work: EpochWork,
+    i: int,
+    task: int,
 ) -> None:
-    """A task of minibatch i. Numba compiles only the branch that `sequences` selects."""
+    """A task of minibatch i. Numba compiles no branch for `sequences` or `sets` of None."""
     shards = len(work.shard_means)
     shard, count = task % shards, (work.networks[1] - work.networks[0]) * shards // work.tasks[0]
     first = work.networks[0] + task // shards * count
     networks, own = (first, first + count), with_gradient(net, work.gradients[shard])
     rows = work.order[work.cuts[i, shard] : work.cuts[i, shard + 1]]
     share, means = 1 / (work.cuts[i, shards] - work.cuts[i, 0]), work.shard_means[shard]
-    if sequences is None:
+    if sets is not None:
+        set_loss(own, work.data, sets, rows, networks, share, work.backward, means)
+    elif sequences is None:
         loss_and_gradient(own, work.data, rows, networks, share, work.backward, means)
     else:
         sequence_loss(own, work.data, sequences, rows, networks, share, work.backward, means)
@@ -135,6 +143,7 @@ def take_tasks(
     net: NetworkMemory,
     optimizer: OptimizerMemory,
     sequences: SequenceData | None,
+    sets: Array | None,
     work: EpochWork,
     phase: int,
     place: float,
@@ -151,7 +160,7 @@ def take_tasks(
         flag = TAKEN + TASK_PITCH * task
         if read(work.phases, flag) < phase and raise_to(work.phases, flag, phase):
             if kind == GRADIENT:
-                find_gradient(net, sequences, work, i, task)
+                find_gradient(net, sequences, sets, work, i, task)
             elif kind == SUM:
                 sum_shards(net, work, task)
             else:
@@ -191,6 +200,7 @@ def run_epoch(
     net: NetworkMemory,
     optimizer: OptimizerMemory,
     sequences: SequenceData | None,
+    sets: Array | None,
     work: EpochWork,
     place: float,
 ) -> int:
@@ -204,7 +214,7 @@ def run_epoch(
         taken = phase = as_int(0)
         while phase < EPOCH_OVER:
             if phase:
-                taken += take_tasks(net, optimizer, sequences, work, phase, place)
+                taken += take_tasks(net, optimizer, sequences, sets, work, phase, place)
             wait_for(work.phases, as_int(OPEN), phase + 1)
             phase = read(work.phases, OPEN)
         return taken
@@ -220,7 +230,7 @@ def run_epoch(
             if work.tasks[kind] and (kind != STEP or prepare_step(optimizer, work, i)):
                 phase = 3 * i + kind + 1
                 raise_to(work.phases, OPEN, phase)
-                take_tasks(net, optimizer, sequences, work, phase, place)
+                take_tasks(net, optimizer, sequences, sets, work, phase, place)
                 for task in range(work.tasks[kind]):
                     wait_for(work.phases, DONE + TASK_PITCH * task, phase)
     return len(work.norms)

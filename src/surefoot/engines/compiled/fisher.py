@@ -13,7 +13,7 @@ from surefoot.core.jit import as_int, concurrent_kernel, inner
 from surefoot.engines.compiled import dense, heads
 from surefoot.engines.compiled.activations import multiply_by_slope
 from surefoot.engines.compiled.intrinsics import Pointer, at
-from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, DISCARD, NetworkMemory
+from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, DISCARD, NetworkMemory, TableRow
 from surefoot.engines.compiled.matrix import copy
 
 
@@ -36,10 +36,12 @@ def cache_activations(net: NetworkMemory, observations: Array, masks: Array, cac
 
 
 @inner
-def tangent_forward(net: NetworkMemory, direction: Array, block: Pointer, rows: int) -> None:
+def tangent_forward(
+    net: NetworkMemory, first: int, last: int, direction: Array, block: Pointer, rows: int
+) -> None:
     """J v: how each layer's output moves along `direction`. Ẏ = f'(Z) (X Ẇ + ḃ + Ẋ W)."""
     tangents = at(net.deltas, 0)
-    for index in range(net.networks[ACTOR_INDEX].last):
+    for index in range(first, last):
         layer = net.layers[index]
         dy, db = dense.outputs_of(layer, tangents), dense.bias_of(layer, direction)
         dense.apply_weights(layer, dy, db, dense.inputs_of(layer, block), direction, rows)
@@ -51,9 +53,10 @@ def tangent_forward(net: NetworkMemory, direction: Array, block: Pointer, rows: 
 
 
 @inner
-def apply_metric(net: NetworkMemory, block: Pointer, rows: int, share: float) -> None:
+def apply_metric(
+    net: NetworkMemory, layer: TableRow, block: Pointer, rows: int, share: float
+) -> None:
     """M: 1 / σ² for a mean, p (1 - p) for a bit, diag(p) - p pᵀ for a choice. Times `share`."""
-    layer = net.layers[net.networks[ACTOR_INDEX].last - 1]
     for i in range(rows):
         outputs = at(block, layer.output_at + i * layer.pitch)
         tangent = at(net.deltas, layer.output_at + i * layer.pitch)
@@ -61,7 +64,9 @@ def apply_metric(net: NetworkMemory, block: Pointer, rows: int, share: float) ->
             head = net.heads[h]
             if head.kind == heads.GAUSSIAN:
                 for j in range(head.first, head.last):
-                    tangent[j] *= share * net.variances[heads.INVERSE, j]
+                    tangent[j] *= (
+                        share * net.variances[heads.INVERSE, head.log_std_at + j - head.first]
+                    )
             elif head.kind == heads.BERNOULLI:
                 for j in range(head.first, head.last):
                     zero, one = heads.bit_log_probabilities(float64(outputs[j]))
@@ -85,8 +90,8 @@ def fisher_product(
     first, last, outputs = as_int(0), net.networks[ACTOR_INDEX].last, net.variances.shape[1]
     for index in range(blocks[0], blocks[1]):
         block, rows = at(cache, index * cache.shape[1]), min(BLOCK, count - index * BLOCK)
-        tangent_forward(net, direction, block, rows)
-        apply_metric(net, block, rows, 1 / count)
+        tangent_forward(net, first, last, direction, block, rows)
+        apply_metric(net, net.layers[last - 1], block, rows, 1 / count)
         dense.dense_backward(net, first, last, block, rows, index > blocks[0])
     # log σ is the same in every state. Its curvature is 2, and it is orthogonal to the mean.
     for j in range(net.log_std_at, net.log_std_at + outputs):

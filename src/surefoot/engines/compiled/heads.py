@@ -1,7 +1,8 @@
 """Action distributions for one sample: sampling, comparison with the old one, and derivatives.
 
 `new` and `old` point at a row of the actor's outputs: means under a Gaussian head,
-log-probabilities under a categorical one and logits under a Bernoulli one. Sums are float64.
+log-probabilities under a categorical one and logits under a Bernoulli one. Sums are float64. A mean
+that is `ABSENT` counts in nothing, and is its own sample.
 """
 
 import math
@@ -12,7 +13,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, inlined, inner
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import NetworkMemory
-from surefoot.maths.distributions import MASKED, HeadKind
+from surefoot.maths.distributions import ABSENT, MASKED, HeadKind
 
 GAUSSIAN, CATEGORICAL, BERNOULLI = map(int, HeadKind)
 INVERSE, OLD, OLD_INVERSE = range(3)  # rows of `NetworkMemory.variances`
@@ -61,7 +62,8 @@ def sample(heads: Array, new: Pointer, log_std: Pointer, noise: Pointer, action:
         head = heads[h]
         if head.kind == GAUSSIAN:
             for j in range(head.first, head.last):
-                action[head.action_at + j - head.first] = new[j] + math.exp(log_std[j]) * noise[j]
+                drawn = new[j] + math.exp(log_std[j]) * noise[j]
+                action[head.action_at + j - head.first] = new[j] if new[j] == ABSENT else drawn
         elif head.kind == BERNOULLI:
             for j in range(head.first, head.last):
                 action[head.action_at + j - head.first] = 1 if new[j] + noise[j] > 0 else 0
@@ -119,15 +121,18 @@ def compare(
         head = net.heads[h]
         if head.kind == GAUSSIAN:
             for j in range(head.first, head.last):
-                inverse, old_variance = net.variances[INVERSE, j], net.variances[OLD, j]
+                if new[j] == ABSENT:
+                    continue
+                k = head.log_std_at + j - head.first
+                inverse, old_variance = net.variances[INVERSE, k], net.variances[OLD, k]
                 a = float64(action[head.action_at + j - head.first])
                 miss, old_miss = a - new[j], a - old[j]
                 shift = float64(new[j]) - old[j]
-                widening = float64(log_std[j]) - old_log_std[j]
-                old_distance = old_miss * old_miss * net.variances[OLD_INVERSE, j]
+                widening = float64(log_std[k]) - old_log_std[k]
+                old_distance = old_miss * old_miss * net.variances[OLD_INVERSE, k]
                 log_ratio += (old_distance - miss * miss * inverse) / 2 - widening
                 kl += widening + ((old_variance + shift * shift) * inverse - 1) / 2
-                entropy += log_std[j] + _UNIT_GAUSSIAN_ENTROPY
+                entropy += log_std[k] + _UNIT_GAUSSIAN_ENTROPY
         elif head.kind == BERNOULLI:
             for j in range(head.first, head.last):
                 zero, one = bit_log_probabilities(float64(new[j]))
@@ -165,11 +170,14 @@ def differentiate(
         head = net.heads[h]
         if head.kind == GAUSSIAN:
             for j in range(head.first, head.last):
-                inverse, old_variance = net.variances[INVERSE, j], net.variances[OLD, j]
+                if new[j] == ABSENT:
+                    continue
+                k = head.log_std_at + j - head.first
+                inverse, old_variance = net.variances[INVERSE, k], net.variances[OLD, k]
                 miss = float64(action[head.action_at + j - head.first]) - new[j]
                 shift = float64(new[j]) - old[j]
                 delta[j] = (on_log_prob * miss + on_kl * shift) * inverse
-                log_std_gradient[j] += (
+                log_std_gradient[k] += (
                     on_log_prob * (miss * miss * inverse - 1)
                     + on_kl * (1 - (old_variance + shift * shift) * inverse)
                     + on_entropy

@@ -16,11 +16,15 @@ from surefoot.core.jit import inlined
 from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.engines.compiled import activations
 from surefoot.engines.compiled.intrinsics import REGISTERS
+from surefoot.engines.entities import EntityArchitecture
 from surefoot.engines.losses import READS
 from surefoot.maths.distributions import Head, spans
 
 # Samples pass through the network this many at a time, so activations stay in the cache.
 BLOCK = 64
+
+# A block of sets takes another sample while it has no more rows than this.
+PACKED_ROWS = 128
 
 # What the backward pass does with the gradient of a layer's input.
 DISCARD, WRITE, ADD = 0, 1, 2
@@ -53,10 +57,37 @@ _LAYER_FIELDS = (
     "next_state_at",  # and this place, with the same pitch, those after it.
 )
 LAYER = np.dtype([(name, np.intp) for name in _LAYER_FIELDS], align=True)
-_HEAD_FIELDS = ("kind", "first", "last", "action_at", "mask_at")
+_HEAD_FIELDS = ("kind", "first", "last", "action_at", "mask_at", "log_std_at")
 HEAD = np.dtype([(name, np.intp) for name in _HEAD_FIELDS], align=True)
 # A network's own layers are [first, last), and its parameters [start, end).
 NETWORK = np.dtype([(name, np.intp) for name in ("first", "last", "start", "end")], align=True)
+
+# One network of `Entities`. It has its own outputs, which no one layer gives.
+_SET_FIELDS = (
+    "first",  # Its three chains are the layers [first, pool), [pool, each) and [each, last).
+    "pool",
+    "each",
+    "last",
+    "inputs",  # of a sample, as in `EntityInputs`
+    "rows",
+    "features",
+    "has_flags",
+    "flags_at",
+    "context_at",
+    "context",
+    "width",  # of an encoded row
+    "row_outputs",  # 0 unless it acts on rows
+    "outputs",  # These three are as a layer's.
+    "pitch",
+    "output_at",
+    "edges_at",  # in a block: where each sample's packed rows begin,
+    "places_at",  # and which of its sample's rows each is
+)
+_ABSENT_FIELDS = ("first_if_absent", "first_if_empty")  # as in `RowActions`
+SET = np.dtype(
+    [(name, np.intp) for name in _SET_FIELDS] + [(name, np.float32) for name in _ABSENT_FIELDS],
+    align=True,
+)
 
 # One record of a table inside compiled code, where fields read as attributes.
 TableRow = Any
@@ -68,6 +99,7 @@ class Layout(NamedTuple):
     layers: Array  # the trunk's, then each network's own
     networks: Array
     paths: dict[str, Array]  # the rows of `layers` from the observation to each network's outputs
+    sets: Array | None  # for `Entities`, a record for each network
     heads: Array  # each reads the actor's outputs [first, last)
     log_std_at: int  # in the parameters: one entry for each of the actor's outputs
     positions: Array  # padded[positions] is the architecture's flat vector
@@ -107,7 +139,11 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
     rows: dict[str, dict[str, int]] = {}  # by the layer's name
 
     def add(
-        chain: list[Dense], source: dict[str, int], input_gradient: int, cell: int = NO_CELL
+        chain: list[Dense],
+        source: dict[str, int],
+        input_gradient: int,
+        cell: int = NO_CELL,
+        height: int = BLOCK,
     ) -> dict[str, int]:
         for layer in chain:
             columns, pitch = row_sizes(layer.outputs)
@@ -126,7 +162,7 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
                 "narrow": narrow,
                 "weights_at": parameters.take(wt_size if narrow else layer.inputs * pitch),
                 "bias_at": parameters.take(pitch),
-                "output_at": block.take(BLOCK * pitch),
+                "output_at": block.take(height * pitch),
                 "source_at": source["output_at"],
                 "source_columns": source["columns"],
                 "source_pitch": source_pitch,
@@ -144,10 +180,45 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             input_gradient = WRITE
         return source
 
-    def slot(read: int, width: int) -> dict[str, int]:
+    def slot(read: int, width: int, height: int = BLOCK) -> dict[str, int]:
         """A place in the block for rows of `width` numbers, whose first `read` a layer reads."""
         columns, pitch = row_sizes(read)[0], row_sizes(width)[1]
-        return {"output_at": block.take(BLOCK * pitch), "columns": columns, "pitch": pitch}
+        return {"output_at": block.take(height * pitch), "columns": columns, "pitch": pitch}
+
+    def add_set(model: EntityArchitecture, name: str) -> tuple[float, ...]:
+        """Lay out one network of sets, and return its record."""
+        encoder, pool, each, context = model.chains[name]
+        room, width, outputs = (
+            PACKED_ROWS + model.rows.count,
+            encoder[-1].outputs,
+            model.networks[name].outputs,
+        )
+        record: dict[str, float] = {"first": len(rows)}
+        add(encoder, slot(encoder[0].inputs, encoder[0].inputs, room), DISCARD, height=room)
+        record["pool"] = len(rows)
+        add(pool, slot(pool[0].inputs, pool[0].inputs), WRITE)
+        record["each"] = len(rows)
+        if each:
+            add(each, slot(width, width, room), WRITE, height=room)
+        record |= {
+            "last": len(rows),
+            "inputs": model.inputs,
+            "rows": model.rows.count,
+            "features": model.rows.features,
+            "has_flags": model.rows.has_flags,
+            "flags_at": model.rows.flags_at,
+            "context_at": model.rows.context_at,
+            "context": context,
+            "width": width,
+            "row_outputs": each[-1].outputs if each else 0,
+            "outputs": outputs,
+            "pitch": outputs,
+            "output_at": block.take(BLOCK * outputs),
+            "edges_at": block.take(BLOCK + 1),
+            "places_at": block.take(room),
+        }
+        absent = (getattr(model.row_actions, field, 0.0) for field in _ABSENT_FIELDS)
+        return *(record[field] for field in _SET_FIELDS), *absent
 
     def table_of(layers: Iterable[str]) -> Array:
         records = [tuple(rows[name][field] for field in _LAYER_FIELDS) for name in layers]
@@ -157,6 +228,7 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
     observations = {"output_at": block.take(BLOCK * width), "columns": width, "pitch": width}
     features = add(architecture.trunk, observations, DISCARD)
     networks: list[tuple[int, int, int, int]] = []
+    sets = []
     for name, (encoder, cell, head) in architecture.dense.items():
         first, start = len(rows), parameters.size if networks else 0
         source, input_gradient = (features, ADD) if encoder else (observations, DISCARD)
@@ -168,11 +240,15 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             hidden["state_size"] = spec.state_size
             hidden["next_state_at"] = slot(size, spec.state_size)["output_at"]
             source, input_gradient = slot(size, size), WRITE
-        add(head, source, input_gradient)
+        if isinstance(architecture, EntityArchitecture):
+            sets.append(add_set(architecture, name))
+        else:
+            add(head, source, input_gradient)
         if name == ACTOR:
             log_std_at = parameters.take(architecture.outputs)
         networks.append((first, len(rows), start, parameters.size))
-    positions[architecture.log_std_span] = log_std_at + np.array(architecture.gaussian_outputs)
+    with_own_log_std = architecture.gaussian_outputs[: architecture.log_std_size]
+    positions[architecture.log_std_span] = log_std_at + np.array(with_own_log_std)
 
     return Layout(
         layers=table_of(rows),
@@ -181,7 +257,8 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             name: table_of(layer.name for layer in network.layers)
             for name, network in architecture.dense.items()
         },
-        heads=head_table(architecture.heads),
+        sets=np.array(sets, SET) if sets else None,
+        heads=_heads_of(architecture),
         log_std_at=log_std_at,
         positions=positions,
         parameter_size=parameters.size,
@@ -193,10 +270,27 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
 def head_table(heads: Sequence[Head]) -> Array:
     """The heads as records that a kernel can read."""
     rows = [
-        (kind, outputs.start, outputs.stop, action.start, mask.start)
+        (kind, outputs.start, outputs.stop, action.start, mask.start, outputs.start)
         for kind, outputs, action, mask in spans(heads)
     ]
     return np.array(rows, HEAD)
+
+
+def _heads_of(architecture: DenseArchitecture) -> Array:
+    """Where rows share log σ, each has a head of its own, and all read the first one's."""
+    if architecture.log_std_size == len(architecture.gaussian_outputs):
+        return head_table(architecture.heads)
+    one_row = architecture.heads[0]._replace(size=architecture.log_std_size)
+    table = head_table([one_row] * architecture.action_rows)
+    table["log_std_at"] = 0
+    return table
+
+
+def log_std_in(layout: Layout, parameters: Array) -> Array:
+    """log σ for each of the actor's outputs, from a padded buffer."""
+    heads = layout.heads
+    offsets = np.repeat(heads["log_std_at"] - heads["first"], heads["last"] - heads["first"])
+    return parameters.take(layout.log_std_at + np.arange(len(offsets)) + offsets)
 
 
 def aligned_zeros(count: int) -> Array:
@@ -264,7 +358,7 @@ def allocate(architecture: DenseArchitecture, flat: Array) -> NetworkMemory:
         transposed=aligned_zeros(layout.transposed_size),
         activations=aligned_zeros(layout.block_size),
         deltas=aligned_zeros(layout.block_size),
-        zeros=aligned_zeros(int(layout.layers["pitch"].max())),
+        zeros=aligned_zeros(max(layout.layers["pitch"].max(), layout.layers["source_pitch"].max())),
         one=np.ones(1, np.float32),
         readings=np.zeros((2, len(READS), BLOCK)),
         variances=np.zeros((3, architecture.outputs)),

@@ -14,7 +14,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, inner
 from surefoot.engines.compiled import dense, heads
 from surefoot.engines.compiled.intrinsics import at
-from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, NetworkMemory
+from surefoot.engines.compiled.layout import ACTOR_INDEX, BLOCK, NetworkMemory, TableRow
 from surefoot.engines.compiled.matrix import fill_zeros
 from surefoot.engines.losses import (
     READS_ENTROPY,
@@ -114,6 +114,7 @@ def add_terms(
     net: NetworkMemory,
     data: LossData,
     network: int,
+    layer: TableRow,
     rows: Array,
     share: float,
     backward: bool,
@@ -121,9 +122,9 @@ def add_terms(
 ) -> None:
     """Add a block to the means of one network's terms, and set the deltas of its outputs.
 
-    Each sample weighs `share`.
+    `layer` says where those outputs are. Each sample weighs `share`.
     """
-    layer, table = net.layers[net.networks[network].last - 1], net.readings
+    table = net.readings
     for i in range(len(rows)):
         new = at(net.activations, layer.output_at + i * layer.pitch)
         if network == ACTOR_INDEX:
@@ -190,7 +191,7 @@ def loss_and_gradient(
         for network in range(networks[1] - 1, networks[0] - 1, -1):
             first, last = net.networks[network].first, net.networks[network].last
             dense.dense_forward(net.layers, first, last, net.parameters, block, len(some))
-            add_terms(net, data, network, some, share, backward, means)
+            add_terms(net, data, network, net.layers[last - 1], some, share, backward, means)
             if backward:
                 dense.dense_backward(net, first, last, block, len(some), start > 0)
         if backward:

@@ -232,7 +232,7 @@ def add_group(
         else:
             run_trunk(net, data.observations, some)
         dense.dense_forward(net.layers, head_first, last, net.parameters, block, len(some))
-        add_terms(net, data, network, some, share, backward, means)
+        add_terms(net, data, network, net.layers[last - 1], some, share, backward, means)
         if not backward:
             continue
         dense.dense_backward(net, head_first, last, block, len(some), accumulate or start > 0)

@@ -22,10 +22,12 @@ from surefoot.engines.architecture import (
     initialise_noise_and_cells,
     orthogonal,
 )
+from surefoot.engines.entities import EntityArchitecture
 from surefoot.engines.networks import CNN, Modules, Network
 from surefoot.engines.torch import trial
 from surefoot.engines.torch.cnn import ImageTrunk, is_convolved
 from surefoot.engines.torch.devices import seeded
+from surefoot.engines.torch.entities import EntityModule
 from surefoot.engines.torch.modules import (
     ActorCritic,
     DenseLayers,
@@ -136,13 +138,17 @@ def module_of(architecture: Architecture) -> ActorCritic:
     if isinstance(architecture, ModuleArchitecture):
         return copy.deepcopy(architecture.template)
     assert isinstance(architecture, DenseArchitecture)
-    settings, networks = architecture.network, {}
+    settings = architecture.network
+    networks: dict[str, nn.Module] = {}
     with seeded(0):
         widths = [architecture.inputs, *settings.shared_layers]
         trunk = DenseLayers(widths, settings.activation, None)
         for name, (_, cell, head) in architecture.dense.items():
-            features = (cell or head)[0].inputs
-            networks[name] = _network(architecture, architecture.networks[name], features)
+            if isinstance(architecture, EntityArchitecture):
+                networks[name] = EntityModule(architecture, name)
+            else:
+                features = (cell or head)[0].inputs
+                networks[name] = _network(architecture, architecture.networks[name], features)
     return ActorCritic(architecture, trunk, networks, architecture.critic_only_inputs).eval()
 
 

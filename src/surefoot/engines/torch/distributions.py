@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from surefoot.maths.distributions import MASKED, HeadKind, HeadSpan
+from surefoot.maths.distributions import ABSENT, MASKED, HeadKind, HeadSpan
 
 _HALF_LOG_2_PI = math.log(2 * math.pi) / 2
 
@@ -19,6 +19,13 @@ class TorchDistribution(NamedTuple):
     spans: Sequence[HeadSpan]
     outputs: Tensor
     log_std: Tensor
+    has_absent_means: bool = False
+
+    def if_present(self, columns: slice, values: Tensor) -> Tensor:
+        """`values` for a Gaussian head's columns, with 0 where the mean is `ABSENT`."""
+        if not self.has_absent_means:
+            return values
+        return values.where(self.outputs[:, columns] != ABSENT, 0)
 
 
 def from_outputs(
@@ -45,8 +52,9 @@ def log_prob(pi: TorchDistribution, actions: Tensor) -> Tensor:
     for kind, columns, action, _ in pi.spans:
         own, taken = pi.outputs[:, columns], actions[:, action]
         if kind == HeadKind.GAUSSIAN:
-            z = (taken - own) * (-pi.log_std[columns]).exp()
-            terms.append(-z.square() / 2 - (pi.log_std[columns] + _HALF_LOG_2_PI))
+            z = pi.if_present(columns, taken - own) * (-pi.log_std[columns]).exp()
+            densities = -z.square() / 2 - (pi.log_std[columns] + _HALF_LOG_2_PI)
+            terms.append(pi.if_present(columns, densities))
         elif kind == HeadKind.BERNOULLI:
             terms.append(logsigmoid((2 * taken - 1) * own))
         else:
@@ -59,7 +67,8 @@ def entropy(pi: TorchDistribution) -> Tensor:
     terms = []
     for kind, columns, _, _ in pi.spans:
         if kind == HeadKind.GAUSSIAN:
-            terms.append((pi.log_std[columns] + (_HALF_LOG_2_PI + 0.5)).expand(len(pi.outputs), -1))
+            own = (pi.log_std[columns] + (_HALF_LOG_2_PI + 0.5)).expand(len(pi.outputs), -1)
+            terms.append(pi.if_present(columns, own))
         else:
             log_p = _log_probabilities(kind, pi.outputs[:, columns])
             terms.append(-log_p.exp() * log_p)
@@ -73,8 +82,9 @@ def kl(old: TorchDistribution, new: TorchDistribution) -> Tensor:
         before, after = old.outputs[:, columns], new.outputs[:, columns]
         if kind == HeadKind.GAUSSIAN:
             widening = new.log_std[columns] - old.log_std[columns]
-            shift = (after - before) * (-new.log_std[columns]).exp()
-            terms.append(shift.square() / 2 + (widening + (-2 * widening).expm1() / 2))
+            shift = new.if_present(columns, after - before) * (-new.log_std[columns]).exp()
+            own = shift.square() / 2 + (widening + (-2 * widening).expm1() / 2)
+            terms.append(new.if_present(columns, own))
         else:
             log_p, log_q = _log_probabilities(kind, before), _log_probabilities(kind, after)
             terms.append(log_p.exp() * (log_p - log_q))

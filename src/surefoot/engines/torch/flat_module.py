@@ -112,6 +112,8 @@ class FlatModule:
     def log_std(self) -> Tensor:
         """With an entry for each of the actor's outputs."""
         log_std: Tensor = self._zeros if self.module.log_std is None else self.module.log_std
+        if self.architecture.log_std_size < len(self._gaussian):
+            return log_std.repeat(self.architecture.action_rows)
         if len(log_std) < len(self._zeros):
             return self._zeros.index_copy(0, self._gaussian, log_std)
         return log_std
@@ -131,7 +133,8 @@ class FlatModule:
 
     def distribution_of(self, outputs: Tensor, masks: Tensor) -> TorchDistribution:
         """π, from the actor's means and logits."""
-        return from_outputs(self.spans, outputs, self.log_std(), masks)
+        pi = from_outputs(self.spans, outputs, self.log_std(), masks)
+        return pi._replace(has_absent_means=self.architecture.has_absent_means)
 
     def policy(self, inputs: Inputs) -> TorchDistribution:
         """π in these states."""

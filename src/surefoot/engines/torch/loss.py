@@ -32,7 +32,9 @@ class TorchLoss:
         states = {name: tensor(("states", name), own) for name, own in with_cells.items()}
         self.inputs = uploads.inputs._replace(starts=batch.starts, states=states)
         self._actions = tensor("actions", batch.actions)
-        self._old = TorchDistribution(model.spans, *map(tensor, batch.old._fields, batch.old))
+        outputs, log_std = map(tensor, batch.old._fields, batch.old)
+        has_absent_means = model.architecture.has_absent_means
+        self._old = TorchDistribution(model.spans, outputs, log_std, has_absent_means)
         self._arrays = [
             [tensor((term.name, i), array) for i, array in enumerate(term.arrays)] for term in terms
         ]

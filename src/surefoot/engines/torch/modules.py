@@ -32,7 +32,7 @@ class ActorCritic(nn.Module):
         self.specs, self.trunk, self.critic_only = architecture.networks, trunk, critic_only
         for name, network in networks.items():
             self.add_module(name, network)
-        noisy = len(architecture.gaussian_outputs)
+        noisy = architecture.log_std_size
         self.log_std = nn.Parameter(torch.zeros(noisy)) if noisy else None
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
