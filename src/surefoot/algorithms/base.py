@@ -126,7 +126,7 @@ class Algorithm(Settings):
 
 def counted_share(algorithm: Algorithm, architecture: Architecture, batch: Batch) -> float:
     """The share of the steps that the mean KL is taken over. Divide the engine's mean by it."""
-    masks = batch.observations.masks
+    masks = architecture.allowed_actions(batch.observations)
     if algorithm.count_forced_steps or architecture.gaussian_outputs or not masks.size:
         return 1.0
     decisions = sum(head.action_size for head in architecture.heads)  # A forced one has one flag.

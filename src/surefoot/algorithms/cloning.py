@@ -48,7 +48,8 @@ def clone_actions(
     engine: Engine, batch: Batch, rng: np.random.Generator, progress: float, dense_rate: Schedule
 ) -> EpochReport:
     """Take `ACTOR_STEPS` gradient steps towards the batch's actions."""
-    expert = expert_distribution(engine.architecture, batch.actions, batch.observations.masks)
+    allowed = engine.architecture.allowed_actions(batch.observations)
+    expert = expert_distribution(engine.architecture, batch.actions, allowed)
     batch = batch._replace(old=expert, old_parameters=None)
     steps_per_epoch = max(1, len(batch.actions) // ACTOR_BATCH_SIZE)
     epochs = math.ceil(ACTOR_STEPS / steps_per_epoch)

@@ -111,7 +111,10 @@ def _imitate_teacher(plan: Plan, expert: Policy, frames: int) -> tuple[PolicySta
     own = _score_teacher(plan, expert, frames)
     units = state_of(expert).actions
     typical = units.offset + np.outer([-0.5, 0.5], units.scale)  # to which those units are fitted
-    actions = plan.policy.actions.fitted_to(typical, plan.policy.architecture.symmetry)
+    architecture = plan.policy.architecture
+    actions = plan.policy.actions.fitted_to(
+        typical, architecture.symmetry, architecture.action_rows
+    )
     student = replace(plan.policy, actions=actions)
     teacher = Teacher(actor_of(expert), frames, student, run.n_envs, streams.teacher())
     with closing(_worker(plan, plan.factory, streams.envs(run.n_envs))) as worker:
@@ -188,7 +191,8 @@ def _clone(
         if policy.normaliser:
             policy = replace(policy, normaliser=policy.normaliser.merged(seen.observations))
         data = RolloutBuffer.concatenate(labelled)
-        actions = plan.policy.actions.fitted_to(data.actions, policy.architecture.symmetry)
+        symmetry, rows = policy.architecture.symmetry, policy.architecture.action_rows
+        actions = plan.policy.actions.fitted_to(data.actions, symmetry, rows)
         policy = replace(policy, actions=actions)
         policy = cloning.fit_actor(policy, plan, data)
     return policy

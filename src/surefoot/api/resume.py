@@ -18,7 +18,7 @@ from surefoot.core.files import PathLike, as_path, writing
 from surefoot.core.plain_data import to_json
 from surefoot.core.settings import NOT_GIVEN, declarations, passed
 from surefoot.core.validators import SWITCH
-from surefoot.engines.networks import CNN, MLP
+from surefoot.engines.networks import network_declarations
 from surefoot.envs.factory import EnvLike, kwargs_taken_by
 from surefoot.policy.env_spec import EnvName, same_env
 from surefoot.policy.policy import Policy, state_of
@@ -232,7 +232,7 @@ def _settings(folder: Path, start: TrainState) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
         return stored
     table = stored | read_config(folder / CONFIG)
-    declared = declarations(RunSettings) | declarations(MLP) | declarations(CNN)
+    declared = declarations(RunSettings) | network_declarations()
     declared |= declarations(Algorithm)
     for name in ["algo", "network", *(name for name in declared if declared[name].fixed)]:
         if table.get(name) != stored.get(name):

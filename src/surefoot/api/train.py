@@ -114,6 +114,8 @@ def _settings_to_start_from(
         fixed["norm_obs"] = start.normaliser is not None
     own = fixed | {"network": network._name} | storable_values(network)
     del own["critic_only"], own["symmetry"]  # The plan checks these against the environment.
+    if own.get("max_rows"):  # No weight depends on it.
+        del own["max_rows"]
     wanted = settings.given(RunSettings(**given)) | settings.given(asked)
     if type(asked) is not Network:
         wanted["network"] = asked._name

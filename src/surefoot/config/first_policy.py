@@ -85,4 +85,10 @@ def _first_normaliser(
             skipped.update(range(columns.start, columns.stop))
     moments = RunningMoments.empty(observations.size)
     mirror = architecture.symmetry.observations if architecture.symmetry else None
-    return Normaliser(moments, skipped=tuple(sorted(skipped)), groups=use.groups, mirror=mirror)
+    return Normaliser(
+        moments,
+        skipped=tuple(sorted(skipped)),
+        groups=use.groups,
+        mirror=mirror,
+        rows=observations.rows,
+    )

@@ -121,6 +121,8 @@ def checked_reset(
     for leaf, in_pixels, _, _ in layout.parts:
         try:
             found = np.asarray(leaf.pick(result[0]))
+        except DataError as error:
+            raise env_failure(f"After reset(seed={seed})", error) from None
         except (LookupError, TypeError, ValueError):
             raise space_mismatch(f"no array{leaf.label}", f"one of shape {leaf.shape}") from None
         if found.shape != (shape := (*batch, *leaf.shape)):

@@ -14,8 +14,7 @@ from surefoot.config.plan import Plan
 from surefoot.core import settings
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import ACTOR
-from surefoot.maths.distributions import MIN_LOG_STD, HeadKind, spans
+from surefoot.maths.distributions import MIN_LOG_STD
 from surefoot.policy.actor import Actor
 from surefoot.policy.function import action_rows, is_allowed
 from surefoot.policy.state import Behaviour, PolicyState
@@ -133,12 +132,7 @@ def with_noise(policy: PolicyState, halvings: int) -> PolicyState:
     log_std = max(network.log_std_init - halvings * math.log(2), MIN_LOG_STD)
     noisy = with_log_std(policy, log_std)
     if getattr(network, "actor", None) is None:  # A user's actor need not end in a dense layer.
-        named = architecture.split(noisy.parameters)
-        *_, weight, bias = (part for name, part in named.items() if name.startswith(f"{ACTOR}."))
-        for span in spans(architecture.heads):
-            if span.kind != HeadKind.GAUSSIAN:
-                weight[span.outputs] *= 1 + halvings / 2
-                bias[span.outputs] *= 1 + halvings / 2
+        architecture.scale_logits(noisy.parameters, 1 + halvings / 2)
     return replace(noisy, architecture=architecture.with_settings(log_std_init=round(log_std, 3)))
 
 

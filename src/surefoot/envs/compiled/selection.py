@@ -169,7 +169,8 @@ def _first_difference(
                 row.masks[0] = read_mask({})
             if differ(row.masks[0], copies.mask(0, actions.mask_size)):
                 return f"action mask after {step} steps"
-        action = _random_action(actions, row.masks[0], rng)
+        allowed, counted = policy.allowed_actions(row)[0], policy.counted_parts(row)[0]
+        action = _random_action(actions, allowed, counted, rng)
         if action is None:  # The run itself will name a mask that allows nothing.
             return None
         with _python_first(copies, partial(copies.step, 0, action)):
@@ -222,7 +223,10 @@ def _python_first(copies: EnvCopies, compiled: Callable[[], Any]) -> Iterator[No
     copies.load(0, before)
 
 
-def _random_action(actions: ActionLayout, mask: Array, rng: np.random.Generator) -> Any:
+def _random_action(
+    actions: ActionLayout, mask: Array, counted: Array, rng: np.random.Generator
+) -> Any:
+    """A Box's numbers that are not `counted` are 0, as a policy's are for absent rows."""
     leaves = actions.leaves
     is_choice = np.repeat(
         [not isinstance(leaf.space, gym.spaces.Box) for leaf in leaves],
@@ -234,5 +238,6 @@ def _random_action(actions: ActionLayout, mask: Array, rng: np.random.Generator)
     if not all(map(len, allowed)):
         return None
     samples[is_choice] = [rng.choice(choices) for choices in allowed]
-    row = np.clip(actions.offset + actions.scale * samples, actions.low, actions.high)
+    mapped = np.where(counted | is_choice, actions.offset + actions.scale * samples, 0)
+    row = np.clip(mapped, actions.low, actions.high)
     return actions.reader(row[None])(0)
