@@ -7,7 +7,7 @@ from surefoot.cli.flags import as_text, default_text
 from surefoot.config.presets import PRESETS, Preset, Rule
 from surefoot.config.run import RunSettings, resolve
 from surefoot.core.settings import Declaration, declarations
-from surefoot.engines.networks import CNN, MLP, Network
+from surefoot.engines.networks import CNN, MLP, Entities, Network
 
 PAGE = Path(__file__).with_name("settings.md")
 
@@ -74,6 +74,7 @@ def page() -> str:
         section("The run: arguments of `train`", declarations(RunSettings)),
         section("Every network", declarations(Network)),
         section("`MLP` (`--network mlp`)", beyond(Network, MLP)),
+        section("`Entities` (`--network entities`)", beyond(Network, Entities)),
         section("`CNN` (`--network cnn`)", beyond(Network, CNN)),
         section("Every algorithm", declarations(Algorithm)),
     ]
