@@ -56,6 +56,27 @@ def test_both_play_each_scenario_once_with_its_seed(env):
     assert result.verdict.startswith("The policy is better than the baseline, and it keeps")
 
 
+def test_success_and_each_info_figure_have_an_interval():
+    class Judged(Shop):
+        def step(self, action):
+            *results, info = super().step(action)
+            return *results, info | {"success": self.price < 1.95, "price": self.price}
+
+    result = sf.evaluate(sell, Judged, scenarios=DAYS, info_keys="price")
+    assert result.success_interval == pytest.approx((0.1325, 0.4152), abs=1e-3)  # of 10 in 40
+    assert result.info_intervals["price_last"] == pytest.approx((2.576, 3.324), abs=1e-3)
+    assert result.infos[10] == {"price_mean": 2, "price_sum": 6, "price_max": 2, "price_last": 2}
+
+
+def test_a_long_scenario_is_played_to_its_end():
+    class Long(Shop):
+        def step(self, action):
+            return *super().step(action)[:2], self.step_count == self.price, False, {}
+
+    days = [{"price": 2}, {"price": 10_001}]
+    assert sf.evaluate(wait, Long, scenarios=days).lengths == [2, 10_001]
+
+
 @pytest.mark.parametrize("env", [Shop, vector_of(Shop)])
 def test_a_function_and_a_policy_that_act_alike_tie(env, policy):
     result = sf.evaluate(policy, env, episodes=7, seed=3, baseline=policy.predict)

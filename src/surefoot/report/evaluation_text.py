@@ -16,12 +16,12 @@ _WIDTH = 100
 def evaluation_text(evaluation: Evaluation) -> str:
     """Each episode, the means with their intervals, any sweep, and last the verdict."""
     blocks = [_episode_lines(evaluation)]
-    if evaluation.info:
-        blocks.append(info_table(evaluation.info))
     if len(means := means_table(evaluation)) > 2:
         blocks.append(_aligned(means))
     elif len(evaluation.returns) > 1:
         blocks[0].append(f"95% interval of the mean: {span(evaluation.interval)}")
+    if evaluation.info:
+        blocks.append(info_table(evaluation.info))
     blocks += [_aligned(sweep_table(points)) for points in sweeps_of(evaluation).values()]
     if evaluation.verdict:
         blocks.append(textwrap.wrap(evaluation.verdict, _WIDTH, break_on_hyphens=False))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from surefoot.maths.intervals import Interval, share_interval
-from surefoot.report.text import number, percentage
+from surefoot.report.text import number, percentage, shown_columns
 from surefoot.rollout.estimates import LimitCheck, PairedDifference
 from surefoot.rollout.evaluation import Evaluation, SweepPoint
 
@@ -180,8 +180,9 @@ def _means_of(evaluation: Evaluation) -> dict[str, str]:
         cells["success"] = _share_with_interval(evaluation.success_rate, interval)
     for name, check in evaluation.limits.items():
         cells[f"{name} (limit {check.limit:g})"] = limit_cell(check)
-    for name, own in evaluation.info_intervals.items():
-        cells[name] = with_interval(evaluation.info[name], own)
+    intervals = evaluation.info_intervals
+    for name in shown_columns(evaluation.info):
+        cells[name] = with_interval(evaluation.info[name], intervals[name])
     return cells
 
 
