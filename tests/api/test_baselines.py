@@ -168,7 +168,7 @@ def test_a_sweep_changes_an_argument_a_column_or_a_field():
     assert [own.difference.mean for *_, own in points] == pytest.approx([8.85, -6.15, 6, 12])
     assert "lower return" in points[1].evaluation.verdict
 
-    low, high = sf.evaluate(lambda _: [0.0], Tank, sweep="level=1,2").sweep  # which `start` draws
+    low, high = sf.evaluate(lambda _: 0.0, Tank, sweep="level=1,2").sweep  # which `start` draws
     assert high.evaluation.mean - low.evaluation.mean == pytest.approx(3)
     with pytest.raises(sf.EnvError, match=r"with hour=1.*overwritten"):
         sf.evaluate(lambda _: [0.0], Tank, sweep="hour=1,2")

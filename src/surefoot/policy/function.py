@@ -73,8 +73,9 @@ class FunctionActor(Actor):
         observation = nest(self.observations.space, self._leaves(raw, row))
         keywords = {"action_masks": raw.masks[row].copy()} if self._wants_masks else {}
         action, who = self._call(function, observation, **keywords), f"The {self._role}"
+        is_lone_number = np.isscalar(action) and self.actions.space.shape == (1,)
         try:
-            rows = action_rows(self.actions, action, self._role)
+            rows = action_rows(self.actions, [action] if is_lone_number else action, self._role)
         except SettingError as error:
             raise SettingError(f"{who} returned {reprlib.repr(action)}. {error}") from None
         if len(rows) != 1:
