@@ -68,13 +68,14 @@ def test_success_and_each_info_figure_have_an_interval():
     assert result.infos[10] == {"price_mean": 2, "price_sum": 6, "price_max": 2, "price_last": 2}
 
 
-def test_a_long_scenario_is_played_to_its_end():
+def test_a_long_scenario_is_played_to_its_end(monkeypatch):
     class Long(Shop):
         def step(self, action):
             return *super().step(action)[:2], self.step_count == self.price, False, {}
 
-    days = [{"price": 2}, {"price": 10_001}]
-    assert sf.evaluate(wait, Long, scenarios=days).lengths == [2, 10_001]
+    monkeypatch.setattr("surefoot.rollout.evaluation.DEFAULT_CAP", 10)
+    days = [{"price": 2}, {"price": 50}]
+    assert sf.evaluate(wait, Long, scenarios=days).lengths == [2, 50]
 
 
 @pytest.mark.parametrize("env", [Shop, vector_of(Shop)])
