@@ -25,8 +25,12 @@ QUIET = {"workers": 1, "eval_every": 0, "verbose": False}
 
 
 def learning(seeds: list[int], budgets: list[int]) -> None:
-    usual = replace(PROBLEMS["scheduling"], factory=SchedulingRows, controller=control_scheduling_rows)
-    larger = replace(usual, factory=partial(SchedulingRows, 3 * QUEUE_SLOTS, 3 * Scheduling.jobs_in_shift))
+    usual = replace(
+        PROBLEMS["scheduling"], factory=SchedulingRows, controller=control_scheduling_rows
+    )
+    larger = replace(
+        usual, factory=partial(SchedulingRows, 3 * QUEUE_SLOTS, 3 * Scheduling.jobs_in_shift)
+    )
     mlp = {
         (run.budget, run.seed): f"{run.mean_return:.1f}"
         for run in records.read_runs(records.RUNS)
@@ -98,7 +102,9 @@ def speed() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
-    parser.add_argument("--budgets", nargs="*", type=int, default=[40_000, 200_000], help="the MLP's")
+    parser.add_argument(
+        "--budgets", nargs="*", type=int, default=[40_000, 200_000], help="the MLP's"
+    )
     options = parser.parse_args()
     print(describe("gymnasium"))
     learning(options.seeds, options.budgets)

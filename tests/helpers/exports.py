@@ -43,11 +43,12 @@ def compiled(policy, folder, *flags, **options):
     address = ctypes.c_void_p.in_dll(ctypes.CDLL(folder / "use.so"), "act").value
 
     def act(*arrays):
-        function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arrays))(address)
-        return function(*(array.ctypes.data for array in arrays))
+        kinds = (ctypes.c_int if isinstance(one, int) else ctypes.c_void_p for one in arrays)
+        function = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(address)
+        return function(*(one if isinstance(one, int) else one.ctypes.data for one in arrays))
 
     act.text = (folder / "policy.h").read_text("ascii")
-    types = re.search(r"int policy_act\(const (\w+) \*observation, (\w+) \*action", act.text)
+    types = re.search(r"int policy_act\(const (\w+) .*?(\w+) \*action", act.text)
     act.dtypes = [{"float": np.float32, "double": np.float64}[name] for name in types.groups()]
     return act
 

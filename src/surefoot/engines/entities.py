@@ -75,6 +75,10 @@ class EntityArchitecture(DenseArchitecture):
         return super().log_std_size // (self.rows.count if self.row_actions else 1)
 
     @property
+    def picks_a_row(self) -> bool:
+        return self.row_actions is not None and self.row_actions.picks
+
+    @property
     def has_row_parts(self) -> bool:
         return self.row_actions is not None and not self.row_actions.picks
 

@@ -7,8 +7,15 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
-from surefoot.interchange.export_check import Answers, between_floats, noise_scale, observed_columns
-from surefoot.maths.distributions import HeadKind, spans
+from surefoot.engines.entities import EntityArchitecture
+from surefoot.interchange.export_check import (
+    Answers,
+    between_floats,
+    noise_scale,
+    observed_columns,
+    observed_mask,
+)
+from surefoot.maths.distributions import ABSENT, HeadKind, spans
 from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
 from surefoot.spaces import Observations
@@ -27,13 +34,26 @@ class Types(NamedTuple):
 
 
 def observation_constants(policy: PolicyState, types: Types) -> Constants:
-    """The normaliser, the number of each choice's values, and where any mask is."""
+    """The normaliser, the number of each choice's values, and where any mask is.
+
+    Those for a row of a set have names that begin with row_.
+    """
     columns, dtype = observed_columns(policy), _DTYPES[types.observation]
+    constants = _encoding(policy, columns, dtype) if len(columns) else {}
+    if (mask_at := observed_mask(policy)) is not None:
+        constants["mask_at"] = mask_at
+    if rows := policy.observations.rows:
+        own = _encoding(policy, rows.values.start + np.arange(rows.features), dtype)
+        constants |= {f"row_{name}": values for name, values in own.items()}
+    return constants
+
+
+def _encoding(policy: PolicyState, columns: Array, dtype: Any) -> Constants:
     table = ObservationEncoder(policy.observations, policy.normaliser).table
     offset, scale, low, high, choices = table[:5, columns]
     mean = _finite(offset, dtype)
     rest = np.where(between_floats(policy)[columns], 0, offset - mean)
-    constants = {
+    return {
         "mean": mean,
         "mean_rest": _finite(rest, dtype),
         "inverse_std": _finite(scale, dtype),
@@ -41,9 +61,6 @@ def observation_constants(policy: PolicyState, types: Types) -> Constants:
         "input_high": np.minimum(high, _LARGEST_FLOAT).astype(dtype),
         "choices": choices.astype(int),
     }
-    if (mask_columns := policy.mask_columns) is not None:
-        constants["mask_at"] = np.searchsorted(columns, mask_columns)
-    return constants
 
 
 def actor_constants(architecture: DenseArchitecture, policy: PolicyState) -> Constants:
@@ -53,21 +70,29 @@ def actor_constants(architecture: DenseArchitecture, policy: PolicyState) -> Con
         constants[f"{c_name(layer)}_weight"] = named[f"{layer.name}.weight"].T
         constants[f"{c_name(layer)}_bias"] = named[f"{layer.name}.bias"]
     if not policy.deterministic and architecture.gaussian_outputs:
-        constants["std"] = noise_scale(policy)
+        constants["std"] = noise_scale(policy)[: architecture.outputs // architecture.action_rows]
     return constants
 
 
 def action_constants(policy: PolicyState, types: Types) -> Constants:
-    """The map from a sample to the action space."""
+    """The map from a sample to the action space, or to one row's part of it."""
     layout, dtype = policy.actions, _DTYPES[types.action]
     whole = [leaf.space.dtype.kind != "f" for leaf in layout.leaves for _ in range(leaf.size)]
-    return {
+    constants = {
         "action_offset": _finite(layout.offset, dtype),
         "action_scale": _finite(layout.scale, dtype),
         "action_low": _finite(layout.low, dtype),
         "action_high": _finite(layout.high, dtype),
         "action_is_whole": np.array(whole, int),
     }
+    architecture = policy.architecture
+    if architecture.has_absent_means:
+        neutral = np.clip(0, layout.low, layout.high)
+        constants["action_neutral"] = _finite(np.where(whole, np.rint(neutral), neutral), dtype)
+    if isinstance(architecture, EntityArchitecture) and architecture.picks_a_row:
+        constants["action_high"] = _finite(np.array([np.inf]), dtype)  # There may be more rows.
+    size = architecture.action_size // architecture.action_rows
+    return {name: values[:size] for name, values in constants.items()}
 
 
 def c_name(layer: Dense) -> str:
@@ -89,9 +114,22 @@ def policy_act(
     """What the header computes for each row, in the types of its constants."""
     architecture = policy.architecture
     assert isinstance(architecture, DenseArchitecture)
-    observation = raw.numbers[:, observed_columns(policy)].astype(constants["mean"].dtype)
+    dtype = constants["row_mean" if policy.observations.rows else "mean"].dtype
+    observation = raw.numbers[:, observed_columns(policy)].astype(dtype)
     masks = observation[:, constants["mask_at"]] == 1 if "mask_at" in constants else raw.masks
-    outputs, next_state = _actor(architecture, constants, _encode(constants, observation), state)
+    inputs = _encode(constants, observation)
+    if isinstance(architecture, EntityArchitecture):
+        assert policy.observations.rows
+        present = policy.observations.rows.present(raw.numbers)
+        values = raw.numbers[:, policy.observations.rows.values].reshape(present.size, -1)
+        rows = _encode(constants, values.astype(dtype), "row_").reshape(*present.shape, -1)
+        outputs, next_state = _set_actor(architecture, constants, rows, present, inputs), state
+    else:
+        outputs, next_state = _actor(architecture, constants, inputs, state)
+    for_all_rows = (name for name in constants if name == "std" or name.startswith("action_"))
+    constants = constants | {
+        name: np.tile(constants[name], architecture.action_rows) for name in for_all_rows
+    }
 
     noise = np.zeros_like(outputs)
     if not policy.deterministic:
@@ -100,17 +138,21 @@ def policy_act(
     mapped = constants["action_offset"] + constants["action_scale"] * sample
     held = mapped.clip(constants["action_low"], constants["action_high"])
     action = np.where(constants["action_is_whole"], np.rint(held), held)
+    if architecture.has_absent_means:
+        action = np.where(outputs == ABSENT, constants["action_neutral"], action)
     return Answers(outputs, noise, action, next_state)
 
 
-def _encode(constants: Constants, observation: Array) -> Array:
-    shifted = (observation - constants["mean"]) - constants["mean_rest"]
-    scaled = shifted * constants["inverse_std"]
-    held = scaled.clip(constants["input_low"], constants["input_high"])
+def _encode(constants: Constants, observation: Array, prefix: str = "") -> Array:
+    if not observation.shape[1]:
+        return observation.astype(np.float32)
+    shifted = (observation - constants[f"{prefix}mean"]) - constants[f"{prefix}mean_rest"]
+    scaled = shifted * constants[f"{prefix}inverse_std"]
+    held = scaled.clip(constants[f"{prefix}input_low"], constants[f"{prefix}input_high"])
     held[~np.isfinite(observation)] = np.nan
     inputs = [
         shifted[:, [j]] == np.arange(choices) if choices else held[:, [j]]
-        for j, choices in enumerate(constants["choices"])
+        for j, choices in enumerate(constants[f"{prefix}choices"])
     ]
     return np.hstack(inputs).astype(np.float32)
 
@@ -142,6 +184,31 @@ def _actor(
         if layer.hidden:
             x = ACTIVATIONS[architecture.network.activation](x)
     return x, state
+
+
+def _set_actor(
+    model: EntityArchitecture, constants: Constants, rows: Array, present: Array, context: Array
+) -> Array:
+    """The means and logits, from `rows` (N, count, features) and their flags (N, count)."""
+
+    def run(layers: list[Dense], x: Array) -> Array:
+        for layer in layers:
+            x = x @ constants[f"{c_name(layer)}_weight"] + constants[f"{c_name(layer)}_bias"]
+            x = ACTIVATIONS[model.network.activation](x) if layer.hidden else x
+        return x
+
+    (encoder, pool, each, _), present = model.chains[ACTOR], present[..., None]
+    encoded = run(encoder, np.dstack([rows, context[:, None].repeat(rows.shape[1], axis=1)]))
+    n = present.sum(axis=1, dtype=np.float32)
+    mean = encoded.sum(axis=1, where=present) / n.clip(1)
+    maximum = np.where(n > 0, encoded.max(axis=1, where=present, initial=-np.inf), 0)
+    outputs = run(pool, np.hstack([mean, maximum, np.log1p(n), context]))
+    if (actions := model.row_actions) is None:
+        return outputs
+    shift, further = np.hsplit(outputs, [each[0].inputs])
+    absent = np.array([actions.first_if_absent] + [ABSENT] * (actions.size - 1), np.float32)
+    own = np.where(present, run(each, encoded + shift[:, None]), absent)
+    return np.hstack([own.reshape(len(own), -1), further])
 
 
 def _sigmoid(x: Array) -> Any:

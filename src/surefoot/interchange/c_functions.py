@@ -3,6 +3,8 @@
 import struct
 
 from surefoot.core.arrays import MAX_MAGNITUDE
+from surefoot.engines.architecture import Dense
+from surefoot.interchange.c_arithmetic import c_name
 from surefoot.maths.distributions import HeadKind
 
 INCLUDES = """
@@ -59,24 +61,26 @@ static inline int policy_finite_doubles(int size, const double *x)
 FINITE = {"float": _FLOATS_FINITE, "double": _FLOATS_FINITE + _DOUBLES_FINITE}
 
 
-def encode(kind: str) -> str:
-    """The function from an observation of this C type to the network's inputs."""
+def encode(kind: str, *, row: bool = False) -> str:
+    """The function from an observation of this C type, or a set's row, to the network's inputs."""
+    name, own = ("policy_encode_row", "policy_row") if row else ("policy_encode", "policy")
+    size = "POLICY_ROW_SIZE" if row else "POLICY_OBSERVATION_SIZE"
     finite = "policy_finite" if kind == "float" else "policy_finite_doubles"
     return f"""
 /* Normalise each number, or make it one-hot. 0 if one is invalid. */
-static inline int policy_encode(const {kind} *observation, float *input)
+static inline int {name}(const {kind} *observation, float *input)
 {{
-    if (!{finite}(POLICY_OBSERVATION_SIZE, observation)) return 0;
-    for (int j = 0; j < POLICY_OBSERVATION_SIZE; j++) {{
-        volatile {kind} near_mean = observation[j] - policy_mean[j]; /* -Ofast must not regroup */
-        {kind} x = near_mean - policy_mean_rest[j];
-        int choices = policy_choices[j];
+    if (!{finite}({size}, observation)) return 0;
+    for (int j = 0; j < {size}; j++) {{
+        volatile {kind} near_mean = observation[j] - {own}_mean[j]; /* -Ofast must not regroup */
+        {kind} x = near_mean - {own}_mean_rest[j];
+        int choices = {own}_choices[j];
         if (choices) {{
             if (x < 0 || x >= ({kind})choices || x > ({kind})(int)x) return 0;
             for (int k = 0; k < choices; k++) *input++ = k == (int)x ? 1.0f : 0.0f;
         }} else {{
-            {kind} low = policy_input_low[j], high = policy_input_high[j];
-            x *= policy_inverse_std[j];
+            {kind} low = {own}_input_low[j], high = {own}_input_high[j];
+            x *= {own}_inverse_std[j];
             *input++ = (float)(x < low ? low : x > high ? high : x);
         }}
     }}
@@ -126,6 +130,27 @@ static inline void policy_activate(int size, float *x)
     for (int j = 0; j < size; j++) x[j] = {_ACTIVATIONS[activation]};
 }}
 """
+
+
+def network_lines(layers: list[Dense], cell: str | None = None, x: str = "input") -> list[str]:
+    """From the array `x`, and any `state`, to the last layer's outputs and any `next_state`."""
+
+    def linear(layer: Dense, x: str) -> str:
+        y, sizes = c_name(layer), f"{layer.inputs}, {layer.outputs}"
+        return f"policy_linear(policy_{y}_weight, policy_{y}_bias, {sizes}, {x}, {y});"
+
+    lines = []
+    for layer in layers:
+        if layer.name.endswith(".cell.hidden"):  # `x` is what the input adds to the gates.
+            lines.append(linear(layer, "state"))
+            lines.append(f"policy_{cell}({layer.inputs}, {x}, {c_name(layer)}, state, next_state);")
+            x = "next_state"
+        else:
+            lines.append(linear(layer, x))
+            x = c_name(layer)
+        if layer.hidden:
+            lines.append(f"policy_activate({layer.outputs}, {x});")
+    return lines
 
 
 _SIGMOID = """

@@ -11,10 +11,11 @@ from gymnasium.spaces import Box
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
-from surefoot.interchange import c_arithmetic, c_functions
+from surefoot.engines.architecture import ACTOR, DenseArchitecture
+from surefoot.engines.entities import EntityArchitecture
+from surefoot.interchange import c_arithmetic, c_functions, c_sets
 from surefoot.interchange.c_arithmetic import Constants, Types, c_name
-from surefoot.interchange.export_check import ExportCheck
+from surefoot.interchange.export_check import ExportCheck, fixed_parts, observed_mask
 from surefoot.maths.distributions import HeadKind, spans
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.tree import Leaf
@@ -33,7 +34,7 @@ def c_header(policy: PolicyState) -> str:
     architecture = policy.architecture
     if not isinstance(architecture, DenseArchitecture):
         raise SettingError(
-            "A C header holds an MLP, with or without a recurrent cell, and this network is "
+            "A C header holds Entities or an MLP, with or without a cell, and this network is "
             f"{architecture.network._name}. Export it to an .onnx file."
         )
     if (size := architecture.spans[ACTOR].stop) > MAX_PARAMETERS:
@@ -44,20 +45,23 @@ def c_header(policy: PolicyState) -> str:
     types, constants = _narrowest_form(architecture, policy)
     network, kinds = architecture.network, sorted({head.kind for head in architecture.heads})
     noise = [c_functions.UNIFORM, *(c_functions.NOISE[kind] for kind in kinds)]
+    sets = _sets(policy)
     parts = [
         c_functions.INCLUDES,
         c_functions.DOUBLE_CHECKS if "double" in types else "",
         _sizes_and_types(policy, types),
         *map(_arrays, _COMMENTS, constants),
         c_functions.FINITE[types.observation],
-        c_functions.encode(types.observation),
-        c_functions.READ_MASK if policy.actions.mask_key else "",
+        c_functions.encode(types.observation) if fixed_parts(policy) else "",
+        c_functions.encode(types.observation, row=True) if sets else "",
+        c_functions.READ_MASK if _reads_mask(policy) else "",
         c_functions.LINEAR,
         c_functions.activate(network.activation),
         c_functions.CELLS[network.cell] if network.cell else "",
         *([] if policy.deterministic else noise),
         *(c_functions.MODES[kind] for kind in kinds),
         c_functions.decode(types.action),
+        c_sets.row_function(sets, types) if sets else "",
         _policy_act(architecture, policy, types),
     ]
     body = "\n\n".join(part.strip() for part in parts if part)
@@ -86,12 +90,23 @@ def _narrowest_form(
     )
 
 
+def _sets(policy: PolicyState) -> EntityArchitecture | None:
+    return policy.architecture if isinstance(policy.architecture, EntityArchitecture) else None
+
+
+def _reads_mask(policy: PolicyState) -> bool:
+    return observed_mask(policy) is not None
+
+
 def _takes_mask(policy: PolicyState) -> bool:
-    return policy.actions.masked and not policy.actions.mask_key
+    return policy.actions.masked and not _reads_mask(policy)
 
 
 def _signature(policy: PolicyState, types: Types) -> str:
-    arguments = [f"const {types.observation} *observation", f"{types.action} *action"]
+    arguments = [f"const {types.observation} *observation"] if fixed_parts(policy) else []
+    if sets := _sets(policy):
+        arguments += c_sets.arguments(sets, types)
+    arguments.append(f"{types.action} *action")
     if _takes_mask(policy):
         arguments.append("const unsigned char *mask")
     if policy.architecture.state_size:
@@ -112,12 +127,18 @@ def _description(policy: PolicyState, types: Types) -> str:
         f"It writes {action} and returns 0. It returns 1 and writes nothing if a",
         "given number is not finite or not among its choices, or if no action is allowed.",
         "",
-        *_layout_lines("observation", policy.observations.for_acting().leaves),
-        *_layout_lines("action", policy.actions.leaves),
+        *_layout_lines("observation", [part.leaf for part in fixed_parts(policy)]),
     ]
+    flags = "POLICY_MASK_SIZE flags"
+    if sets := _sets(policy):
+        lines += c_sets.description(sets)
+    if sets and sets.row_actions:
+        flags = "a flag for each choice" if sets.picks_a_row else f"{flags} for each row"
+    else:
+        lines += _layout_lines("action", policy.actions.leaves)
     if _takes_mask(policy):
-        lines += ["mask: POLICY_MASK_SIZE flags, not 0 where a choice is allowed. A bit has two."]
-    if key := policy.actions.mask_key:
+        lines += [f"mask: {flags}, not 0 where a choice is allowed. A bit has two."]
+    if (key := policy.actions.mask_key) and _reads_mask(policy):
         lines += [f"The observation's {_as_comment(key)} is 1 for an allowed choice, and else 0."]
     if policy.architecture.state_size:
         lines += ["state: POLICY_STATE_SIZE numbers. Zero them at each episode's start."]
@@ -147,10 +168,13 @@ def _as_comment(text: str) -> str:
 
 
 def _sizes_and_types(policy: PolicyState, types: Types) -> str:
+    sets, rows = _sets(policy), policy.architecture.action_rows
+    has_mask_size = policy.actions.masked and not (sets and sets.picks_a_row)
     sizes = {
-        "OBSERVATION": sum(leaf.size for leaf in policy.observations.for_acting().leaves),
-        "ACTION": policy.architecture.action_size,
-        "MASK": policy.actions.mask_size if policy.actions.masked else 0,
+        "OBSERVATION": sum(part.leaf.size for part in fixed_parts(policy)),
+        "ROW": sets.rows.features if sets else 0,
+        "ACTION": policy.architecture.action_size // rows,
+        "MASK": policy.actions.mask_size // rows if has_mask_size else 0,
         "STATE": policy.architecture.state_size,
     }
     lines = [f"#define POLICY_{name}_SIZE {size}" for name, size in sizes.items() if size]
@@ -176,54 +200,42 @@ def _array(name: str, values: Array) -> str:
 
 
 def _policy_act(architecture: DenseArchitecture, policy: PolicyState, types: Types) -> str:
-    layers, cell = architecture.dense[ACTOR].layers, architecture.network.cell
-    lines = [f"float input[{layers[0].inputs}], sample[POLICY_ACTION_SIZE];"]
-    lines += [f"float {c_name(layer)}[{layer.outputs}];" for layer in layers]
-    lines.append("if (!policy_encode(observation, input)) return 1;")
-    if policy.actions.mask_key:
+    sets, samples = _sets(policy), not policy.deterministic
+    lines = c_sets.pooling_lines(sets) if sets else _dense_lines(architecture)
+    if _reads_mask(policy):
         lines.append("unsigned char mask[POLICY_MASK_SIZE];")
         lines.append("if (!policy_read_mask(observation, mask)) return 1;")
-    if cell:
-        lines.append("float next_state[POLICY_STATE_SIZE];")
-        lines.append("if (!policy_finite(POLICY_STATE_SIZE, state)) return 1;")
-    lines += _network_lines(layers, cell)
-    outputs = c_name(layers[-1])
-    lines.append(f"if (!policy_finite({architecture.outputs}, {outputs})) return 1;")
-    lines += _sample_lines(policy, outputs)
-
-    lines.append("policy_decode(sample, action);")
-    if cell:
+    if samples:
+        lines.append("uint64_t next_rng = *rng;")
+    if sets and sets.row_actions:
+        lines += c_sets.acting_lines(sets, masked=policy.actions.masked, samples=samples)
+    else:
+        lines += _sample_lines(policy, c_name(architecture.dense[ACTOR].layers[-1]))
+        lines.append("policy_decode(sample, action);")
+    if architecture.state_size:
         lines.append("for (int j = 0; j < POLICY_STATE_SIZE; j++) state[j] = next_state[j];")
-    if not policy.deterministic:
+    if samples:
         lines.append("*rng = next_rng;")
     body = textwrap.indent("\n".join([*lines, "return 0;"]), "    ")
     return f"static inline {_signature(policy, types)}\n{{\n{body}\n}}"
 
 
-def _network_lines(layers: list[Dense], cell: str | None) -> list[str]:
-    """From `input`, and any `state`, to the last layer's outputs and any `next_state`."""
-
-    def linear(layer: Dense, x: str) -> str:
-        y, sizes = c_name(layer), f"{layer.inputs}, {layer.outputs}"
-        return f"policy_linear(policy_{y}_weight, policy_{y}_bias, {sizes}, {x}, {y});"
-
-    lines, x = [], "input"
-    for layer in layers:
-        if layer.name.endswith(".cell.hidden"):  # `x` is what the input adds to the gates.
-            lines.append(linear(layer, "state"))
-            lines.append(f"policy_{cell}({layer.inputs}, {x}, {c_name(layer)}, state, next_state);")
-            x = "next_state"
-        else:
-            lines.append(linear(layer, x))
-            x = c_name(layer)
-        if layer.hidden:
-            lines.append(f"policy_activate({layer.outputs}, {x});")
-    return lines
+def _dense_lines(architecture: DenseArchitecture) -> list[str]:
+    """From the arguments to the last layer's outputs and any `next_state`."""
+    layers, cell = architecture.dense[ACTOR].layers, architecture.network.cell
+    lines = [f"float input[{layers[0].inputs}], sample[POLICY_ACTION_SIZE];"]
+    lines += [f"float {c_name(layer)}[{layer.outputs}];" for layer in layers]
+    lines.append("if (!policy_encode(observation, input)) return 1;")
+    if cell:
+        lines.append("float next_state[POLICY_STATE_SIZE];")
+        lines.append("if (!policy_finite(POLICY_STATE_SIZE, state)) return 1;")
+    lines += c_functions.network_lines(layers, cell)
+    return [*lines, f"if (!policy_finite({architecture.outputs}, {c_name(layers[-1])})) return 1;"]
 
 
 def _sample_lines(policy: PolicyState, x: str) -> list[str]:
     """From the means and logits in `x` to `sample`."""
-    lines = [] if policy.deterministic else ["uint64_t next_rng = *rng;"]
+    lines = []
     for kind, outputs, action, mask in spans(policy.actions.heads):
         function = f"policy_{kind.name.lower()}"
         given = f"{outputs.stop - outputs.start}, {x} + {outputs.start}"

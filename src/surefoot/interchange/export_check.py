@@ -8,12 +8,13 @@ from gymnasium.spaces import Box
 
 from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.engines.architecture import ACTOR
-from surefoot.maths.distributions import HeadKind, spans
+from surefoot.maths.distributions import ABSENT, HeadKind, spans
 from surefoot.policy import acting
 from surefoot.policy.actor import Actor
 from surefoot.policy.state import PolicyState
 from surefoot.spaces import Observations
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.entities import EntityLayout
 from surefoot.spaces.observations import ObservationPart
 
 TOLERANCE = 1e-4  # in the units of the network's outputs
@@ -59,7 +60,7 @@ class ExportCheck:
 
     def describe_mismatch(self, answers: Answers) -> str | None:
         """How the answers differ from those of `predict`, as the end of a sentence."""
-        found = np.hstack([_centred(self._actor.actions, answers.outputs), answers.next_states])
+        found = np.hstack([_centred(self._actor, answers.outputs), answers.next_states])
         errors = np.abs(found - self._wanted)[self._rows]
         if not (errors <= self._tolerance).all():
             return f"its network's outputs are off by up to {errors.max():.2g}"
@@ -73,7 +74,7 @@ class ExportCheck:
         """The outputs, with any next state beside them, and log σ."""
         inputs = actor.inputs(self.raw._replace(masks=np.ones((len(self.states), 0), bool)))
         outputs, next_states = actor.engine.forward(ACTOR, inputs, self.states)
-        return np.hstack([_centred(actor.actions, outputs), next_states]), actor.log_std
+        return np.hstack([_centred(actor, outputs), next_states]), actor.log_std
 
     def _choose(self, answers: Answers) -> tuple[Array, Array]:
         """The actions that `predict` would take from these outputs, and the tolerance for each."""
@@ -93,11 +94,26 @@ class ExportCheck:
         return actions, tolerance + rounding
 
 
+def fixed_parts(policy: PolicyState) -> list[ObservationPart]:
+    """The arrays of an observation that the actor reads. Of a set, only the context."""
+    layout = policy.observations
+    parts = layout.context if isinstance(layout, EntityLayout) else layout.parts
+    return [part for part in parts if layout.reaches_actor(part.leaf) and part.leaf.size]
+
+
 def observed_columns(policy: PolicyState) -> Array:
-    """For each number that an export takes, in order, its column in a raw observation."""
+    """For each of their numbers, in order, its column in a raw observation."""
     columns = np.arange(policy.observations.size)
-    parts = (part for part in policy.observations.for_acting().parts if not part.in_pixels)
-    return np.concatenate([columns[part.columns] for part in parts])
+    own = (columns[part.columns] for part in fixed_parts(policy) if not part.in_pixels)
+    return np.concatenate([columns[:0], *own])
+
+
+def observed_mask(policy: PolicyState) -> Array | None:
+    """Where the action mask is among those numbers, if it is."""
+    mask, columns = policy.mask_columns, observed_columns(policy)
+    if mask is None or not np.isin(mask, columns).all():
+        return None
+    return np.searchsorted(columns, mask)
 
 
 def between_floats(policy: PolicyState) -> Array:
@@ -119,16 +135,22 @@ def noise_scale(policy: PolicyState) -> Array:
     architecture = policy.architecture
     scale = np.ones(architecture.outputs, np.float32)
     log_std = policy.parameters[architecture.log_std_span]
-    scale[architecture.gaussian_outputs] = np.exp(log_std)
+    scale[architecture.gaussian_outputs] = np.tile(np.exp(log_std), architecture.action_rows)
     return scale
 
 
-def _centred(layout: ActionLayout, outputs: Array) -> Array:
-    """Outputs in which each categorical's logits have mean 0, since only their gaps matter."""
+def _centred(actor: Actor, outputs: Array) -> Array:
+    """Outputs in which each categorical's logits have mean 0, since only their gaps matter.
+
+    Those of a set's absent rows are left out of that. A choice among only those has no gaps.
+    """
     centred = outputs.astype(np.float64)
-    for span in spans(layout.heads):
+    is_absent = (centred < ABSENT / 2) & bool(actor.observations.rows)
+    for span in spans(actor.actions.heads):
         if span.kind == HeadKind.CATEGORICAL:
-            centred[:, span.outputs] -= centred[:, span.outputs].mean(axis=1, keepdims=True)
+            own, counts = centred[:, span.outputs], ~is_absent[:, span.outputs]
+            total = own.sum(axis=1, keepdims=True, where=counts)
+            own[:] = np.where(counts, own - total / counts.sum(axis=1, keepdims=True).clip(1), 0)
     return centred
 
 
@@ -148,6 +170,9 @@ def _observations(policy: PolicyState, rng: np.random.Generator) -> Observations
             raw.numbers[:, part.columns] = leaf.starts + rng.integers(
                 counts, size=(rows, leaf.size)
             )
+    if layout.rows:
+        flags = raw.numbers[:, layout.rows.flags]
+        flags[:] = rng.random(flags.shape) < rng.uniform(-0.1, 1.1, (rows, 1))
     if actions.masked:
         raw.masks[:] = _masks(actions, rows, rng)
     if (mask_columns := policy.mask_columns) is not None:

@@ -9,7 +9,9 @@ import onnx
 from onnx import compose, helper, numpy_helper
 
 OPSET, IR_VERSION = 18, 10
-BATCH = "batch"
+BATCH, ROWS = "batch", "rows"  # dimensions of any size
+
+_ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "leaky_relu": "LeakyRelu", "elu": "Elu"}
 
 
 class Graph:
@@ -19,12 +21,12 @@ class Graph:
         self._graph, self._names = helper.make_graph([], "policy", [], []), itertools.count()
         self._functions: list[Any] = []
 
-    def input(self, name: str, dtype: Any, shape: Sequence[int]) -> str:
+    def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> str:
         """Declare a batch that the caller gives."""
         self._graph.input.append(_declared(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, dtype: Any, shape: Sequence[int]) -> None:
+    def output(self, name: str, value: str, dtype: Any, shape: Sequence[int | str]) -> None:
         """Declare a batch that the caller gets."""
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(_declared(name, dtype, shape))
@@ -42,6 +44,13 @@ class Graph:
     def reshape(self, value: str, *shape: int) -> str:
         """Give each row of a batch this shape."""
         return self.apply("Reshape", value, np.array([0, *shape], np.int64))
+
+    def flatten(self, value: str) -> str:
+        """A batch as a matrix."""
+        return self.apply("Flatten", value, axis=1)
+
+    def activate(self, value: str, activation: str) -> str:
+        return self.apply(_ACTIVATIONS[activation], value)
 
     def columns(self, value: str, indices: Any) -> str:
         """Some columns of a matrix, by a slice or an array."""
@@ -105,6 +114,7 @@ class Graph:
         return name
 
 
-def _declared(name: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
+def _declared(name: str, dtype: Any, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return helper.make_tensor_value_info(name, kind, [BATCH, *map(int, shape)])
+    sizes = (size if isinstance(size, str) else int(size) for size in shape)
+    return helper.make_tensor_value_info(name, kind, [BATCH, *sizes])

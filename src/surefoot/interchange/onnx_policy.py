@@ -13,22 +13,26 @@ from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.core.errors import SettingError, require
 from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
 from surefoot.engines.backend import actor_in_onnx
+from surefoot.engines.entities import EntityArchitecture
 from surefoot.interchange.export_check import (
     Answers,
     ExportCheck,
     between_floats,
+    fixed_parts,
     noise_scale,
-    observed_columns,
+    observed_mask,
 )
-from surefoot.interchange.onnx_graph import OPSET, Graph
-from surefoot.maths.distributions import HeadKind, HeadSpan, spans
+from surefoot.interchange.onnx_graph import OPSET, ROWS, Graph
+from surefoot.interchange.onnx_sets import set_actor
+from surefoot.maths.distributions import ABSENT, HeadKind, HeadSpan, spans
+from surefoot.policy.any_rows import with_rows
 from surefoot.policy.normaliser import ObservationEncoder
 from surefoot.policy.state import PolicyState
 from surefoot.spaces import Observations
+from surefoot.spaces.entities import EntityLayout
 from surefoot.spaces.observations import ObservationPart
 from surefoot.spaces.tree import Leaf
 
-_OPERATORS = {"tanh": "Tanh", "relu": "Relu", "leaky_relu": "LeakyRelu", "elu": "Elu"}
 _LARGEST_FLOAT = np.finfo(np.float32).max
 
 
@@ -68,7 +72,16 @@ def onnx_model(policy: PolicyState) -> onnx.ModelProto:
 
 def _parts(policy: PolicyState) -> list[ObservationPart]:
     """The arrays of an observation that are inputs."""
-    return [part for part in policy.observations.for_acting().parts if part.leaf.size]
+    return fixed_parts(policy) + _parts_by_row(policy)
+
+
+def _parts_by_row(policy: PolicyState) -> list[ObservationPart]:
+    """Those whose size goes with a set's: its rows, any flags, and any action mask for them."""
+    layout = policy.observations
+    if not isinstance(layout, EntityLayout):
+        return []
+    is_masked = policy.actions.mask_key is not None
+    return layout.by_row if is_masked else layout.by_row[: 1 + layout.inputs.has_flags]
 
 
 @np.errstate(all="ignore")
@@ -100,7 +113,7 @@ def _run(built: _Built, policy: PolicyState, dtypes: list[Any], check: ExportChe
     outputs = values[built.outputs]
     return Answers(
         outputs=outputs,
-        noise=values[built.noise] if built.noise else np.zeros_like(outputs),
+        noise=values[built.noise].reshape(outputs.shape) if built.noise else np.zeros_like(outputs),
         actions=np.concatenate(actions, axis=1, dtype=np.float64),
         next_states=values.get("next_state", check.states),
     )
@@ -134,30 +147,42 @@ def _build(policy: PolicyState, network: bytes | None, dtypes: list[Any]) -> _Bu
     graph, architecture = Graph(), policy.architecture
     valid: list[str] = []  # matrices of bool, whose rows are all true where `predict` would act
     inputs, raw = _observations(graph, policy, dtypes, valid)
+    if isinstance(architecture, EntityArchitecture):
+        rows, present, observed = _set_inputs(graph, policy, dtypes[len(raw) :], valid)
+        raw = raw if observed_mask(policy) is not None else observed
     masks = _masks(graph, policy, raw, valid) if policy.actions.masked else None
     if architecture.state_size:
         inputs.append(graph.input("state", np.float32, [architecture.state_size]))
         valid.append(graph.within("state", _LARGEST_FLOAT))
     if network:
         outputs, *next_state = graph.include(network, inputs)
+    elif isinstance(architecture, EntityArchitecture):
+        outputs = set_actor(graph, architecture, policy.parameters, rows, present, inputs)
+        next_state = []
     else:
         assert isinstance(architecture, DenseArchitecture)
         outputs, *next_state = _dense_actor(graph, architecture, policy, *inputs)
     valid.append(graph.within(outputs, _LARGEST_FLOAT))
-    is_valid = graph.every(graph.join(valid))
 
-    noise, noisy = None, outputs
-    if not policy.deterministic:
-        noise = _noise(graph, policy, outputs)
-        noisy = graph.apply("Add", outputs, graph.apply("Mul", noise, noise_scale(policy)))
-    modes = [_mode(graph, span, noisy, masks) for span in spans(policy.actions.heads)]
-    _actions(graph, policy, graph.join([graph.cast(mode, np.float64) for mode in modes]), is_valid)
+    if architecture.has_row_parts:
+        noise, actions = _act_on_each_row(graph, policy, outputs, masks, valid)
+    elif _is_on_rows(policy):
+        noise, actions = _pick_a_row(graph, policy, outputs, masks, valid)
+    else:
+        noise, actions = _act(graph, policy, outputs, masks, valid)
+    is_valid = graph.every(graph.join(valid))
+    _declare_actions(graph, policy, actions, is_valid)
     if next_state:
         kept = graph.apply("Where", is_valid, next_state[0], "state")
         graph.output("next_state", kept, np.float32, [architecture.state_size])
     if not any(_shows_refusal(leaf) for leaf in policy.actions.leaves):
         graph.output("valid", graph.reshape(is_valid), bool, [])
     return _Built(graph.model(), outputs, noise)
+
+
+def _is_on_rows(policy: PolicyState) -> bool:
+    architecture = policy.architecture
+    return isinstance(architecture, EntityArchitecture) and architecture.row_actions is not None
 
 
 def _name(role: str, leaf: Leaf) -> str:
@@ -173,10 +198,8 @@ def _observations(
 
     The inputs are a matrix of numbers, normalised or one-hot, and one of pixels as they are.
     """
-    table = ObservationEncoder(policy.observations, policy.normaliser).table
-    between = between_floats(policy)
     numbers, pixels, raw = [], [], []
-    for (leaf, in_pixels, columns, _), dtype in zip(_parts(policy), dtypes, strict=True):
+    for (leaf, in_pixels, columns, _), dtype in zip(fixed_parts(policy), dtypes, strict=False):
         flat = graph.reshape(graph.input(_name("observation", leaf), dtype, leaf.shape), leaf.size)
         if in_pixels:
             pixels.append(flat)
@@ -190,31 +213,112 @@ def _observations(
             valid.append(graph.apply("GreaterOrEqual", flat, leaf.starts))
             valid.append(graph.apply("Less", flat, leaf.starts + leaf.choices))
         else:
-            offset, scale, low, high = table[:4, columns]
-            if dtype == np.float32:
-                offset[between[columns]] = offset[between[columns]].astype(np.float32)
-            shifted = graph.apply("Sub", flat, offset)
-            encoded = graph.clip(graph.apply("Mul", shifted, scale), low, high)
+            encoded = _normalised(graph, policy, flat, columns, dtype)
             valid.append(graph.within(flat, MAX_MAGNITUDE))
         numbers.append(graph.cast(encoded, np.float32))
     return [graph.join(part) for part in (numbers, pixels) if part], raw
 
 
-def _masks(graph: Graph, policy: PolicyState, raw: list[str], valid: list[str]) -> str:
-    """The flags, from the observation or an input of their own. Adds its checks to `valid`."""
-    if policy.mask_columns is None:
-        masks = graph.input("action_masks", bool, [policy.actions.mask_size])
+def _normalised(graph: Graph, policy: PolicyState, raw: str, columns: slice, dtype: Any) -> str:
+    """Numbers of a Box, whose last axis is these columns of an observation."""
+    table = ObservationEncoder(policy.observations, policy.normaliser).table
+    (offset, scale, low, high), between = table[:4, columns], between_floats(policy)[columns]
+    if dtype == np.float32:
+        offset[between] = offset[between].astype(np.float32)
+    return graph.clip(graph.apply("Mul", graph.apply("Sub", raw, offset), scale), low, high)
+
+
+def _set_inputs(
+    graph: Graph, policy: PolicyState, dtypes: list[Any], valid: list[str]
+) -> tuple[str, str, list[str]]:
+    """A set's normalised rows, which of them are present, and the last input's raw numbers.
+
+    That input holds the action mask, if one of these does. Adds its checks to `valid`.
+    """
+    layout, given = policy.observations.rows, []
+    assert layout is not None
+    for (leaf, _, columns, _), dtype in zip(_parts_by_row(policy), dtypes, strict=True):
+        size = ROWS if columns in (layout.values, layout.flags) else "flags"
+        declared = graph.input(_name("observation", leaf), dtype, [size, *leaf.shape[1:]])
+        given.append(graph.cast(declared, np.float64))
+    rows = graph.reshape(given[0], 0, layout.features)
+    if layout.flags.stop:
+        present = graph.reshape(_flags(graph, given[1], valid), 0, 1)
     else:
-        at = np.searchsorted(observed_columns(policy), policy.mask_columns)
-        given = graph.columns(graph.join(raw), at)
-        masks = graph.apply("Equal", given, 1.0)
-        valid.append(graph.apply("Or", masks, graph.apply("Equal", given, 0.0)))
-    for span in spans(policy.actions.heads):
-        if span.kind == HeadKind.CATEGORICAL:
+        shape = graph.apply("Concat", graph.apply("Shape", rows, end=2), np.int64([1]), axis=0)
+        present = graph.apply("Expand", np.array(True), shape)
+    rows = graph.apply("Where", present, rows, 0.0)
+    valid.append(graph.flatten(graph.within(rows, MAX_MAGNITUDE)))
+    first_row = slice(layout.values.start, layout.values.start + layout.features)
+    normalised = _normalised(graph, policy, rows, first_row, dtypes[0])
+    return graph.cast(normalised, np.float32), present, [graph.flatten(given[-1])]
+
+
+def _flags(graph: Graph, numbers: str, valid: list[str]) -> str:
+    """A matrix of 0 and 1 as bool. Adds its check to `valid`."""
+    flags = graph.apply("Equal", numbers, 1.0)
+    valid.append(graph.apply("Or", flags, graph.apply("Equal", numbers, 0.0)))
+    return flags
+
+
+def _masks(graph: Graph, policy: PolicyState, raw: list[str], valid: list[str]) -> str:
+    """The flags, from the `raw` numbers or an input of their own. Adds its checks to `valid`."""
+    if policy.mask_columns is None:
+        size = "flags" if _is_on_rows(policy) else policy.actions.mask_size
+        return graph.input("action_masks", bool, [size])
+    at, given = observed_mask(policy), graph.join(raw)
+    return _flags(graph, given if at is None else graph.columns(given, at), valid)
+
+
+def _act(
+    graph: Graph, policy: PolicyState, outputs: str, masks: str | None, valid: list[str]
+) -> tuple[str | None, str]:
+    """Any standard noise, and the flat actions. Adds to `valid` that the masks allow one."""
+    layout, noise = policy.actions, None
+    for span in spans(layout.heads):
+        if masks and span.kind == HeadKind.CATEGORICAL:
             valid.append(graph.some(graph.columns(masks, span.mask)))
-        elif span.kind == HeadKind.BERNOULLI:
+        elif masks and span.kind == HeadKind.BERNOULLI:
             valid.append(graph.apply("Or", *_bit_flags(graph, span, masks)))
-    return masks
+    if not policy.deterministic:
+        noise = _noise(graph, policy, outputs)
+        outputs = graph.apply("Add", outputs, graph.apply("Mul", noise, noise_scale(policy)))
+    modes = [_mode(graph, span, outputs, masks) for span in spans(layout.heads)]
+    samples = graph.join([graph.cast(mode, np.float64) for mode in modes])
+    mapped = graph.apply("Add", graph.apply("Mul", samples, layout.scale), layout.offset)
+    return noise, graph.clip(mapped, layout.low, layout.high)
+
+
+def _act_on_each_row(
+    graph: Graph, policy: PolicyState, outputs: str, masks: str | None, valid: list[str]
+) -> tuple[str | None, str]:
+    """The same for a part for each row. The rows of the whole batch act as sets of one."""
+    one_row, checks = with_rows(policy, 1), list[str]()
+    layout = one_row.actions
+    by_sample = graph.apply("Concat", graph.apply("Shape", outputs, end=1), np.int64([-1]), axis=0)
+    outputs = graph.apply("Reshape", outputs, np.int64([-1, one_row.architecture.outputs]))
+    masks = masks and graph.apply("Reshape", masks, np.int64([-1, layout.mask_size]))
+    noise, actions = _act(graph, one_row, outputs, masks, checks)
+    if policy.architecture.has_absent_means:
+        is_absent = graph.apply("Equal", outputs, np.float32(ABSENT))
+        actions = graph.apply("Where", is_absent, np.clip(0, layout.low, layout.high), actions)
+    valid += [graph.apply("Reshape", check, by_sample) for check in checks]
+    return noise, graph.apply("Reshape", actions, by_sample)
+
+
+def _pick_a_row(
+    graph: Graph, policy: PolicyState, logits: str, masks: str | None, valid: list[str]
+) -> tuple[str | None, str]:
+    """The same for one choice among any number. A tie of absent rows goes to the first."""
+    noise = None
+    if not policy.deterministic:
+        noise = _gumbel(graph, _uniform(graph, logits))
+        logits = graph.apply("Add", logits, noise)
+    if masks:
+        valid.append(graph.some(masks))
+        logits = graph.apply("Where", masks, logits, np.float32(-np.inf))
+    choice = graph.cast(graph.apply("ArgMax", logits, axis=1, keepdims=1), np.float64)
+    return noise, graph.apply("Add", choice, policy.actions.offset)
 
 
 def _bit_flags(graph: Graph, span: HeadSpan, masks: str) -> list[str]:
@@ -242,7 +346,7 @@ def _dense_actor(
         else:
             x = linear(layer, x)
         if layer.hidden:
-            x = graph.apply(_OPERATORS[architecture.network.activation], x)
+            x = graph.activate(x, architecture.network.activation)
     return [x, *next_state]
 
 
@@ -265,8 +369,7 @@ def _lstm_step(graph: Graph, size: int, a: str, b: str, state: str) -> str:
 def _noise(graph: Graph, policy: PolicyState, outputs: str) -> str:
     """Normal, Gumbel or logistic noise for each output. With it, a head's mode is a sample."""
     # One operator draws all the numbers, because a runtime may seed several of them alike.
-    drawn = graph.apply("RandomUniformLike", graph.join([outputs, outputs]))
-    drawn = graph.clip(drawn, np.float32(2**-24), np.float32(1 - 2**-24))
+    drawn = _uniform(graph, graph.join([outputs, outputs]))
     first, second = graph.blocks(drawn, policy.architecture.outputs, 2)
     parts = []
     for span in spans(policy.actions.heads):
@@ -277,11 +380,21 @@ def _noise(graph: Graph, policy: PolicyState, outputs: str) -> str:
             angle = graph.apply("Mul", graph.columns(second, span.outputs), np.float32(math.tau))
             parts.append(graph.apply("Mul", radius, graph.apply("Cos", angle)))
         elif span.kind == HeadKind.CATEGORICAL:
-            parts.append(graph.apply("Neg", graph.apply("Log", graph.apply("Neg", log_u))))
+            parts.append(_gumbel(graph, u))
         else:
             log_rest = graph.apply("Log", graph.apply("Sub", np.float32(1), u))
             parts.append(graph.apply("Sub", log_u, log_rest))
     return graph.join(parts)
+
+
+def _uniform(graph: Graph, like: str) -> str:
+    """Random numbers between 0 and 1, and never either."""
+    drawn = graph.apply("RandomUniformLike", like)
+    return graph.clip(drawn, np.float32(2**-24), np.float32(1 - 2**-24))
+
+
+def _gumbel(graph: Graph, uniform: str) -> str:
+    return graph.apply("Neg", graph.apply("Log", graph.apply("Neg", graph.apply("Log", uniform))))
 
 
 def _mode(graph: Graph, span: HeadSpan, outputs: str, masks: str | None) -> str:
@@ -299,20 +412,18 @@ def _mode(graph: Graph, span: HeadSpan, outputs: str, masks: str | None) -> str:
     return own
 
 
-def _actions(graph: Graph, policy: PolicyState, samples: str, is_valid: str) -> None:
-    """Map the samples to the action space, and declare each of its arrays as an output."""
-    layout = policy.actions
-    mapped = graph.apply("Add", graph.apply("Mul", samples, layout.scale), layout.offset)
-    mapped = graph.clip(mapped, layout.low, layout.high)
-    start = 0
-    for leaf in (leaf for leaf in layout.leaves if leaf.size):
-        own = graph.columns(mapped, slice(start, start + leaf.size))
+def _declare_actions(graph: Graph, policy: PolicyState, actions: str, is_valid: str) -> None:
+    """Each array of the flat actions becomes an output."""
+    start, by_row = 0, policy.architecture.has_row_parts
+    for leaf in (leaf for leaf in policy.actions.leaves if leaf.size):
+        own = actions if by_row else graph.columns(actions, slice(start, start + leaf.size))
         start += leaf.size
         if isinstance(leaf.space, Box) and leaf.space.dtype.kind != "f":
             own = graph.apply("Round", own)
-        own = graph.apply("Where", is_valid, own, _refusal(leaf))
-        own = graph.reshape(graph.cast(own, leaf.space.dtype), *leaf.shape)
-        graph.output(_name("action", leaf), own, leaf.space.dtype, leaf.shape)
+        own = graph.cast(graph.apply("Where", is_valid, own, _refusal(leaf)), leaf.space.dtype)
+        shape = (-1, *leaf.shape[1:]) if by_row else leaf.shape
+        declared = [ROWS if size < 0 else size for size in shape]
+        graph.output(_name("action", leaf), graph.reshape(own, *shape), leaf.space.dtype, declared)
 
 
 def _refusal(leaf: Leaf) -> float:

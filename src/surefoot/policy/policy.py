@@ -18,7 +18,7 @@ from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
 from surefoot.maths.distributions import ABSENT, log_probabilities
 from surefoot.policy.actor import Actor
-from surefoot.policy.any_rows import with_rows
+from surefoot.policy.any_rows import fitted_to_rows, with_rows
 from surefoot.policy.file import PolicyFile, write_policy_file
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.entities import EntityLayout
@@ -259,6 +259,12 @@ class Policy:
 def state_of(policy: Policy) -> PolicyState:
     """A policy's data, for the rest of the package."""
     return policy._state
+
+
+def fitted_to_spaces(policy: Policy, spaces: tuple[Any, ...]) -> Policy:
+    """A policy of `Entities` for as many rows as these spaces have, or any other as it is."""
+    state = fitted_to_rows(policy._state, spaces)
+    return policy if state is policy._state else Policy(state, policy._backend)
 
 
 def actor_of(policy: Policy) -> Actor:

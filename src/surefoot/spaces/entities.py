@@ -13,7 +13,16 @@ from surefoot.maths.distributions import ABSENT, HeadKind
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import MASK_KEY
 from surefoot.spaces.observations import ObservationLayout, ObservationPart, RowColumns
-from surefoot.spaces.tree import Leaf, SequenceFlags, SequenceRows, leaves_of, sequences_in
+from surefoot.spaces.tree import (
+    MAX_SPACE_SIZE,
+    Leaf,
+    SequenceFlags,
+    SequenceRows,
+    leaves_of,
+    sequences_in,
+)
+
+MOST_ROWS_FOR_FUNCTION = 1_000
 
 
 class EntityKeys(NamedTuple):
@@ -68,6 +77,9 @@ class EntityLayout(ObservationLayout):
         flag_columns = flags[0].columns if flags else slice(0, 0)
         self.choices[flag_columns], self.continuous[flag_columns] = 2, False
         self._reorder_inputs([*leading.values(), *self.context])
+        by_path = {part.leaf.path: part for part in self.parts}
+        self.by_row = [by_path[path] for path in leading]  # the rows, any flags, any action mask
+        self.context = [by_path[part.leaf.path] for part in self.context]
         count, *shape = self.rows_part.leaf.shape
         self.rows = RowColumns(count, math.prod(shape), self.rows_part.columns, flag_columns)
         context_at = self.width - sum(part.leaf.width for part in self.context)
@@ -128,6 +140,19 @@ class EntityLayout(ObservationLayout):
             if key is not None:
                 entries[key] = _with_rows(space[key], count)
         return Dict(list(entries.items()))
+
+
+class FunctionLayout(ObservationLayout):
+    """For a user's function, which gets a Sequence as it is and so needs no `max_rows`."""
+
+    def _leaves_of(self, space: Space[Any]) -> list[Leaf]:
+        one_row = list(leaves_of(space, self.role))
+        size = sum(leaf.size + 1 for leaf in one_row if isinstance(leaf, SequenceRows))
+        room = min(MOST_ROWS_FOR_FUNCTION, MAX_SPACE_SIZE // (2 * size or 1))
+        return list(leaves_of(space, self.role, max_rows=max(room, 1)))
+
+    def _check_sequences(self, leaves: list[Leaf]) -> None:
+        """Any number of them will do."""
 
 
 def _with_rows(space: Space[Any], count: int) -> Space[Any]:
