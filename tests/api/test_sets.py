@@ -196,6 +196,26 @@ def test_a_sequence_is_a_set(stack, in_dict):
         assert possible == [*range(1, count + 1), max(count, 4) + 1]
 
 
+@pytest.mark.parametrize("kind", ["pick or wait", "box", "pooled"])
+def test_evaluation_takes_another_number_of_rows(kind):
+    env, total = Shelf(kind, rows=9), 0
+    seen, _ = env.reset(seed=0)
+    for _ in range(6):
+        seen, reward, *_ = env.step(trained(kind).predict(seen))
+        total += reward
+    assert sf.evaluate(trained(kind), env, episodes=1).mean == pytest.approx(total)
+
+
+def test_a_function_is_a_baseline_on_a_longer_sequence():
+    policy = train(AsSequence, small(present=None, max_rows=4))
+
+    def best(seen):
+        return 1 + seen["items"][:, 0].argmax() if len(seen["items"]) else 10
+
+    evaluation = sf.evaluate(policy, partial(AsSequence, rows=9), baseline=best)
+    assert 0 < evaluation.mean < evaluation.baseline.mean
+
+
 def test_a_vector_of_sequences_trains():
     vector = gym.vector.SyncVectorEnv([AsSequence] * 2)
     policy = train(vector, small(present=None, max_rows=4))

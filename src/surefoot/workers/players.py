@@ -22,11 +22,11 @@ from surefoot.envs.wrappers import ConcatenateFrames, wrap
 from surefoot.policy.actor import Actor
 from surefoot.policy.env_spec import NO_WRAPPERS, WrapperSpec
 from surefoot.policy.function import ControllerActor, takes_masks
-from surefoot.policy.policy import Policy, actor_of, state_of
+from surefoot.policy.policy import Policy, actor_of, fitted_to_spaces, state_of
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import Episode, Evaluator, replay_if_long
 from surefoot.spaces.actions import ActionLayout
-from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.entities import FunctionLayout
 
 Show = Callable[[Any, ExitStack], Any]  # from an open environment to the one to play in
 
@@ -94,7 +94,10 @@ def play(
     with player.code.own_imports(), factory.code.own_imports(), ExitStack() as stack:
         actor = _actor_of(player, factory)
         made = factory.open(stack, quiet=player.role == "baseline" or not player.policy)
-        check_spaces(actor.behaviour.policy, factory.label, spaces_of(made, factory))
+        spaces = spaces_of(made, factory)
+        if player.policy:
+            actor = actor_of(fitted_to_spaces(player.policy, spaces))
+        check_spaces(actor.behaviour.policy, factory.label, spaces)
         evaluator = Evaluator(factory, [show(made, stack) if show else made])
         for call in calls:
             repeat_call(evaluator.collector.call, call)
@@ -136,7 +139,7 @@ def _actor_of(player: Player, factory: EnvFactory) -> Actor:
     if isinstance(player.acts, Policy):
         return actor_of(player.acts)
     found = probe(factory, needs_copies=False, wants_masks=takes_masks(player.acts))
-    observations = ObservationLayout(found.observation_space, images=True)
+    observations = FunctionLayout(found.observation_space, images=True)
     actions = ActionLayout(found.action_space, rescale=False)
     actions = actions.with_masks(found.masked, found.mask_key)
     return ControllerActor(player.acts, observations, actions, player.role)
