@@ -144,14 +144,15 @@ def _network(table: Mapping[str, Any]) -> Network:
     asked = {key: table[key] for key in network_declarations() if key in table}
     if name == "recurrent":
         name, asked["cell"] = "auto", Network(cell=asked.get("cell")).cell or Recurrent().cell
-    kinds = [cls for cls in (Network, *FROM_TEXT) if name in ("auto", cls._name)]
+    every_kind: list[type[Network]] = [Network, *FROM_TEXT]
+    kinds = [cls for cls in every_kind if name in ("auto", cls._name)]
     fitting = (cls for cls in kinds if asked.keys() <= declarations(cls).keys())
     nearest = max(kinds, key=lambda cls: len(asked.keys() & declarations(cls).keys()))
     return next(fitting, nearest)(**asked)
 
 
 def _refuse_unknown(table: Mapping[str, Any], algorithm: type[Algorithm]) -> None:
-    owners = (RunSettings, algorithm, *FROM_TEXT)
+    owners: list[type[Any]] = [RunSettings, algorithm, *FROM_TEXT]
     known = [*_OTHER_KEYS, *(name for cls in owners for name in declarations(cls))]
     unknown = [name for name in table if name not in known]
     if not unknown:

@@ -245,7 +245,9 @@ def _set_inputs(
     if layout.flags.stop:
         present = graph.reshape(_flags(graph, given[1], valid), 0, 1)
     else:
-        shape = graph.apply("Concat", graph.apply("Shape", rows, end=2), np.int64([1]), axis=0)
+        shape = graph.apply(
+            "Concat", graph.apply("Shape", rows, end=2), np.array([1], np.int64), axis=0
+        )
         present = graph.apply("Expand", np.array(True), shape)
     rows = graph.apply("Where", present, rows, 0.0)
     valid.append(graph.flatten(graph.within(rows, MAX_MAGNITUDE)))
@@ -295,9 +297,13 @@ def _act_on_each_row(
     """The same for a part for each row. The rows of the whole batch act as sets of one."""
     one_row, checks = with_rows(policy, 1), list[str]()
     layout = one_row.actions
-    by_sample = graph.apply("Concat", graph.apply("Shape", outputs, end=1), np.int64([-1]), axis=0)
-    outputs = graph.apply("Reshape", outputs, np.int64([-1, one_row.architecture.outputs]))
-    masks = masks and graph.apply("Reshape", masks, np.int64([-1, layout.mask_size]))
+    by_sample = graph.apply(
+        "Concat", graph.apply("Shape", outputs, end=1), np.array([-1], np.int64), axis=0
+    )
+    outputs = graph.apply(
+        "Reshape", outputs, np.array([-1, one_row.architecture.outputs], np.int64)
+    )
+    masks = masks and graph.apply("Reshape", masks, np.array([-1, layout.mask_size], np.int64))
     noise, actions = _act(graph, one_row, outputs, masks, checks)
     if policy.architecture.has_absent_means:
         is_absent = graph.apply("Equal", outputs, np.float32(ABSENT))

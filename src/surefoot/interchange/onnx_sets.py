@@ -59,7 +59,7 @@ def set_actor(
 
     width = each[0].inputs
     shift = graph.apply("Unsqueeze", graph.columns(outputs, range(width)), _ROWS_AXIS)
-    absent = np.float32([actions.first_if_absent] + [ABSENT] * (actions.size - 1))
+    absent = np.array([actions.first_if_absent] + [ABSENT] * (actions.size - 1), np.float32)
     own = graph.apply("Where", present, run(each, graph.apply("Add", encoded, shift)), absent)
     further = [graph.columns(outputs, range(width, pool[-1].outputs))] if actions.further else []
     return graph.join([graph.flatten(own), *further])

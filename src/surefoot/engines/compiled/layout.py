@@ -290,7 +290,8 @@ def log_std_in(layout: Layout, parameters: Array) -> Array:
     """log σ for each of the actor's outputs, from a padded buffer."""
     heads = layout.heads
     offsets = np.repeat(heads["log_std_at"] - heads["first"], heads["last"] - heads["first"])
-    return parameters.take(layout.log_std_at + np.arange(len(offsets)) + offsets)
+    log_std: Array = parameters.take(layout.log_std_at + np.arange(len(offsets)) + offsets)
+    return log_std
 
 
 def aligned_zeros(count: int) -> Array:
