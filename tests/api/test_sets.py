@@ -124,6 +124,11 @@ def test_default_settings_learn_a_part_for_each_row():
     assert np.abs(action - items).mean() < 0.2
 
 
+def test_the_defaults_for_noise_are_those_of_one_row():
+    one, many = (train(partial(Shelf, "box", rows=rows), small(), steps=2) for rows in (1, 9))
+    assert state_of(many).architecture.network == state_of(one).architecture.network
+
+
 def test_the_torch_engine_trains_and_acts_alike():
     policy = train(partial(Shelf, "box"), small(), engine="torch")
     np.testing.assert_allclose(weights(policy), weights(trained("box")), atol=2e-3)

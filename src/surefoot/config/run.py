@@ -36,7 +36,7 @@ from surefoot.core.validators import (
     whole,
 )
 from surefoot.engines.backend import DEVICE, ENGINE
-from surefoot.engines.networks import CNN, Network
+from surefoot.engines.networks import CNN, Entities, Network
 from surefoot.envs.probe import EnvInfo
 from surefoot.maths.distributions import HeadKind
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
@@ -302,7 +302,7 @@ def resolve(
     resolved_run = resolve_run(run, algorithm, env, is_vector=bool(env and env.vector_size))
     given, n_envs = settings.given(algorithm), resolved_run.n_envs
     preset = preset_named(resolved_run.preset)
-    size = _size_of_run(env, resolved_run.steps)._replace(envs=n_envs)
+    size = _size_of_run(env, resolved_run.steps, network)._replace(envs=n_envs)
     n_steps = given.get("n_steps") or _default_n_steps(preset, algorithm, network, size)
     recipe = preset.settings_for(algorithm._name, env.module if env else "")
     rollout = 0 if given.get("n_episodes") else n_steps * n_envs
@@ -336,12 +336,16 @@ def _default_n_steps(preset: Preset, algorithm: Algorithm, network: Network, siz
     return max(share, network.sequence_length or 0)
 
 
-def _size_of_run(env: EnvInfo | None, steps: int) -> RunSize:
+def _size_of_run(env: EnvInfo | None, steps: int, network: Network | None = None) -> RunSize:
+    """A Box with a part for each row of a set counts as one row, since all learn alike."""
     if env is None:
         return RunSize(0, steps, 0)
     heads = ActionLayout(env.action_space, rescale=False).heads
     actions = sum(head.size for head in heads if head.kind == HeadKind.GAUSSIAN)
-    leaves = leaves_of(env.observation_space, "observation")
+    if isinstance(network, Entities) and network.act_on_rows:
+        actions //= (env.action_space.shape or (1,))[0]
+    max_rows = getattr(network, "max_rows", None) or 1
+    leaves = leaves_of(env.observation_space, "observation", max_rows=max_rows)
     observations = sum(int(leaf.choices.sum()) if leaf.one_hot else leaf.size for leaf in leaves)
     return RunSize(actions, steps, observations)
 
