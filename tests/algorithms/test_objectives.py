@@ -13,6 +13,7 @@ from hypothesis import given, settings
 import surefoot as sf
 from surefoot.algorithms.advantages import (
     REWARD,
+    Discounting,
     Experience,
     RewardChannel,
     Unrolled,
@@ -125,8 +126,8 @@ def test_the_critics_two_targets():
             return observations, states
 
     states, final, rewards = np.array([[2.0], [4.0]]), np.array([[8.0]]), np.array([1.0, 2.0])
-    channels = {REWARD: RewardChannel(CRITIC, rewards, None)}
-    experience = Experience(None, channels, np.zeros(2, bool), np.array([2]), final, 0.5, 1.0)
+    channels = {REWARD: RewardChannel(CRITIC, rewards, None, Discounting(0.5, 1.0, np.zeros(2)))}
+    experience = Experience(None, channels, np.array([2]), final)
     given = FirstNumberIsTheValue(), experience, {CRITIC: Unrolled(states, None, None)}
     for target, expected in (("one_step", [3, 6]), ("gae", [4, 6])):
         found = compute_advantages(*given, target).channels[REWARD]

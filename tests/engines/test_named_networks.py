@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from surefoot.algorithms.advantages import (
     REWARD,
+    Discounting,
     RewardChannel,
     first_rows,
     recompute_advantages,
@@ -137,16 +138,14 @@ def test_shards_add_up_and_threads_change_no_bit(problem, networks, shard_rows):
 def test_each_reward_channel_gets_the_advantages_of_its_own_rewards_and_critic():
     architecture, old, _, batch = oracle.random_sequences(model(), [3, 2], seed=0)
     rewards = {CRITIC: np.arange(5.0), "cost_critic": np.array([0.0, 7, 0, 1, 1])}
+    whole_returns = Discounting(1.0, 1.0, terminated=np.array([0, 0, 1, 0, 1], bool))
     channels = {
-        channel: RewardChannel(critic, rewards[critic], None)
+        channel: RewardChannel(critic, rewards[critic], None, whole_returns)
         for channel, critic in ((REWARD, CRITIC), ("cost", "cost_critic"))
     }
     experience = batch.experience()._replace(
         channels=channels,
-        terminated=np.array([0, 0, 1, 0, 1], bool),
         final_observations=batch.observations.rows(first_rows(batch.segment_ends)),
-        gamma=1.0,
-        gae_lambda=1.0,
     )
     found = recompute_advantages(CompiledEngine(architecture, old), experience, "gae").channels
     for channel, returns in ((REWARD, [3, 3, 2, 7, 4]), ("cost", [7, 7, 0, 2, 1])):

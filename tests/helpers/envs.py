@@ -242,3 +242,28 @@ class Terms(Constant):
         if self.t == self.length:
             info["r_end"] = 9.0
         return *result, info
+
+
+class Throttles(gym.Env):
+    """For 10 steps, each of two throttles pays its setting, and has a cost of its square.
+
+    So within a limit d on a cost, that throttle earns at most √(10 d). `unit` scales the heat, and
+    `chance` is the standard deviation of a factor on the wear, which is drawn for each episode.
+    """
+
+    observation_space, action_space = Box(0, 10, (1,)), Box(0, 1, (2,))
+
+    def __init__(self, unit=1.0, chance=0.0, pay=1.0):
+        self.unit, self.chance, self.pay = unit, chance, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.factor = 0, 1 + self.chance * self.np_random.standard_normal()
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        first, second = action.tolist()
+        info = {"heat": self.unit * first**2, "wear": self.factor * second**2}
+        observation = np.full(1, self.t, np.float32)
+        return observation, self.pay * (first + second), self.t == 10, False, info

@@ -178,8 +178,8 @@ class Samples(namedtuple("Samples", Batch._fields + _MORE_FIELDS)):
 
     def experience(self):
         """As an algorithm gets it, with the advantages computed."""
-        reward = RewardChannel(CRITIC, None, self.old_values, self.advantages, self.targets)
-        return Experience(self, {REWARD: reward}, None, self.segment_ends, None, None, None)
+        reward = RewardChannel(CRITIC, None, self.old_values, None, self.advantages, self.targets)
+        return Experience(self, {REWARD: reward}, self.segment_ends, None)
 
 
 class Problem(NamedTuple):

@@ -14,7 +14,7 @@ from surefoot.algorithms.epochs import make_minibatches
 from surefoot.maths.returns import explained_variance, generalized_advantages, td_errors
 from surefoot.maths.schedules import value_at
 from surefoot.policy.normaliser import RunningMoments
-from surefoot.training.learner import RewardScaler
+from surefoot.training.reward_scale import RewardScaler
 
 seeds, fractions = st.integers(0, 2**31), st.floats(0, 1)
 lengths = st.lists(st.integers(1, 12), min_size=1, max_size=6)

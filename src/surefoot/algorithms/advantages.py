@@ -14,14 +14,24 @@ from surefoot.spaces import Observations
 REWARD = "reward"  # the channel of the environment's own reward
 
 
+class Discounting(NamedTuple):
+    """How a channel's later rewards count."""
+
+    gamma: float
+    gae_lambda: float
+    terminated: Array  # (N,): whether nothing counts after a step
+
+
 class RewardChannel(NamedTuple):
-    """One kind of reward, and what its critic makes of it. The arrays are (N,)."""
+    """The reward or a cost, and what its critic makes of it. The arrays are (N,)."""
 
     critic: str  # the network that estimates its return
     rewards: Array  # scaled
     old_values: Array  # V before the update
+    discounting: Discounting
     advantages: Array = np.empty(0)  # These two come from `compute_advantages`.
     targets: Array = np.empty(0)
+    multiplier: float = 0.0  # μ, for a cost
 
 
 class Experience(NamedTuple):
@@ -29,11 +39,18 @@ class Experience(NamedTuple):
 
     batch: Batch
     channels: Mapping[str, RewardChannel]
-    terminated: Array  # (N,)
     segment_ends: Array  # (K,): one past each segment's last step
     final_observations: Observations  # what each segment's last step returned
-    gamma: float
-    gae_lambda: float
+
+    @property
+    def advantages(self) -> Array:
+        """What the policy follows: (Â - Σ μ Â_cost) / (1 + Σ μ). With no limits, simply Â."""
+        mixed, total = self.channels[REWARD].advantages, 1.0
+        for channel in self.channels.values():
+            if channel.multiplier:
+                mixed = mixed - channel.multiplier * channel.advantages
+                total += channel.multiplier
+        return mixed / total
 
 
 class Unrolled(NamedTuple):
@@ -67,16 +84,17 @@ def compute_advantages(
     engine: Engine, experience: Experience, passes: Mapping[str, Unrolled], critic_target: str
 ) -> Experience:
     """Add Â and the critic's targets to each channel. `passes` are the critics' as they are now."""
-    ends, gamma, channels = experience.segment_ends, experience.gamma, {}
+    ends, channels = experience.segment_ends, {}
     for name, channel in experience.channels.items():
+        gamma, gae_lambda, terminated = channel.discounting
         outputs, _, final_states = passes[channel.critic]
         finals, _ = engine.forward(channel.critic, experience.final_observations, final_states)
         values = outputs[:, 0]
         next_values = np.roll(values, -1)
         next_values[ends - 1] = finals[:, 0]
         with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
-            errors = td_errors(channel.rewards, values, next_values, experience.terminated, gamma)
-            advantages = generalized_advantages(errors, ends, gamma * experience.gae_lambda)
+            errors = td_errors(channel.rewards, values, next_values, terminated, gamma)
+            advantages = generalized_advantages(errors, ends, gamma * gae_lambda)
             targets = values + (advantages if critic_target == "gae" else errors)
             channels[name] = channel._replace(
                 advantages=advantages.astype(np.float32), targets=targets.astype(np.float32)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from surefoot.algorithms.advantages import REWARD, Experience, value_losses
+from surefoot.algorithms.advantages import Experience, value_losses
 from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, counted_share
 from surefoot.algorithms.epochs import minibatches_of
 from surefoot.engines.architecture import ACTOR, CRITIC
@@ -36,7 +36,7 @@ class PolicyGradient(FirstOrder):
     def _update(
         self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> PolicyGradientReport:
-        batch, advantages = experience.batch, experience.channels[REWARD].advantages
+        batch, advantages = experience.batch, experience.advantages
         ent_coef = value_at(self.ent_coef, progress)
         terms = [
             # The only step starts from θ_old, where ∇r = ∇log π. So r Â serves for log π · Â.

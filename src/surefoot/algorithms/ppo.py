@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from surefoot.algorithms.advantages import REWARD, Experience, recompute_advantages, value_losses
+from surefoot.algorithms.advantages import Experience, recompute_advantages, value_losses
 from surefoot.algorithms.base import AlgorithmState, FirstOrder, clamp_log_std, counted_share
 from surefoot.algorithms.epochs import run_epochs
 from surefoot.core.arrays import Array
@@ -143,7 +143,7 @@ class PPO(FirstOrder):
         self, experience: Experience, beta: float, max_kl: float, progress: float
     ) -> list[Term]:
         """-min(r Â, clip(r, 1 - ε, 1 + ε) Â) + β KL - ent_coef entropy + vf_coef (V - target)²."""
-        advantages, epsilon = experience.channels[REWARD].advantages, self._epsilon(progress)
+        advantages, epsilon = experience.advantages, self._epsilon(progress)
         value_range = value_at(self.clip_range_vf or math.inf, progress)
         return [
             Surrogate(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.algorithms.advantages import REWARD, Experience, recompute_advantages, value_losses
+from surefoot.algorithms.advantages import Experience, recompute_advantages, value_losses
 from surefoot.algorithms.base import (
     RATE,
     Algorithm,
@@ -181,7 +181,7 @@ class TRPO(Algorithm):
     def _trust_region_step(
         self, engine: Engine, experience: Experience, delta: float, log_stds: tuple[float, float]
     ) -> ActorStep:
-        batch, advantages = experience.batch, experience.channels[REWARD].advantages
+        batch, advantages = experience.batch, experience.advantages
         terms = [
             Surrogate(weight=-1.0, advantages=advantages, standardise=self.normalize_advantage),
             KL(),

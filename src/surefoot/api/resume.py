@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.algorithms import Algorithm
-from surefoot.api.policies import recorded_id, wrapping_over
-from surefoot.api.running import Run, decide_actions, run_training
+from surefoot.api.policies import load, recorded_id, wrapping_over
+from surefoot.api.running import Run, decide_actions, finished_run, run_training
 from surefoot.api.user_hooks import HooksLike, read_hooks
-from surefoot.config.file import parse_table, parse_toml, read_config, upgraded
+from surefoot.config.file import FILE_KEYS, parse_table, parse_toml, read_config, upgraded
 from surefoot.config.plan import as_network, make_plan
 from surefoot.config.run import RunSettings
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import PathLike, as_path, writing
-from surefoot.core.plain_data import to_json
+from surefoot.core.plain_data import from_json, to_json
 from surefoot.core.settings import NOT_GIVEN, declarations, passed
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import network_declarations
@@ -34,6 +34,7 @@ from surefoot.training.checkpoints import (
 )
 from surefoot.training.hook_states import TrackedHook, continue_hooks
 from surefoot.training.run_folder import BEST, CONFIG, LAST, locked, set_best_aside
+from surefoot.workers.players import PlayerLike, read_player
 
 
 def resume(
@@ -45,6 +46,8 @@ def resume(
     wrappers: str | Sequence[str | type] | None = None,
     compile_env: bool | None = NOT_GIVEN,
     eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = NOT_GIVEN,
+    baseline: PlayerLike | None = None,
     network: Any = None,
     workers: int | str | None = NOT_GIVEN,
     device: str | None = NOT_GIVEN,
@@ -61,7 +64,8 @@ def resume(
     `steps` is a new budget for the whole run. A setting that is left out stays as it was, and None
     turns one off, as in `train`. Each change is stored with the run. What a file cannot hold is
     given again: a factory or a ready environment, your own wrappers and modules, and hooks. With
-    `drop_hooks`, the run goes on even if a hook that has made calls is missing.
+    `drop_hooks`, the run goes on even if a hook that has made calls is missing. Without `baseline`,
+    the run keeps the returns that its baseline had.
     """
     changes = passed(RunSettings, locals())
     if wrappers is None:  # As for `env`, that means the run's own.
@@ -71,7 +75,7 @@ def resume(
     with locked(folder):
         user_hooks = read_hooks(hooks)  # Their file may be a script that would overwrite the run.
         start = read_checkpoint(folder, modules)
-        _ask_again(start.origin, {"env_kwargs": changes.get("env_kwargs"), "eval_env": eval_env})
+        _ask_again(start.origin, changes | {"eval_env": eval_env})
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
         run = RunSettings(**given)
@@ -87,7 +91,16 @@ def resume(
         network = state.architecture.network
         stays = "compile_env" not in changes and _fell_back_to_python(start, folder)
         plan = make_plan(
-            env, eval_env, given, algorithm, network, state, resuming=True, stays_in_python=stays
+            env,
+            eval_env,
+            given,
+            algorithm,
+            network,
+            state,
+            resuming=True,
+            stays_in_python=stays,
+            scenarios=from_json(start.origin.eval_scenarios or "[]"),
+            baseline=None if baseline is None else read_player("baseline", baseline, load),
         )
 
         budget, taken = plan.config.run.steps, start.progress.steps
@@ -101,7 +114,7 @@ def resume(
             if verbose:
                 say(f"The run has finished its {taken:,} steps. To extend it, give more steps.")
             final = decide_actions(plan, Policy(state), start.progress, folder, start)
-            return Run(final, best.policy if best else final, taken, folder, plan.config.values())
+            return finished_run(plan, final, best, taken, folder)
 
         _continue_hooks(user_hooks, start, drop_hooks)
         progress = start.progress
@@ -109,8 +122,8 @@ def resume(
             calls = tuple(call._replace(may_fail=True) for call in progress.calls)
             progress = progress._replace(calls=calls)
 
-        first_start = Path(str(table["start_from"])) if "start_from" in table else None
-        origin = origin_of(plan, eval_env, first_start)
+        files = {name: Path(str(table[name])) for name in FILE_KEYS if name in table}
+        origin = origin_of(plan, eval_env, files)
         is_new_task = best is not None and (
             _has_another_env(state_of(best.policy), plan.policy)
             or _has_another_evaluation(start.origin, origin, folder)
@@ -118,6 +131,8 @@ def resume(
         if is_new_task:
             best = None
             progress = progress._replace(made_trial=False)
+        if is_new_task or baseline is not None:
+            progress = progress._replace(baseline_returns=())
         was_changed_by_a_call = progress.best is None
         score = None if best is None or was_changed_by_a_call else best.score
         start = start._replace(
@@ -210,8 +225,11 @@ def _as_text(env: EnvName) -> dict[str, str]:
 
 
 def _has_another_evaluation(old: RunOrigin, new: RunOrigin, folder: Path) -> bool:
-    caps = {parse_toml(origin.config, folder / LAST).get("eval_max_steps") for origin in (old, new)}
-    return old.eval_env != new.eval_env or len(caps) > 1
+    before, now = (upgraded(parse_toml(o.config, folder / LAST), folder / LAST) for o in (old, new))
+    differs = any(
+        before.get(name) != now.get(name) for name in ("eval_max_steps", "eval_env_kwargs")
+    )
+    return differs or old.eval_env != new.eval_env
 
 
 def _folder(path: PathLike) -> Path:

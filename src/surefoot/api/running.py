@@ -5,17 +5,19 @@ import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from surefoot.api.policies import as_flags, import_arguments
+from surefoot.config.criterion import excesses
 from surefoot.config.plan import Plan
+from surefoot.config.validation import NO_VALIDATION
 from surefoot.engines.networks import Modules
 from surefoot.policy.container import as_file_error
 from surefoot.policy.policy import Policy, state_of
 from surefoot.report.console import SAMPLES, ConsoleReport
-from surefoot.report.notices import Notices
+from surefoot.report.notices import Notices, warn_of_broken_limits
 from surefoot.report.output import say
 from surefoot.report.tensorboard import MetricsMirror
 from surefoot.report.text import printable
@@ -38,11 +40,24 @@ from surefoot.workers.pool import Workers
 class Run:
     """What `train` and `resume` return."""
 
-    policy: Policy  # the final one
+    policy: Policy  # the final one, or in a run with limits the best
     best: Policy  # the one with the best evaluation, or the final one if none was evaluated
     steps: int  # fewer than the budget only if a hook stopped the run
     out: Path | None
     settings: Mapping[str, Any]  # resolved, by the names of config.toml
+    # For each limit that `best` is not shown to meet, by how much its mean cost may be over it.
+    excess: Mapping[str, float] = field(default_factory=dict)
+
+
+def finished_run(
+    plan: Plan, final: Policy, best: BestPolicy | None, steps: int, folder: Path | None
+) -> Run:
+    """The result, with a warning if its best policy breaks a limit."""
+    checks, kept = best.score.limits if best else {}, best.policy if best else final
+    warn_of_broken_limits(checks)
+    # Costs swing about their limits from update to update, so the final policy may well break one.
+    policy = kept if checks else final
+    return Run(policy, kept, steps, folder, plan.config.values(), excesses(checks))
 
 
 def run_training(
@@ -71,7 +86,7 @@ def run_training(
         elif plan.has_trained_policy:
             learner.adopt_trained_policy()
             start = start._replace(learner=learner.to_file())  # for the first checkpoint
-        warm_up(plan.policy, plan.factory, plan.eval_factory)
+        warm_up(plan.policy, plan.factory, plan.validation.factory)
         if start.env_snapshots:
             _restore_envs(workers, plan, start)
         claim()
@@ -87,13 +102,14 @@ def run_training(
         if verbose:
             hooks.append(ConsoleReport(plan, workers.size, folder))
         hooks += [Notices(config.run), *user_hooks, signals]
-        loop = TrainingLoop(config, learner, workers, workers, hooks, start.progress, best)
+        loop = TrainingLoop(
+            config, learner, workers, workers, hooks, start.progress, best, plan.validation
+        )
         loop.run()
     final = decide_actions(plan, loop.policy, loop.progress, folder, saver.saved if saver else None)
     if verbose and final is not loop.policy and not final.deterministic:
         say(SAMPLES)
-    kept = loop.best.policy if loop.best else final
-    return Run(final, kept, loop.progress.steps, folder, config.values())
+    return finished_run(plan, final, loop.best, loop.progress.steps, folder)
 
 
 def decide_actions(
@@ -111,7 +127,8 @@ def decide_actions(
     run = replace(run, eval_episodes=DECIDING_EPISODES, eval_max_steps=cap)
     with closing(LocalWorker(plan.factory, {}, plan.factory)) as worker:
         worker.restore(state_of(policy), {}, progress.calls)
-        scored, _ = RunEvaluator(run, worker).evaluate(state_of(policy), progress, is_last=True)
+        evaluator = RunEvaluator(run, worker, progress, NO_VALIDATION)
+        scored, _ = evaluator.evaluate(state_of(policy), is_last=True)
     if scored.policy.deterministic == policy.deterministic:
         return policy
     if folder and saved:

@@ -1,11 +1,12 @@
 """`train`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from surefoot.algorithms import PPO, Algorithm
-from surefoot.api.policies import load, wrapping_over
+from surefoot.api.policies import ScenariosLike, load, wrapping_over
 from surefoot.api.running import Run, run_training
 from surefoot.api.user_hooks import HooksLike, read_hooks
 from surefoot.config.plan import as_network, make_plan
@@ -17,12 +18,14 @@ from surefoot.core.settings import NOT_GIVEN, storable_values
 from surefoot.core.validators import SWITCH
 from surefoot.engines.networks import Network
 from surefoot.envs.factory import EnvLike, is_vector
+from surefoot.envs.scenario_files import read_scenarios
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
 from surefoot.training import run_folder
 from surefoot.training.checkpoints import TrainState, origin_of
 from surefoot.training.progress import Progress
+from surefoot.workers.players import PlayerLike, read_player
 
 
 def train(
@@ -46,6 +49,9 @@ def train(
     engine: str | None = NOT_GIVEN,
     device: str | None = NOT_GIVEN,
     eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = NOT_GIVEN,
+    eval_scenarios: ScenariosLike | None = None,
+    baseline: PlayerLike | None = None,
     eval_every: int | None = NOT_GIVEN,
     eval_episodes: int | None = NOT_GIVEN,
     eval_max_steps: int | str | None = NOT_GIVEN,
@@ -68,9 +74,12 @@ def train(
 
     `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Modules` or one module as
     the trunk; without it, the observations decide. `start_from` is a policy or its file, to begin
-    with. The run is saved in `out`, if given. A setting that is left out takes the preset's value:
-    `surefoot train --help` describes each. None turns a setting off, as in `step_timeout=None`.
-    For one that cannot be off, such as `seed`, None is the same as leaving it out.
+    with. Each evaluation plays any `eval_scenarios`, and `baseline` is a function or a policy to
+    draw beside it, both as in `evaluate`. The run is saved in `out`, if given.
+
+    A setting that is left out takes the preset's value: `surefoot train --help` describes each.
+    None turns a setting off, as in `step_timeout=None`. For one that cannot be off, such as `seed`,
+    None is the same as leaving it out.
     """
     given = settings.passed(RunSettings, locals())
     user_hooks = read_hooks(hooks)
@@ -78,20 +87,26 @@ def train(
     folder = None if out is None else as_path("out", out)
     if folder and not overwrite:
         run_folder.check_free(folder)
-    start, path = None, None
+    start, files = None, {}
     if start_from is not None:
         if not isinstance(start_from, Policy):
-            path = as_path("start_from", start_from)
-            start_from = load(path, network=network)
+            files["start_from"] = as_path("start_from", start_from)
+            start_from = load(files["start_from"], network=network)
         start = state_of(start_from)
         given = _settings_to_start_from(start, env, given, as_network(network))
     if "eval_every" in given and not RunSettings(**given).eval_every:
         # To choose how to act, the run would have to evaluate.
         given.setdefault("deterministic", start.deterministic if start else True)
     algorithm = PPO() if algorithm is None else algorithm
-    plan = make_plan(env, eval_env, given, algorithm, network, start)
+    rows = () if eval_scenarios is None else read_scenarios(eval_scenarios, "eval_scenarios")
+    if isinstance(eval_scenarios, str | os.PathLike):
+        files["eval_scenarios"] = as_path("eval_scenarios", eval_scenarios)
+    other = None if baseline is None else read_player("baseline", baseline, load)
+    plan = make_plan(
+        env, eval_env, given, algorithm, network, start, scenarios=rows, baseline=other
+    )
 
-    state = TrainState(PolicyFile(plan.policy), Progress(), {}, origin_of(plan, eval_env, path))
+    state = TrainState(PolicyFile(plan.policy), Progress(), {}, origin_of(plan, eval_env, files))
     with ExitStack() as stack:
 
         def claim() -> None:

@@ -39,6 +39,8 @@ def train(
     overwrite: Annotated[Switch, Parameter(group=COMMON)] = False,
     config: Annotated[str | None, Parameter(group=COMMON, metavar="FILE")] = None,
     start_from: Annotated[str | None, Parameter(group=RUN, metavar="PATH")] = None,
+    eval_scenarios: Annotated[str | None, Parameter(group=RUN, metavar="FILE")] = None,
+    baseline: Annotated[str | None, Parameter(group=RUN, metavar="TEXT")] = None,
     hooks: Annotated[str | None, Parameter(group=RUN, metavar="TEXT")] = None,
     ray: Annotated[str | None, Parameter(group=RUN, metavar="ADDRESS")] = None,
     quiet: Annotated[Switch, Parameter(group=RUN)] = False,
@@ -56,12 +58,15 @@ def train(
         overwrite: Replace a run that is already in that folder.
         config: A TOML file of settings. Flags override it.
         start_from: Begin with the network, weights and normaliser of this policy or run.
+        eval_scenarios: A CSV or JSON Lines file. Each evaluation plays each of its rows once.
+        baseline: A function as in rule.py:f, or a policy, whose return the plots show as a line.
         hooks: Hook classes, as in curriculum.py:Curriculum or "a.py:First(0.5), b.py:Second".
         ray: Step environments on this Ray cluster, such as 10.0.0.1:6379.
         quiet: Print only warnings and errors.
     """
     given = {} if config is None else read_config(as_path("--config", config))
     given |= without_none(env=env, algo=algo, network=network, start_from=start_from, **flags)
+    given |= without_none(eval_scenarios=eval_scenarios)
     algorithm, chosen, settings = parse_table(given)
     if not isinstance(env := given.get("env"), str):
         raise SettingError("Name an environment, as in: surefoot train Walker2d-v5")
@@ -70,6 +75,8 @@ def train(
         algorithm,
         network=chosen,
         start_from=given.get("start_from"),
+        eval_scenarios=given.get("eval_scenarios"),
+        baseline=baseline,
         out=_new_folder(env, algorithm._name) if out is None else out,
         overwrite=overwrite and out is not None,
         hooks=hooks or (),
@@ -95,6 +102,7 @@ def resume(
     /,
     *,
     env: Id = None,
+    baseline: Text = None,
     hooks: Text = None,
     drop_hooks: Switch = False,
     ray: Annotated[str | None, Parameter(metavar="ADDRESS")] = None,
@@ -106,6 +114,7 @@ def resume(
     Args:
         folder: The run folder.
         env: The environment, if the run does not name it or it is in a file or a package.
+        baseline: A new baseline, or the old one again if the evaluation's task changes.
         hooks: The run's hooks, as in curriculum.py:Curriculum. Their attributes are restored.
         drop_hooks: Go on even without a hook that has called the environments.
         ray: Step environments on this Ray cluster.
@@ -114,6 +123,7 @@ def resume(
     sf.resume(
         folder,
         env=env,
+        baseline=baseline,
         hooks=hooks or (),
         drop_hooks=drop_hooks,
         ray=ray,

@@ -15,6 +15,7 @@ from surefoot.config.run import EPISODES, SEED, RunSettings, incidental_settings
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.core.validators import whole
+from surefoot.policy.limits import LIMITS
 
 MAX_RUNS = 10_000
 
@@ -39,6 +40,7 @@ class Job(NamedTuple):
         given = settings.given(RunSettings(**run)) | settings.given(algorithm)
         given |= settings.given(network) | {"algo": algorithm._name, "network": network._name}
         given |= {"start_from": self.table.get("start_from"), "episodes": self.episodes}
+        given |= settings.without_none(eval_scenarios=self.table.get("eval_scenarios"))
         ignored = incidental_settings() | {"device"}  # A comparison may go on elsewhere.
         return {name: str(value) for name, value in given.items() if name not in ignored}
 
@@ -58,7 +60,9 @@ def make_jobs(table: Mapping[str, Any]) -> list[Job]:
     episodes, arms = EPISODES.read("episodes", table.get("episodes", 20)), {}
     for (name, variant), *values in itertools.product(variants.items(), *grid.values()):
         point = dict(zip(grid, values, strict=True))
-        own = {"eval_every": 0} | common | {_key(k): v for k, v in variant.items()} | point
+        own = common | {_key(k): v for k, v in variant.items()} | point
+        if not LIMITS.read("limits", own.get("limits")):  # which need evaluations
+            own = {"eval_every": 0} | own
         for key in ("seed", "env"):
             if key in own:
                 raise SettingError(f"In a comparison, give {key}s, at the top, and no {key}.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.compare.grid import Job
-from surefoot.config.file import parse_table
+from surefoot.config.file import FILE_KEYS, parse_table
 from surefoot.config.run import RunSettings
 from surefoot.core.errors import SurefootError
 from surefoot.core.files import as_path, write_atomically
@@ -84,7 +84,7 @@ def main(job: Job, folder: Path) -> None:
             again = {name: given[name] for name in given.keys() & {"wrappers", "workers", "device"}}
             run = sf.resume(folder, env=job.env, verbose=False, **again)
         else:
-            given |= {"network": network, "start_from": job.table.get("start_from")}
+            given |= {"network": network} | {name: job.table.get(name) for name in FILE_KEYS}
             run = sf.train(job.env, algorithm, out=folder, verbose=False, **given)
         asked = run.settings["deterministic"]
         deterministic = run.policy.deterministic if asked == "auto" else asked
@@ -102,6 +102,8 @@ def main(job: Job, folder: Path) -> None:
         stored |= without_none(success_rate=score.success_rate, info=score.info or None)
         if any(score.cut):
             stored["cut"] = score.cut
+        if score.limits:
+            stored["over_limits"] = any(check.is_over for check in score.limits.values())
         if not deterministic:
             stored["sampled"] = True
         write_atomically(folder / SCORE, json.dumps(stored).encode())

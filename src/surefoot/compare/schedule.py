@@ -63,15 +63,16 @@ def task_figures_of(job: Job, out: Path) -> dict[str, float]:
     """A finished run's figures besides its return, as far as it has them.
 
     `cut` and `sampled` are the shares of its episodes that were cut, and played by sampling.
+    `over_limits` is 1 if the mean of a cost in them was over its limit.
     """
     stored = _read_json(job.folder(out) / SCORE) or {}
     figures = {"success_rate": stored["success_rate"]} if "success_rate" in stored else {}
     figures |= {f"info/{name}": mean for name, mean in stored.get("info", {}).items()}
     if "cut" in stored:
         figures["cut"] = statistics.fmean(stored["cut"])
-    if "sampled" in stored:
-        figures["sampled"] = 1.0
-    return figures
+    return figures | {
+        name: float(stored[name]) for name in ("sampled", "over_limits") if name in stored
+    }
 
 
 def check_same(jobs: Sequence[Job], out: Path) -> None:

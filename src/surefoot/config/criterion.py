@@ -1,10 +1,12 @@
-"""The setting `best_by`: which of two evaluations is the better."""
+"""Which of two evaluations is the better: first by any limits, and then by `best_by`."""
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from surefoot.core.validators import Validator
+from surefoot.rollout.estimates import LimitCheck
 from surefoot.rollout.evaluation import Evaluation
 from surefoot.rollout.summaries import FIGURES
 
@@ -13,12 +15,31 @@ _FORM = re.compile(
 )
 
 
+def highest_mean(check: LimitCheck) -> float:
+    """The upper end of a cost's interval, or its mean if the episodes are too few for one."""
+    return check.interval[1] if math.isfinite(check.interval[1]) else check.mean
+
+
+def excesses(checks: Mapping[str, LimitCheck]) -> dict[str, float]:
+    """By how much each mean cost may be over its limit. Those that are within are left out."""
+    over = {name: highest_mean(check) - check.limit for name, check in checks.items()}
+    return {name: gap for name, gap in over.items() if gap > 0 and checks[name].status != "within"}
+
+
+def is_further_over(checks: Mapping[str, LimitCheck], others: Mapping[str, LimitCheck]) -> bool:
+    """Each limit has a vote from -1 to 1, which does not depend on its cost's unit."""
+    own, other = excesses(checks), excesses(others)
+    pairs = ((own.get(name, 0.0), other.get(name, 0.0)) for name in own | other)
+    return math.fsum((first - second) / (first + second) for first, second in pairs) > 0
+
+
 class Score(NamedTuple):
     """What is compared of an evaluation."""
 
     value: float | None  # None if it has no such figure, or if only the return counts
     mean_return: float
     is_overstated: bool = False  # by an episode that was cut while it was losing return
+    limits: Mapping[str, LimitCheck] = {}
 
 
 class Criterion(NamedTuple):
@@ -35,14 +56,19 @@ class Criterion(NamedTuple):
         value = evaluation.info.get(self.name.removeprefix("info/"))
         if self.name == "success_rate":
             value = evaluation.success_rate
-        return Score(value, evaluation.mean, is_overstated)
+        return Score(value, evaluation.mean, is_overstated, evaluation.limits)
 
     def is_as_good(self, new: Score, old: Score) -> bool:
         """The return decides between equal values. Of equal scores, the new has learnt more.
 
-        An overstated return loses to any other. An episode that is cut while it gains, as when a
-        pole stays up, would only have returned more.
+        Before all that, the one that is less far over its limits wins. An overstated return loses
+        to any other. An episode that is cut while it gains, as when a pole stays up, would only
+        have returned more.
         """
+        if is_further_over(new.limits, old.limits):
+            return False
+        if is_further_over(old.limits, new.limits):
+            return True
         return self._order(new) >= self._order(old)
 
     def _order(self, score: Score) -> tuple[float, bool, float]:

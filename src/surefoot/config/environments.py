@@ -6,12 +6,14 @@ from typing import Any
 
 from surefoot.algorithms import Algorithm
 from surefoot.config.run import RunSettings, resolve_run
+from surefoot.config.validation import NO_VALIDATION, Validation
 from surefoot.core.errors import SettingError
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.envs.compiled.selection import try_compiling
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_factory
 from surefoot.envs.probe import EnvInfo, check_spaces, makes_vector, probe
+from surefoot.policy.any_rows import fitted_to_rows
 from surefoot.policy.state import PolicyState
 
 
@@ -36,24 +38,31 @@ def try_training_env(
         env_info = env_info._replace(masked=False, mask_key=None)
         given = {**given, "action_masks": False}
     if factory.is_instance or env_info.vector_size:
-        can_evaluate = eval_env is not None or not factory.is_instance
+        # Limits cannot do without evaluations, which may interrupt the training episodes.
+        can_evaluate = eval_env is not None or not factory.is_instance or bool(run.limits)
         given = _settings_for_fixed_envs(given, env_info.vector_size or 1, can_evaluate)
     if not resumed:
-        given = {**_defaults_for_simulator(env_info, run), **given}
+        interrupts_training = factory.is_instance and eval_env is None and bool(run.limits)
+        given = {**_defaults_for_simulator(env_info, run, interrupts_training), **given}
     return factory, env_info, given
 
 
-def _defaults_for_simulator(env_info: EnvInfo, run: RunSettings) -> dict[str, Any]:
+def _defaults_for_simulator(
+    env_info: EnvInfo, run: RunSettings, interrupts_training: bool
+) -> dict[str, Any]:
     """The policy goes to the environment's GPU, and a `VecEnv` spends few steps on evaluation.
 
-    One evaluation steps all its environments for a whole episode.
+    One evaluation steps all its environments for a whole episode. Evaluations are as rare where
+    they use the training environment, so that most of its episodes can end.
     """
     defaults: dict[str, Any] = {}
     if env_info.device != "cpu" and run.engine != "compiled":
         defaults["device"] = env_info.device
     if env_info.is_vec_env:
+        defaults["deterministic"] = True
+    if env_info.is_vec_env or interrupts_training:
         evaluation_steps = (env_info.vector_size or 1) * (env_info.time_limit or 0)
-        defaults |= {"deterministic": True, "eval_every": max(run.eval_every, 4 * evaluation_steps)}
+        defaults["eval_every"] = max(run.eval_every, 4 * evaluation_steps)
     return defaults
 
 
@@ -119,7 +128,7 @@ def _settings_for_fixed_envs(
     return {**given, "n_envs": size, "eval_every": 0}
 
 
-def make_eval_factory(
+def make_validation(
     factory: EnvFactory,
     eval_env: EnvLike | None,
     run: RunSettings,
@@ -127,19 +136,27 @@ def make_eval_factory(
     *,
     is_new: bool,
     stays_in_python: bool,
-) -> EnvFactory | None:
-    """Where evaluation environments come from. They get the run's `env_kwargs` too."""
+) -> Validation:
+    """Where evaluation environments come from. Their `eval_env_kwargs` go over `env_kwargs`."""
     if not run.eval_every:
-        if run.best_by != "return":
+        if run.best_by != "return" or run.eval_env_kwargs:
+            use = "eval_env_kwargs is for" if run.eval_env_kwargs else "best_by chooses among"
             raise SettingError(
-                "best_by chooses among evaluations, and this run has none. Remove it, or set "
-                "eval_every, and for a ready Env also eval_env."
+                f"{use} evaluations, and this run has none. Remove it, or set eval_every, and for "
+                "a ready Env also eval_env."
             )
-        return None
-    if eval_env is None:
-        return factory
-    kwargs = kwargs_taken_by(eval_env, run.env_kwargs)
-    eval_factory = make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
+        return NO_VALIDATION
+    if eval_env is not None:
+        kwargs = kwargs_taken_by(eval_env, run.env_kwargs) | run.eval_env_kwargs
+        eval_factory = make_factory(eval_env, kwargs, run.wrapping, run.info_keys)
+    elif not run.eval_env_kwargs:
+        return Validation(factory)
+    elif factory.is_instance:
+        raise SettingError("eval_env_kwargs cannot change a ready Env. Give an id or a factory.")
+    else:
+        eval_factory = replace(factory, kwargs=factory.kwargs | run.eval_env_kwargs, compiled=False)
     eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
+    policy = fitted_to_rows(policy, eval_info)
     check_spaces(policy, eval_factory.label, eval_info)
-    return choose_form(eval_factory, eval_info, run, policy, stays_in_python)[0]
+    eval_factory, _ = choose_form(eval_factory, eval_info, run, policy, stays_in_python)
+    return Validation(eval_factory, eval_info)

@@ -4,6 +4,7 @@ import codecs
 import json
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import tomli_w
 from surefoot.algorithms import ALGORITHMS, Algorithm
 from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import FileError, SettingError, suggestion
+from surefoot.core.plain_data import to_json
 from surefoot.core.settings import belonging_to, declarations
 from surefoot.core.validators import choice
 from surefoot.engines.networks import FROM_TEXT, Network, Recurrent, network_declarations
@@ -31,7 +33,7 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
     5: {"finite_horizon": False, "count_forced_steps": True, "max_rollout_steps": "none"},
     6: {"symmetry": "none"},
-    7: {"limits": {}},
+    7: {"limits": "{}", "eval_env_kwargs": "{}"},
 }
 _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
     (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},
@@ -41,25 +43,36 @@ _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
 }
 
 
-def config_text(config: Config, env: EnvName | None, start_from: Path | None) -> str:
+def config_text(config: Config, env: EnvName | None, files: Mapping[str, Path]) -> str:
     """The resolved settings. `env` is None if it has no name, or kwargs that are not JSON.
 
-    One whose kwargs would make the file too long to read is left out too.
+    One whose kwargs would make the file too long to read is left out too. `files` are those that
+    the run has read, under the names in `FILE_KEYS`.
     """
     if env and len(json.dumps(env.kwargs)) > MAX_BYTES // 4:  # TOML's escapes may double them.
         env = None
     named = {"env": env.id} if env and env.is_id else {}
     table = {"format_version": FORMAT_VERSION} | named | config.values()
-    if start_from:
-        table["start_from"] = str(start_from).encode(errors="replace").decode()
+    table |= {name: str(path).encode(errors="replace").decode() for name, path in files.items()}
     # JSON text, because TOML has no null for the kwargs to use.
     table["env_kwargs"] = json.dumps(env.kwargs if env else {})
+    table["eval_env_kwargs"] = as_json_text(config.run.eval_env_kwargs) or "{}"
+    table["limits"] = json.dumps(config.run.limits)  # A section would swallow any line after it.
     return tomli_w.dumps(
         {
             name: "none" if value is None else str(value) if isinstance(value, Schedule) else value
             for name, value in table.items()
         }
     )
+
+
+def as_json_text(kwargs: Mapping[str, Any]) -> str | None:
+    """None if JSON would change them, as it does a tuple, or they are too long for the file."""
+    with suppress(TypeError, ValueError):
+        text = json.dumps(kwargs)
+        if len(text) <= MAX_BYTES // 8 and to_json(json.loads(text)) == to_json(kwargs):
+            return text
+    return None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -124,7 +137,8 @@ def upgraded(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return named
 
 
-_OTHER_KEYS = ("env", "algo", "network", "start_from")
+FILE_KEYS = ("start_from", "eval_scenarios")
+_OTHER_KEYS = ("env", "algo", "network", *FILE_KEYS)
 
 
 def parse_table(table: Mapping[str, Any]) -> tuple[Algorithm, Network, dict[str, Any]]:
@@ -163,7 +177,7 @@ def _refuse_unknown(table: Mapping[str, Any], algorithm: type[Algorithm]) -> Non
             f"{name} is a setting of {' and '.join(others)}, not of {algorithm._name}. Remove "
             f"it, or use --algo {others[0]}."
         )
-    if name in ("out", "overwrite", "quiet", "ray", "hooks"):
+    if name in ("out", "overwrite", "quiet", "ray", "hooks", "baseline"):
         raise SettingError(f"A config file cannot set {name}. Give --{name} as a flag.")
     if isinstance(table[name], dict):
         raise SettingError(f"A config file has no sections. Remove the line [{name}].")

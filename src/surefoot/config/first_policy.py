@@ -5,7 +5,7 @@ from dataclasses import replace
 from surefoot.config.memory import check_memory
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import Architecture
+from surefoot.engines.architecture import ACTOR, CRITIC, Architecture
 from surefoot.engines.backend import initial_weights, make_architecture, observation_layout
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.probe import EnvInfo, check_spaces
@@ -31,6 +31,7 @@ def first_policy(
     """
     if start:
         check_spaces(start, factory.label, env_info)
+        start = _with_limits(start, config)
         config.algorithm._check_actor(start.architecture)
         check_memory(config, start.observations, start.architecture, env_info)
         actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
@@ -45,6 +46,24 @@ def first_policy(
             )
     mask_columns(policy.observations, policy.actions)  # which refuses a mask that does not fit
     return policy
+
+
+def _with_limits(start: PolicyState, config: Config) -> PolicyState:
+    """With the run's limits, and new critics for them unless they are on the same costs."""
+    run, old = config.run, start.architecture
+    if list(start.limits) == list(run.limits) and old.costs == len(run.limits):
+        return replace(start, limits=run.limits)
+    spaces = start.observations, start.actions
+    architecture = make_architecture(old.network, *spaces, run.seed, len(run.limits))
+    parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
+    kept = slice(old.spans[CRITIC].stop)  # The costs' critics come last.
+    parameters[kept] = start.parameters[kept]
+    for name in buffers:
+        if architecture.owner_of(name) in (ACTOR, CRITIC):
+            buffers[name] = start.buffers[name]
+    return replace(
+        start, architecture=architecture, parameters=parameters, buffers=buffers, limits=run.limits
+    )
 
 
 def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) -> PolicyState:

@@ -39,7 +39,8 @@ def check_memory(
 def _copies_of_state(run: RunSettings) -> int:
     if not run.compile_env:
         return run.n_envs
-    evaluated = min(run.eval_episodes, EPISODES_AT_ONCE) if run.eval_every else 0
+    episodes = EPISODES_AT_ONCE if run.eval_episodes == "auto" else run.eval_episodes
+    evaluated = min(episodes, EPISODES_AT_ONCE) if run.eval_every else 0
     return _COPIES_IN_TRAINING * run.n_envs + _COPIES_IN_EVALUATION * evaluated
 
 

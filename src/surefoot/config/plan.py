@@ -1,27 +1,30 @@
 """From what a user gave to all that a run starts with. Every refusal comes before any work."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
 from surefoot.config.critic_entries import network_to_start_from, with_critic_entries
-from surefoot.config.environments import choose_form, make_eval_factory, try_training_env
+from surefoot.config.environments import choose_form, make_validation, try_training_env
 from surefoot.config.first_policy import first_policy
+from surefoot.config.info_trial import check_info_keys
 from surefoot.config.presets import preset_named
 from surefoot.config.run import Config, resolve
-from surefoot.config.wildcards import check_wildcards
+from surefoot.config.validation import Validation, completed, with_episode_count
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend, choose_backend
 from surefoot.engines.networks import CNN, MLP, Entities, Modules, Network, Recurrent, is_module
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.probe import EnvInfo
+from surefoot.envs.scenario_files import Row
 from surefoot.envs.vec_env import CRITIC_GROUP
 from surefoot.policy.any_rows import fitted_to_rows, with_rows
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.observations import height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
+from surefoot.workers.players import Player
 
 LEAST_SIDE_FOR_CNN = 16
 
@@ -31,7 +34,7 @@ class Plan(NamedTuple):
 
     config: Config
     factory: EnvFactory
-    eval_factory: EnvFactory | None
+    validation: Validation
     backend: Backend
     policy: PolicyState
     has_trained_policy: bool
@@ -70,14 +73,18 @@ def make_plan(
     *,
     resuming: bool = False,
     stays_in_python: bool = False,
+    scenarios: Sequence[Row] = (),
+    baseline: Player | None = None,
 ) -> Plan:
     """Look at the environment, resolve the settings and make a policy, or fit `start` to them.
 
     With `resuming`, `start` is a stored run's policy, and that run goes on as it was. With
-    `stays_in_python`, its environments are not compiled even if they could be.
+    `stays_in_python`, its environments are not compiled even if they could be. `scenarios` and
+    `baseline` are for its evaluations.
     """
     asked = as_network(network)
     resumed = start if resuming else None
+    given = with_episode_count(given, scenarios)
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     if start is None:
         asked = _choose_network(_with_critic_group(asked, env_info), env_info)
@@ -98,8 +105,8 @@ def make_plan(
     policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
     factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
     if not resuming:
-        check_wildcards(factory, env_info, config.run, policy)
-    eval_factory = make_eval_factory(
+        check_info_keys(factory, env_info, config.run, policy)
+    validation = make_validation(
         factory, eval_env, config.run, policy, is_new=not resuming, stays_in_python=stays_in_python
     )
     exceptions = preset_named(config.run.preset).exceptions_for(algorithm._name, env_info.module)
@@ -107,7 +114,7 @@ def make_plan(
     return Plan(
         config=config,
         factory=factory,
-        eval_factory=eval_factory,
+        validation=completed(validation, scenarios, baseline),
         backend=backend,
         policy=policy,
         has_trained_policy=start is not None,

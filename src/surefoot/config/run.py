@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -153,13 +153,22 @@ class RunSettings(Settings):
         help="Where the torch engine runs: cpu, cuda, cuda:N, mps, or auto for any GPU.",
         resume_help="Where the torch engine runs.",
     )
+    eval_env_kwargs: dict[str, Any] = setting(
+        default={},
+        validator=KEYWORDS,
+        help="Keyword arguments for the evaluation's environment, over env_kwargs, as JSON.",
+        resume_help="The same for the evaluation's environment. [default: the run's own]",
+    )
     eval_every: int = setting(
         default=10_000,
         validator=optional(whole(0), off=0),
         help="Steps between evaluations. 0 or none turns evaluation off.",
     )
-    eval_episodes: int = setting(
-        default=10, validator=EPISODES, help="Episodes in each evaluation."
+    eval_episodes: int | Literal["auto"] = setting(
+        default=10,
+        validator=or_auto(EPISODES),
+        help="Episodes in each evaluation. With auto, which is the default for a run with limits, "
+        "there are more if they are short.",
     )
     eval_max_steps: int | None = setting(
         default=None,
@@ -223,6 +232,11 @@ class RunSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.limits and not self.eval_every:
+            raise SettingError(
+                "A run with limits needs evaluations, which measure the costs of the policy as it "
+                "is deployed. Remove eval_every, or give it a number of steps."
+            )
         needed = filter(None, (*self.info_keys, self.criterion.info_key, *self.limits))
         object.__setattr__(self, "info_keys", tuple(dict.fromkeys(needed)))
 
@@ -291,6 +305,8 @@ def resolve_run(
         del preset["n_envs"]  # More environments would multiply the rollout that the user chose.
     if is_vector:  # It comes with its own preprocessing.
         preset = {name: value for name, value in preset.items() if name not in _PREPROCESSING}
+    if asked.limits:
+        preset["eval_episodes"] = "auto"
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
     return RunSettings(**preset | dict(given) | {"env_kwargs": kwargs})
 

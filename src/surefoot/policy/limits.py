@@ -25,6 +25,8 @@ def _to_limits(value: Any) -> dict[str, float]:
     for name, limit in value.items():
         if not (isinstance(name, str) and name.isprintable() and name):
             raise TypeError
+        if name.endswith(">"):
+            raise SettingError("A limit is the most. For the least, limit that number's negative.")
         if "*" in name:
             raise SettingError("A limit is on one number, so its name takes no wildcard.")
         is_number = isinstance(limit, str | numbers.Real) and not isinstance(limit, bool)

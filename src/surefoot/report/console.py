@@ -7,6 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from surefoot.config.criterion import excesses
 from surefoot.config.plan import Plan
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.policy import Policy, state_of
@@ -54,6 +55,7 @@ class ConsoleReport(hooks.Hook):
         self._deciding_figure = plan.config.run.criterion.name.removeprefix("info/")
         self._means_elapsed = -math.inf  # when those lines were last shown
         self._best: BestPolicy | None = None
+        self._baseline_mean: float | None = None
         self._chooses_actions = plan.config.run.deterministic == "auto"
         self._line_elapsed, self._line_tenth = 0.0, 0
         self._episodes = self._unstable_episodes = 0
@@ -83,6 +85,8 @@ class ConsoleReport(hooks.Hook):
         symmetric = "Symmetric " if settings["symmetry"] else ""
         self._say(f"{symmetric}{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
+        if limits := [f"{name} ≤ {limit:g}" for name, limit in settings["limits"].items()]:
+            self._say(f"Limits on the mean episode sums: {', '.join(limits)}")
         if self._has_tasks_gamma:
             self._say(f"Gamma is {settings['gamma']:g}, the preset's exception for this task")
         elif settings["gamma"] == "auto" and (limit := self._time_limit):
@@ -118,6 +122,10 @@ class ConsoleReport(hooks.Hook):
 
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
         self._best = event._new_best or self._best
+        if self._baseline_mean is None and event.baseline_mean is not None:
+            self._say(f"Baseline in the evaluation's episodes: {number(event.baseline_mean)}")
+        if event.is_best or self._baseline_mean is None:
+            self._baseline_mean = event.baseline_mean
         label = f"Evaluation at {event.steps:>{len(f'{event.total_steps:,}')},} steps"
         best = f", best {number(event.best_mean)}" if self._is_best_by_return else ""
         if event.is_best:
@@ -155,6 +163,13 @@ class ConsoleReport(hooks.Hook):
         if self._best and self._best.evaluation:
             score = self._figures(self._best.evaluation, self._best.policy)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")
+            if self._best.score.limits and not excesses(self._best.score.limits):
+                self._say("It is within its limits")
+            if self._baseline_mean is not None:
+                self._say(
+                    f"The baseline returns {number(self._baseline_mean)} there. To compare them "
+                    "fairly, use eval with --baseline on other episodes"
+                )
             if self._chooses_actions and not self._best.policy.deterministic:
                 self._say(SAMPLES)
             if self._best.evaluation.info:
@@ -163,12 +178,13 @@ class ConsoleReport(hooks.Hook):
 
     def _figures(self, evaluation: Evaluation, policy: Policy) -> str:
         """Of the infos it has means per step, since a sum also grows with an episode's length."""
-        names = by_name(evaluation.info)
+        names = [name for name in by_name(evaluation.info) if name not in evaluation.limits]
         shown = [f"{name}_mean" for name in names] if len(names) <= MOST_NAMES_IN_A_LINE else []
         if self._deciding_figure in evaluation.info and self._deciding_figure not in shown:
             shown.append(self._deciding_figure)
-        score = mean_and_std(evaluation) + ("" if policy.deterministic else " sampled")
-        return ", ".join(filter(None, [score, task_figures(evaluation, shown)]))
+        returns = mean_and_std(evaluation) + ("" if policy.deterministic else " sampled")
+        costs = _costs_of(evaluation)
+        return ", ".join(filter(None, [returns, *costs, task_figures(evaluation, shown)]))
 
     def _status(self, event: hooks.Event) -> str:
         speed = _speed_since(self._marks[0], event)
@@ -206,6 +222,15 @@ def _speed_since(mark: tuple[float, int] | None, event: hooks.Event) -> float:
     if mark is None or event.steps == mark[1]:
         return 0.0
     return (event.steps - mark[1]) / (event.elapsed - mark[0])
+
+
+def _costs_of(evaluation: Evaluation) -> list[str]:
+    """Such as "unmet 2.9 (may be over)", for each limit."""
+    texts, over = [], excesses(evaluation.limits)
+    for name, check in evaluation.limits.items():
+        verdict = " (over)" if check.is_over else " (may be over)" if name in over else ""
+        texts.append(f"{name} {number(check.mean)}{verdict}")
+    return texts
 
 
 def _count(count: int, noun: str) -> str:

@@ -18,6 +18,7 @@ from surefoot.core.validators import KEYWORDS
 from surefoot.policy.container import as_file_error, unpack
 from surefoot.policy.env_spec import read_env_entries
 from surefoot.policy.file import read_training_data
+from surefoot.policy.limits import LIMITS
 from surefoot.training.checkpoints import read_origin
 from surefoot.training.metrics_log import Row, read_metrics
 from surefoot.training.run_folder import CONFIG, LAST, METRICS
@@ -31,6 +32,10 @@ class RunHistory(NamedTuple):
     folder: Path
     settings: dict[str, Any]
     rows: list[Row]
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return LIMITS.read("limits", self.settings.get("limits"))
 
     def series(self, column: str) -> tuple[Array, Array]:
         """The steps at which a column has a finite value, and those values."""
@@ -135,6 +140,8 @@ def _shown_settings(history: RunHistory) -> dict[str, Any]:
     shown = {k: v for k, v in named if k not in ignored and not k.startswith("eval_")}
     shown["symmetry"] = "none" if shown.get("symmetry", "none") == "none" else "given"
     kwargs = KEYWORDS.read("env_kwargs", shown.pop("env_kwargs", {}))
+    shown.pop("limits", None)
+    shown |= {f"limits.{name}": f"{limit:g}" for name, limit in history.limits.items()}
     return shown | {f"env.{name}": value for name, value in kwargs.items()}
 
 

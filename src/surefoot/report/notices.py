@@ -1,10 +1,15 @@
 """The hook that points out what a run's figures suggest is amiss."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from surefoot.config.criterion import excesses
+from surefoot.config.info_trial import HOW_TO_GIVE_A_COST
 from surefoot.config.run import RunSettings
+from surefoot.core.errors import SettingError
 from surefoot.envs.infos import absent_keys
+from surefoot.report.text import number
+from surefoot.rollout.estimates import LimitCheck
 from surefoot.rollout.summaries import MOST_NAMES
 from surefoot.training import hooks
 from surefoot.training.progress import Progress
@@ -56,6 +61,11 @@ class Notices(hooks.Hook):
         if self._progress.infos and not self._has_checked_keys:
             self._has_checked_keys = True
             names, key = self._progress.infos.finished.names, self._run.criterion.info_key
+            if unseen := [name for name in self._run.limits if name not in names]:
+                raise SettingError(
+                    f"limits has {unseen[0]!r}, which no step's info has had in "
+                    f"{self._progress.steps:,} steps. {HOW_TO_GIVE_A_COST}"
+                )
             warn_of_absent_keys(self._run.info_keys, names)
             if key and key not in names and not absent_keys([key], names):
                 warnings.warn(
@@ -72,4 +82,24 @@ def warn_of_absent_keys(keys: Iterable[str], names: Iterable[str]) -> None:
             f"info_keys has {key!r}, which no step's info has had so far. Check its spelling. A "
             "CompiledEnv needs an annotated field of that name, which holds one number.",
             stacklevel=3,
+        )
+
+
+def warn_of_broken_limits(checks: Mapping[str, LimitCheck]) -> None:
+    """Say by how much a run's best policy misses its limits, if it does."""
+    misses = []
+    for name, excess in excesses(checks).items():
+        limit, mean, *_ = check = checks[name]
+        how = f"but its 95% interval reaches {number(excess)} over"
+        if check.is_over:
+            how = f"which is {number(mean - limit)} over"
+        misses.append(f"{name} {number(mean)} an episode, {how} the limit of {limit:g}")
+    if misses:
+        advice = "Evaluate it on more episodes, or train for more steps."
+        if any(check.is_over for check in checks.values()):
+            advice = "Train for more steps, or see whether any policy can meet the limits."
+        warnings.warn(
+            f"No policy of this run was shown to be within its limits. The best one has "
+            f"{'; '.join(misses)}. {advice}",
+            stacklevel=5,
         )

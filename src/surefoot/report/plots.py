@@ -65,7 +65,14 @@ def _own_titles(by_label: dict[str, list[RunHistory]]) -> dict[str, str]:
     infos = shown_columns(column for column in columns if column.startswith("info/"))
     criteria = {str(one.settings.get("best_by")).removeprefix("min:") for one in runs}
     infos += [column for column in columns if column.startswith("info/") and column in criteria]
-    return {column: column for column in (*infos, *filter(is_recorded, columns))}
+    costs = {}
+    for name in dict.fromkeys(name for one in runs for name in one.limits):
+        costs[f"limits/{name}_sum"] = f"{name} per training episode"
+        costs[f"eval_limits/{name}_sum"] = f"{name} per evaluation episode"
+        infos = [
+            own for own in infos if own in criteria or own.rpartition("_")[0] != f"info/{name}"
+        ]
+    return costs | {column: column for column in (*infos, *filter(is_recorded, columns))}
 
 
 def draw_diagnostics(groups: Groups, path: Path) -> None:
@@ -76,7 +83,9 @@ def draw_diagnostics(groups: Groups, path: Path) -> None:
         for env, own in groups.items()
         for label, histories in own.items()
     }
-    panels = [(name, name, by_label) for name in _DIAGNOSTICS if _has(by_label, name)]
+    costs = (name for runs in by_label.values() for one in runs for name in one.limits)
+    columns = *_DIAGNOSTICS, *dict.fromkeys(f"limits/{name}_multiplier" for name in costs)
+    panels = [(name, name, by_label) for name in columns if _has(by_label, name)]
     _draw(panels, path, across=4, size=(3.8, 2.7))
 
 
@@ -121,6 +130,7 @@ def _draw(
                 axes.set_yscale("log")
             elif column in _SUCCESS:
                 axes.set_ylim(-0.03, 1.03)
+            _draw_references(axes, [one for runs in by_label.values() for one in runs], column)
         handles = [Line2D([], [], **style) for style in styles.values()]
         heading = "Mean ± one standard error" if set(seeds.values()) != {"1"} else None
         legend = figure.legend(handles, labels, ncols=legend_columns, title=heading, **_LEGEND)
@@ -158,6 +168,25 @@ def _draw_group(
         mean, error = values.mean(axis=0), standard_error(values)
         axes.plot(grid, mean, **style)
         axes.fill_between(grid, mean - error, mean + error, color=style["color"], alpha=0.2, lw=0)
+
+
+def _draw_references(axes: Any, histories: Sequence[RunHistory], column: str) -> None:
+    """A baseline among returns, and a limit among its costs, as named grey lines."""
+    lines: dict[str, list[tuple[Any, Any]]] = {"baseline": [], "limit": []}
+    for one in histories:
+        last = one.rows[-1]["steps"]
+        if column in _RETURNS and len((baseline := one.series("eval_baseline"))[0]):
+            steps, means = baseline
+            lines["baseline"].append(([0, *steps], [means[0], *means]))
+        for name, limit in one.limits.items():
+            if column.removeprefix("eval_") == f"limits/{name}_sum":
+                lines["limit"].append(([0, last], [limit, limit]))
+    for label, own in lines.items():
+        for steps, values in own:
+            axes.plot(steps, values, color="0.3", linestyle="--", linewidth=1)
+        if own:
+            where = {"xytext": (2, 3), "textcoords": "offset points"}
+            axes.annotate(label, (0, own[0][1][0]), color="0.3", fontsize=9, **where)
 
 
 def _thinned(steps: Any, values: Any) -> tuple[Any, Any]:

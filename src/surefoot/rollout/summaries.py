@@ -73,6 +73,11 @@ class Summaries(NamedTuple):
         is_given = ~np.isnan(self._totals[:, _LAST]).all(axis=0)
         return tuple(self.names[column] for column in np.flatnonzero(is_given))
 
+    def sums(self, name: str) -> Array:
+        """Each row's sum of a number, which is 0 if none of its steps gave it."""
+        sums = self.with_names((name,))._totals[:, _SUM, 0]
+        return np.where(np.isnan(sums), 0.0, sums)
+
     def select(self, rows: slice | Array) -> "Summaries":
         return self._replace(rows=self.rows[rows])
 

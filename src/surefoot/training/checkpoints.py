@@ -4,15 +4,18 @@ Each part writes and reads its own keys, which docs/files.md lists. This file jo
 adds one of its own: how the run was set up.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-from surefoot.config.file import config_text, parse_toml
+import numpy as np
+
+from surefoot.config.file import as_json_text, config_text, parse_toml
 from surefoot.config.plan import Plan
 from surefoot.core.errors import FileError
 from surefoot.core.files import write_atomically
+from surefoot.core.plain_data import to_json
 from surefoot.engines.networks import Network
 from surefoot.policy.container import StoredData, as_file_error, join_pieces
 from surefoot.policy.file import PolicyFile, read_policy_file, write_policy_file
@@ -37,10 +40,14 @@ class RunOrigin(NamedTuple):
     needs: list[str]  # the arguments of `train` that no file can hold
     eval_env: str | None  # if that was an id
     env_title: str | None  # None in an older checkpoint
+    eval_scenarios: str = ""  # as typed JSON, so that a resume does not depend on their file
 
     def stored(self) -> StoredData:
         """Its piece of a checkpoint."""
-        return StoredData({"origin": self._asdict()}, {})
+        header = self._asdict()
+        text = header.pop("eval_scenarios")
+        tensors = {"eval_scenarios": np.frombuffer(text.encode(), np.uint8)} if text else {}
+        return StoredData({"origin": header}, tensors)
 
 
 def read_origin(training: StoredData) -> RunOrigin | None:
@@ -48,19 +55,24 @@ def read_origin(training: StoredData) -> RunOrigin | None:
     if "origin" not in training.header:
         return None
     origin = training.header["origin"]
-    return RunOrigin(origin["config"], origin["needs"], origin["eval_env"], origin.get("env_title"))
+    scenarios = bytes(training.tensors.get("eval_scenarios", b"")).decode()
+    title = origin.get("env_title")
+    return RunOrigin(origin["config"], origin["needs"], origin["eval_env"], title, scenarios)
 
 
-def origin_of(plan: Plan, eval_env: object, start_from: Path | None) -> RunOrigin:
-    """That of a new or resumed run."""
+def origin_of(plan: Plan, eval_env: object, files: Mapping[str, Path]) -> RunOrigin:
+    """That of a new or resumed run. `files` are for `config_text`."""
     eval_id = eval_env if isinstance(eval_env, str) else None
     env, needs = plan.factory.name, []
     if env and env.unstored:
         needs.append("env_kwargs")
     if eval_env is not None and (eval_id is None or ":" in eval_id):
         needs.append("eval_env")
-    config = config_text(plan.config, env.as_json() if env else None, start_from)
-    return RunOrigin(config, needs, eval_id, plan.env_title)
+    if as_json_text(plan.config.run.eval_env_kwargs) is None:
+        needs.append("eval_env_kwargs")
+    config = config_text(plan.config, env.as_json() if env else None, files)
+    rows = plan.validation.rows
+    return RunOrigin(config, needs, eval_id, plan.env_title, to_json(list(rows)) if rows else "")
 
 
 class TrainState(NamedTuple):

@@ -86,6 +86,7 @@ class EvaluationEvent(Event):
     best_mean: float  # the mean return of the best policy so far, this one included
     is_best: bool
     seconds: float
+    baseline_mean: float | None  # the mean return of the run's baseline, in the same episodes
     _new_best: BestPolicy | None = field(repr=False)  # if the best policy or its score has changed
 
 

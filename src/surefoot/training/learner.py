@@ -1,7 +1,7 @@
 """Turning rollouts into better policies."""
 
-import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from surefoot.engines.backend import Backend, make_engine
 from surefoot.engines.optimizers import OptimizerState
 from surefoot.engines.protocol import Batch, Distribution, Engine
 from surefoot.maths.horizon import Horizon
-from surefoot.maths.returns import explained_variance, running_returns
+from surefoot.maths.returns import explained_variance
 from surefoot.policy.container import StoredData, join_pieces
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.normaliser import ObservationEncoder, RunningMoments
@@ -31,8 +31,10 @@ from surefoot.policy.state import Behaviour, PolicyState
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
+from surefoot.training.costs import Costs
 from surefoot.training.new_columns import NewColumns
-from surefoot.training.timing import Timing
+from surefoot.training.reward_scale import RewardScaler
+from surefoot.training.timing import Timing, discounting_for, gamma_for, lambda_for
 
 LEARNER_METRICS = ("explained_variance", "gamma", "gae_lambda")
 
@@ -42,41 +44,6 @@ _WEIGHT_OF_OLD_UNIT = 10_000
 # The less noise an actor has, the larger the KL of a step. So for a trained one, a steered rate
 # starts at this share, and rises while the critic adjusts.
 _FIRST_RATE_FACTOR = 0.03
-
-
-class RewardScaler:
-    """Tracks the spread of the discounted return, which becomes the critic's unit."""
-
-    def __init__(self, n_envs: int) -> None:
-        self.moments = RunningMoments.empty()
-        self.returns = np.zeros(n_envs)  # each environment's so far, in its present episode
-
-    def observe(self, buffer: RolloutBuffer, rewards: Array, gamma: float) -> None:
-        """Include the rewards of a buffer's steps."""
-        ends = buffer.segment_ends
-        returns = running_returns(rewards, ends, buffer.carried_in(self.returns), gamma)
-        self.returns = buffer.carried_out(self.returns, returns[ends - 1])
-        self.moments = self.moments.merged(returns)
-
-    @property
-    def scale(self) -> float:
-        """The standard deviation, but at least a tenth of the mean's size.
-
-        The floor serves returns that hardly vary. No constant is added, so rewards of any
-        magnitude are learnt alike.
-        """
-        return max(math.sqrt(self.moments.variance), abs(float(self.moments.mean)) / 10) or 1.0
-
-    def stored(self) -> StoredData:
-        """A copy of the statistics, as part of a checkpoint."""
-        tensors = {"running_returns": self.returns.copy()}
-        return StoredData({"returns": self.moments.as_list()}, tensors)
-
-    def restore(self, training: StoredData) -> None:
-        """Take them from a checkpoint, if it has them."""
-        if "returns" in training.header:
-            self.moments = RunningMoments.from_list(training.header["returns"])
-            self.returns[:] = training.tensors.get("running_returns", 0)
 
 
 class Learner:
@@ -97,12 +64,13 @@ class Learner:
         self._timing, self._reward_scaler = Timing(config.run.n_envs, time_limit), None
         if config.run.norm_reward:
             self._reward_scaler = RewardScaler(config.run.n_envs)
+        self._costs = Costs(config.run, self._timing, time_limit)
         self._carried = CarriedStates(policy.architecture, config.run.n_envs)
         self._new_columns: NewColumns | None = None
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        """The keys of what `update` returns."""
+        """The keys of what `update` returns, besides those of any limits."""
         return (*self.algorithm._report._fields, *LEARNER_METRICS)
 
     @property
@@ -113,14 +81,16 @@ class Learner:
     @property
     def gamma(self) -> float:
         """The setting, or with "auto" what suits the episodes so far."""
-        given = self.algorithm.gamma
-        return self.horizon.gamma if given == "auto" else given
+        return gamma_for(self.algorithm, [self._timing])
 
     @property
     def gae_lambda(self) -> float:
         """The same."""
-        given, actions = self.algorithm.gae_lambda, self.policy_state.architecture.gaussian_outputs
-        return self.horizon.gae_lambda(len(actions)) if given == "auto" else given
+        return lambda_for(self.algorithm, [self._timing], self._box_actions)
+
+    @property
+    def _box_actions(self) -> int:
+        return len(self.policy_state.architecture.gaussian_outputs)
 
     def behaviour(self) -> Behaviour:
         """The policy, with what it needs to go on with the training episodes."""
@@ -153,7 +123,7 @@ class Learner:
                 self.policy_state, buffer.observations
             )
         rewards, reward_scale = self._observe_rewards(buffer)
-        experience = self._make_experience(buffer, rewards)
+        experience = self._costs.with_multipliers(self._make_experience(buffer, rewards))
         report = algorithm._update(engine, experience, self._algorithm_state, progress)
         engine.track_statistics(experience.batch.observations)
         self._publish_policy(buffer, reward_scale)
@@ -165,8 +135,12 @@ class Learner:
             )
         reward = experience.channels[REWARD]
         fit = explained_variance(reward.old_values, reward.targets)
-        figures = (*report, fit, experience.gamma, experience.gae_lambda)
-        return dict(zip(self.metric_names, figures, strict=True))
+        figures = (*report, fit, reward.discounting.gamma, reward.discounting.gae_lambda)
+        return dict(zip(self.metric_names, figures, strict=True)) | self._costs.metrics()
+
+    def observe_evaluation(self, highest_means: Mapping[str, float]) -> None:
+        """Learn the most that each limited cost may be for the policy as it is deployed."""
+        self._costs.observe_evaluation(highest_means)
 
     def adopt_trained_policy(self) -> None:
         """Begin a new run gently, so that its first updates keep what the policy has learnt."""
@@ -191,6 +165,7 @@ class Learner:
             StoredData(self._algorithm_state.stored(), {}),
             self._timing.stored(),
             self._carried.stored(),
+            self._costs.stored(),
         ]
         if self._reward_scaler:
             pieces.append(self._reward_scaler.stored())
@@ -205,6 +180,7 @@ class Learner:
         self._algorithm_state.restore(training.header)
         self._timing.restore(training)
         self._carried.restore(training)
+        self._costs.restore(training)
         self._new_columns = NewColumns.from_stored(training)
         if self._reward_scaler:
             self._reward_scaler.restore(training)
@@ -226,6 +202,7 @@ class Learner:
         if self._reward_scaler:
             self._reward_scaler.observe(buffer, rewards, self.gamma)
             scale = self._reward_scaler.scale
+        self._costs.observe(buffer, algorithm)
         return rewards / scale, scale
 
     def _encode(self, buffer: RolloutBuffer) -> tuple[Observations, Observations]:
@@ -250,26 +227,15 @@ class Learner:
             starts=sequence_starts(ends, length) if length else None,
             states={name: unrolled.states for name, unrolled in passes.items()},
         )
-        experience = Experience(
-            batch=batch,
-            channels={REWARD: RewardChannel(CRITIC, rewards, passes[CRITIC].outputs[:, 0])},
-            terminated=self._terminal_steps(buffer),
-            segment_ends=ends,
-            final_observations=final_observations,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
-        )
-        return self._add_advantages(experience, passes)
+        discounting = discounting_for(self.algorithm, [self._timing], buffer, self._box_actions)
+        channels = {
+            REWARD: RewardChannel(CRITIC, rewards, passes[CRITIC].outputs[:, 0], discounting)
+        }
+        channels |= self._costs.channels(buffer, passes, self.algorithm, self._box_actions)
+        return self._add_advantages(Experience(batch, channels, ends, final_observations), passes)
 
     def _add_advantages(self, experience: Experience, passes: dict[str, Unrolled]) -> Experience:
         return compute_advantages(self._engine, experience, passes, self.algorithm.critic_target)
-
-    def _terminal_steps(self, buffer: RolloutBuffer) -> Array:
-        """For each step, whether nothing follows it: in a finite horizon, also at a time limit."""
-        terminal, given = buffer.terminated.copy(), self.algorithm.finite_horizon
-        if self._timing.pays_at_limit if given == "auto" else given:
-            terminal[buffer.segment_ends[buffer.ends_an_episode()] - 1] = True
-        return terminal
 
     def _publish_policy(self, buffer: RolloutBuffer, value_scale: float) -> None:
         old = self.policy_state

@@ -1,12 +1,15 @@
 """The one training loop: collect, update, evaluate. Hooks do everything else."""
 
+import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from surefoot.config.criterion import highest_mean
 from surefoot.config.run import Config
+from surefoot.config.validation import NO_VALIDATION, Validation
 from surefoot.core.errors import SettingError
 from surefoot.envs.calls import EnvCall, first_failure
 from surefoot.policy.policy import Policy, state_of
@@ -33,12 +36,13 @@ class TrainingLoop:
         all_hooks: Sequence[hooks.Hook],
         progress: Progress,
         best: BestPolicy | None = None,
+        validation: Validation = NO_VALIDATION,
     ) -> None:
         self._config, self._learner, self._hooks = config, learner, all_hooks
         self._collector, self._workers = collector, workers
         self._stopped, self._began = False, perf_counter()
         self.progress, self.policy = progress, Policy(learner.policy_state)
-        self.best = best
+        self.best, self._validation = best, validation
         self._has_ended = False
 
     def run(self) -> None:
@@ -80,7 +84,8 @@ class TrainingLoop:
             old.arguments for old in reversed(earlier) if old.evaluation and old.name == call.name
         )
         if call.evaluation and call.arguments != next(alike, None):
-            self.progress = self.progress._replace(best=None)  # Earlier scores no longer compare.
+            # Earlier scores no longer compare.
+            self.progress = self.progress._replace(best=None, baseline_returns=())
         return results
 
     def _refuse_after_end(self, method: str) -> None:
@@ -151,25 +156,31 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         assert self._workers is not None
         began = perf_counter()
-        evaluator = RunEvaluator(self._config.run, self._workers)
-        latest, made_trial = evaluator.evaluate(
-            self._learner.policy_state, self.progress, is_last=self._finished
-        )
+        evaluator = RunEvaluator(self._config.run, self._workers, self.progress, self._validation)
+        latest, made_trial = evaluator.evaluate(self._learner.policy_state, is_last=self._finished)
+        checks = latest.score.limits
+        self._learner.observe_evaluation({name: highest_mean(checks[name]) for name in checks})
         self.policy = latest.policy
         self._learner.policy_state = state = state_of(latest.policy)
 
         best = latest
         if self.best and self.progress.best:
-            earlier = evaluator.under_cap_of(state, self.best, self.progress)
+            earlier = evaluator.under_cap_of(state, self.best)
             if not self._config.run.criterion.is_as_good(latest.score, earlier.score):
                 best = earlier
         new_best = None if best is self.best else best
         self.best = best
         self.progress = self.progress._replace(
-            evaluated_at=self.progress.steps, best=best.score, made_trial=made_trial
+            evaluated_at=self.progress.steps,
+            best=best.score,
+            made_trial=made_trial,
+            baseline_returns=evaluator.baseline_returns(),
         )
+        assert latest.evaluation is not None
+        paired = self.progress.baseline_returns[: len(latest.evaluation.returns)]
+        baseline_mean = statistics.fmean(paired) if paired else None
         figures = latest.evaluation, best.score.mean_return, best is latest, perf_counter() - began
-        self._send("on_evaluation", hooks.EvaluationEvent, *figures, new_best)
+        self._send("on_evaluation", hooks.EvaluationEvent, *figures, baseline_mean, new_best)
 
     def _send(self, method: str, kind: type[hooks.Event], *fields: Any) -> None:
         """Call this method of each hook, with an event that has these fields of its own."""

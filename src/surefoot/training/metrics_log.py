@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from surefoot.algorithms import ALGORITHMS
+from surefoot.config.criterion import highest_mean
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
 from surefoot.envs.infos import as_number
@@ -26,10 +27,12 @@ _OF_UPDATES = [name for algorithm in ALGORITHMS.values() for name in algorithm._
 _OF_SOME_RUNS = (
     "success_rate",
     "eval_success_rate",
+    "eval_baseline",
     "eval_cut",
     "eval_sampled",
     "unstable_episodes",
 )
+_OF_LIMITS = ("limits/", "eval_limits/")
 _OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, *_OF_SOME_RUNS}
 
 MAX_NAME_LENGTH = 200
@@ -37,7 +40,7 @@ MAX_NAME_LENGTH = 200
 
 def is_recorded(column: str) -> bool:
     """Whether this is a name for a hook's own number."""
-    return column not in _OWN and not column.startswith(("info/", "eval_info/"))
+    return column not in _OWN and not column.startswith(("info/", "eval_info/", *_OF_LIMITS))
 
 
 def checked_record(name: object, value: object) -> float:
@@ -98,6 +101,11 @@ class MetricsLog(hooks.Hook):
         if not event.policy.deterministic:
             self._row["eval_sampled"] = 1
         self._row |= _task_columns("eval_", event.evaluation.success_rate, event.evaluation.info)
+        for name, check in event.evaluation.limits.items():
+            self._row[f"eval_limits/{name}_sum"] = check.mean
+            self._row[f"eval_limits/{name}_highest"] = highest_mean(check)
+        if event.baseline_mean is not None:
+            self._row["eval_baseline"] = event.baseline_mean
 
     def _on_round(self, event: hooks.RoundEvent) -> None:
         so_far = event.progress

@@ -101,6 +101,7 @@ class Progress(NamedTuple):
     calls: tuple[EnvCall, ...] = ()  # that hooks have made
     made_trial: bool = False  # whether evaluation has played one cut episode on, to see if it ends
     unstable_episodes: int = 0  # that ended because a simulation became unstable
+    baseline_returns: tuple[float, ...] = ()  # in the evaluation's episodes
 
     def after(self, rollout: RolloutBuffer, run: RunSettings) -> "Progress":
         """With a rollout's steps and episodes counted."""
@@ -137,6 +138,8 @@ class Progress(NamedTuple):
         if self.unstable_episodes:
             header["unstable_episodes"] = self.unstable_episodes
         own = StoredData(header, {"calls": json_tensor(self.calls)} if self.calls else {})
+        if self.baseline_returns:
+            own.tensors["baseline_returns"] = np.array(self.baseline_returns)
         return join_pieces(own, self.infos.stored()) if self.infos else own
 
 
@@ -156,6 +159,7 @@ def read_progress(checkpoint: StoredData, info_keys: Sequence[str]) -> Progress:
         calls=tuple(EnvCall(*call) for call in calls),
         made_trial=header.get("made_trial", False),
         unstable_episodes=header.get("unstable_episodes", 0),
+        baseline_returns=tuple(map(float, tensors.get("baseline_returns", ()))),
     )
 
 

@@ -1,9 +1,12 @@
 """Measuring, from the rollouts, how long episodes are and when their rewards come."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from surefoot.algorithms.advantages import Discounting
+from surefoot.algorithms.base import Algorithm
 from surefoot.core.arrays import Array
 from surefoot.maths.horizon import LARGE, TRIED_HORIZONS, Horizon, misleading_horizon
 from surefoot.policy.container import StoredData
@@ -108,3 +111,27 @@ class Timing:
             self._misleading = float(header["misleading"])
             self._recent_returns = tensors["horizon.recent"]
             self._waited, self._returns = tensors["horizon.waited"], tensors["horizon.returns"]
+
+
+def gamma_for(algorithm: Algorithm, timings: Sequence[Timing]) -> float:
+    """The setting, or with "auto" the highest that any of these timings asks for."""
+    given = algorithm.gamma
+    return max(timing.horizon.gamma for timing in timings) if given == "auto" else given
+
+
+def lambda_for(algorithm: Algorithm, timings: Sequence[Timing], actions: int) -> float:
+    """The same for GAE's λ, with so many numbers in a Box action."""
+    if algorithm.gae_lambda != "auto":
+        return algorithm.gae_lambda
+    return max(timing.horizon.gae_lambda(actions) for timing in timings)
+
+
+def discounting_for(
+    algorithm: Algorithm, timings: Sequence[Timing], buffer: RolloutBuffer, actions: int
+) -> Discounting:
+    """Both, and the steps that nothing follows: in a finite horizon, also those at a time limit."""
+    terminal, given = buffer.terminated.copy(), algorithm.finite_horizon
+    if any(timing.pays_at_limit for timing in timings) if given == "auto" else given:
+        terminal[buffer.segment_ends[buffer.ends_an_episode()] - 1] = True
+    gamma = gamma_for(algorithm, timings)
+    return Discounting(gamma, lambda_for(algorithm, timings, actions), terminal)

@@ -23,7 +23,7 @@ from surefoot.workers.server import pack_factories
 
 def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
     """Start the workers, which `stack` will close. Processes go on starting in the background."""
-    run, factory, eval_factory = plan.config.run, plan.factory, plan.eval_factory
+    run, factory, eval_factory = plan.config.run, plan.factory, plan.validation.factory
     seeds, device = RandomStreams(run.seed).envs(run.n_envs), plan.backend.device
     # An MLP acts fastest in the compiled step, wherever it is trained.
     on_cpu = device == "cpu" or isinstance(plan.policy.architecture, DenseArchitecture)
