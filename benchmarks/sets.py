@@ -1,13 +1,14 @@
 """`Entities` on the suite's scheduling problem, and its speed by the number of rows.
 
 The MLP's returns are those in the suite's record. `Entities` gets a third of the MLP's steps, and
-then plays a shift with three times the slots and the jobs, with no more training.
+then plays a shift with three times the slots and the jobs, with no more training. That shift's
+context, the jobs to come and the bill, goes far beyond any in training. So it is also played with
+that context scaled back, which shows what the number of rows alone does.
 """
 
 import argparse
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -19,18 +20,24 @@ from suite.operations import QUEUE_SLOTS, Scheduling, SchedulingRows, control_sc
 from suite.problems import PROBLEMS
 
 import surefoot as sf
+from surefoot.core.arrays import Array
 
-NETWORK = sf.Entities(rows="jobs", present="waiting", act_on_rows=True)
+KEYS = {"rows": "jobs", "present": "waiting", "act_on_rows": True}
+NETWORK = sf.Entities(**KEYS)
 QUIET = {"workers": 1, "eval_every": 0, "verbose": False}
 
 
-def learning(seeds: list[int], budgets: list[int]) -> None:
-    usual = replace(
-        PROBLEMS["scheduling"], factory=SchedulingRows, controller=control_scheduling_rows
+def act_with_scaled_context(policy: sf.Policy, batch: dict, action_masks: Array) -> Array:
+    """The bill grows with the jobs times the length of the queue."""
+    return policy.predict(batch | {"shift": batch["shift"] / [3, 9]}, action_masks=action_masks)
+
+
+def learning(network: sf.Entities, seeds: list[int], budgets: list[int]) -> None:
+    usual = PROBLEMS["scheduling"]._replace(
+        factory=SchedulingRows, controller=control_scheduling_rows
     )
-    larger = replace(
-        usual, factory=partial(SchedulingRows, 3 * QUEUE_SLOTS, 3 * Scheduling.jobs_in_shift)
-    )
+    slots, jobs = 3 * QUEUE_SLOTS, 3 * Scheduling.jobs_in_shift
+    larger = usual._replace(factory=partial(SchedulingRows, slots, jobs))
     mlp = {
         (run.budget, run.seed): f"{run.mean_return:.1f}"
         for run in records.read_runs(records.RUNS)
@@ -38,12 +45,14 @@ def learning(seeds: list[int], budgets: list[int]) -> None:
     }
     rule, larger_rule = controller_return(usual), controller_return(larger)
     print(f"Smith's rule returns {rule:.1f}, and {larger_rule:.1f} on three times the jobs.\n")
-    print("| Seed | MLP's steps | MLP | Entities, a third of them | On three times the jobs |")
-    print("|---|---|---|---|---|")
+    print("| Seed | MLP's steps | MLP | Entities | Three times the jobs | Scaled context |")
+    print("|---|---|---|---|---|---|")
     for budget in budgets:
         for seed in seeds:
-            run = sf.train(SchedulingRows, network=NETWORK, steps=budget // 3, seed=seed, **QUIET)
-            returns = (f"{mean_return(one, run.policy.predict):.1f}" for one in (usual, larger))
+            run = sf.train(SchedulingRows, network=network, steps=budget // 3, seed=seed, **QUIET)
+            act, scaled = run.policy.predict, partial(act_with_scaled_context, run.policy)
+            plays = (usual, act), (larger, act), (larger, scaled)
+            returns = (f"{mean_return(*play):.1f}" for play in plays)
             cells = seed, f"{budget:,}", mlp.get((budget, seed), ""), *returns
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
@@ -105,10 +114,16 @@ def main() -> None:
     parser.add_argument(
         "--budgets", nargs="*", type=int, default=[40_000, 200_000], help="the MLP's"
     )
+    parser.add_argument(
+        "--critic-only", action="store_true", help="hide the context from the actor"
+    )
     options = parser.parse_args()
     print(describe("gymnasium"))
-    learning(options.seeds, options.budgets)
-    speed()
+    if options.critic_only:
+        learning(sf.Entities(**KEYS, critic_only="shift"), options.seeds, options.budgets)
+    else:
+        learning(NETWORK, options.seeds, options.budgets)
+        speed()
 
 
 if __name__ == "__main__":

@@ -6,13 +6,16 @@ from functools import cache, partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from helpers.oracle import DEVICES
 from helpers.set_envs import ACTIONS, AsSequence, Shelf, Yard, small
 
 import surefoot as sf
 from surefoot import cli
 from surefoot.config.file import parse_table
-from surefoot.policy.policy import state_of
+from surefoot.policy.device_actor import DeviceActor
+from surefoot.policy.policy import actor_of, state_of
 
 QUICK = {"steps": 200, "n_envs": 2, "workers": 1, "eval_every": 0, "verbose": False}
 PPO = sf.PPO(n_steps=32, n_epochs=2)
@@ -141,6 +144,22 @@ def test_the_torch_engine_trains_and_acts_alike():
     np.testing.assert_allclose(*both, atol=1e-5)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["pick or wait", "box", "choices"])
+def test_acting_on_a_device_is_predict(kind, device):
+    policy, seen = trained(kind), observations(Shelf(kind))
+    actor = DeviceActor(actor_of(policy), torch.device(device), None)
+    raw = actor.actor.observations.read(seen)[0]
+    numbers, pixels, masks = (
+        torch.as_tensor(part).to(device) for part in raw._replace(numbers=np.float32(raw.numbers))
+    )
+    with torch.no_grad():
+        outputs, _ = actor.forward(numbers, pixels, masks, numbers[:, :0])
+        actions = actor.env_actions(actor.sample(outputs, masks, torch.zeros_like(outputs)))
+    assert actor.are_valid(numbers, outputs, masks).all()
+    np.testing.assert_allclose(actions.cpu(), policy.predict(seen, True), atol=1e-5)
+
+
 class StopAtOnce(sf.Hook):
     def on_update(self, event):
         event.stop()
@@ -218,6 +237,14 @@ def test_a_function_is_a_baseline_on_a_longer_sequence():
         return 1 + seen["items"][:, 0].argmax() if len(seen["items"]) else 10
 
     evaluation = sf.evaluate(policy, partial(AsSequence, rows=9), baseline=best)
+    assert 0 < evaluation.mean < evaluation.baseline.mean
+
+
+def test_a_function_is_a_baseline_where_absent_rows_hold_nan():
+    def best(seen):
+        return np.where(seen["there"], seen["items"][:, 0], -1).argmax()
+
+    evaluation = sf.evaluate(trained("pick"), Shelf, baseline=best)
     assert 0 < evaluation.mean < evaluation.baseline.mean
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Space
 
-from surefoot.core.arrays import Array
+from surefoot.core.arrays import MAX_MAGNITUDE, Array
 from surefoot.core.errors import SettingError, suggestion
 from surefoot.maths.distributions import ABSENT, HeadKind
 from surefoot.spaces.actions import ActionLayout
@@ -153,6 +153,11 @@ class FunctionLayout(ObservationLayout):
 
     def _check_sequences(self, leaves: list[Leaf]) -> None:
         """Any number of them will do."""
+
+    def invalid_rows(self, numbers: Array) -> Array:
+        """A function can leave out what is not finite, as a set's absent rows may be."""
+        is_unchecked = self.continuous & ~(np.abs(numbers) <= MAX_MAGNITUDE)
+        return super().invalid_rows(np.where(is_unchecked, 0, numbers))
 
 
 def _with_rows(space: Space[Any], count: int) -> Space[Any]:
