@@ -193,6 +193,13 @@ def test_a_run_starts_from_a_policy_of_another_size_and_critic():
     )
 
 
+def test_a_trained_policy_gets_a_critic_for_a_new_limit():
+    start = train(Yard, small())
+    policy = train(Yard, None, start_from=start, limits={"wear": 0.5})
+    assert list(state_of(policy).architecture.chains) == ["actor", "critic", "cost_critic_0"]
+    assert sf.evaluate(policy, Yard).limits.keys() == {"wear"}
+
+
 def test_a_clone_picks_as_its_expert_does():
     def expert(seen):
         return 1 + np.argmax(np.append(np.where(seen["there"], seen["items"][:, 0], 0), 0.5))
@@ -246,6 +253,12 @@ def test_a_function_is_a_baseline_where_absent_rows_hold_nan():
 
     evaluation = sf.evaluate(trained("pick"), Shelf, baseline=best)
     assert 0 < evaluation.mean < evaluation.baseline.mean
+
+
+def test_evaluation_takes_a_longer_sequence_with_an_action_on_the_whole():
+    network = small(present=None, max_rows=4, act_on_rows=False)
+    policy = train(partial(AsSequence, "pooled"), network)
+    assert sf.evaluate(policy, AsSequence("pooled", rows=30), episodes=1).lengths == [6]
 
 
 def test_a_vector_of_sequences_trains():

@@ -261,7 +261,7 @@ TIED = layers(outputs=1)
         (sf.PPO, {"network": sf.Modules(actor=TIED, critic=TIED)}, "in common.*trunk"),
         (sf.PPO, {"network": AlwaysDrops()}, "even in evaluation mode"),
         (sf.PPO, {"network": Mixes()}, "depends on the others"),
-        (sf.PPO, {"network": layers(), "engine": "compiled"}, "runs MLPs on the CPU"),
+        (sf.PPO, {"network": layers(), "engine": "compiled"}, "runs MLPs and Entities on"),
         (sf.PPO, {"network": sf.CNN()}, "needs an image"),
         (sf.PPO, {"device": "cuda:99"}, "cuda:99 is not available"),
         (sf.PPO, {"device": "gpu"}, "cpu, cuda"),

@@ -93,7 +93,7 @@ def choose_form(
         if not run.compile_env:
             raise NotCompiled("compile_env is off")
         if not isinstance(policy.architecture, DenseArchitecture):
-            raise NotCompiled("only an MLP acts in a compiled rollout")
+            raise NotCompiled("only an MLP or Entities acts in a compiled rollout")
         if stays_in_python:
             raise NotCompiled("it did before this resume")
         is_twin = try_compiling(factory, policy)

@@ -16,7 +16,6 @@ from surefoot.engines.compiled.layout import (
     aligned_zeros,
     head_table,
     layout_of,
-    log_std_in,
     padded,
 )
 from surefoot.engines.protocol import Engine
@@ -165,7 +164,7 @@ class Actor:
         architecture = self._state.architecture
         layout = layout_of(architecture)
         parameters = padded(layout, self._state.parameters[architecture.spans[ACTOR]])
-        log_std = log_std_in(layout, parameters)  # Sampling reads an entry for each output.
+        log_std = parameters[layout.log_std_positions]  # Sampling reads an entry for each output.
         parameters[layout.log_std_at : layout.log_std_at + len(log_std)] = log_std
         block = aligned_zeros(layout.block_size)
         return layout.paths[ACTOR], parameters, layout.log_std_at, block

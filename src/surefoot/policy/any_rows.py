@@ -12,18 +12,23 @@ from surefoot.engines.entities import EntityArchitecture
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
 from surefoot.spaces import ActionLayout, ObservationLayout
-from surefoot.spaces.entities import EntityLayout
+from surefoot.spaces.entities import EntityLayout, room_to_play
 
 
-def fitted_to_rows(state: PolicyState, spaces: tuple[Any, ...]) -> PolicyState:
+def fitted_to_rows(
+    state: PolicyState, spaces: tuple[Any, ...], *, to_play: bool = False
+) -> PolicyState:
     """The policy for as many rows as an environment's observation and action `spaces` have.
 
-    Any other policy is returned as it is. `check_spaces` says whether the result fits.
+    Any other policy is returned as it is. `check_spaces` says whether the result fits. Only
+    `to_play` does a Sequence whose length they do not bound get more room than its `max_rows`.
     """
     architecture = state.architecture
     if not isinstance(architecture, EntityArchitecture):
         return state
     count = _rows_of_spaces(architecture, spaces[0], spaces[1])
+    if to_play and architecture.network.max_rows and not architecture.row_actions:
+        count = max(architecture.rows.count, room_to_play(architecture.rows.features))
     return with_rows(state, count) if count > 0 else state
 
 

@@ -263,7 +263,7 @@ def state_of(policy: Policy) -> PolicyState:
 
 def fitted_to_spaces(policy: Policy, spaces: tuple[Any, ...]) -> Policy:
     """A policy of `Entities` for as many rows as these spaces have, or any other as it is."""
-    state = fitted_to_rows(policy._state, spaces)
+    state = fitted_to_rows(policy._state, spaces, to_play=True)
     return policy if state is policy._state else Policy(state, policy._backend)
 
 

@@ -22,7 +22,7 @@ from surefoot.spaces.tree import (
     sequences_in,
 )
 
-MOST_ROWS_FOR_FUNCTION = 1_000
+MOST_ROWS_TO_PLAY = 1_000
 
 
 class EntityKeys(NamedTuple):
@@ -142,14 +142,18 @@ class EntityLayout(ObservationLayout):
         return Dict(list(entries.items()))
 
 
+def room_to_play(features: int) -> int:
+    """The rows that an evaluation allows a Sequence, if nothing says how many it can have."""
+    return max(min(MOST_ROWS_TO_PLAY, MAX_SPACE_SIZE // (2 * features + 2)), 1)
+
+
 class FunctionLayout(ObservationLayout):
     """For a user's function, which gets a Sequence as it is and so needs no `max_rows`."""
 
     def _leaves_of(self, space: Space[Any]) -> list[Leaf]:
         one_row = list(leaves_of(space, self.role))
-        size = sum(leaf.size + 1 for leaf in one_row if isinstance(leaf, SequenceRows))
-        room = min(MOST_ROWS_FOR_FUNCTION, MAX_SPACE_SIZE // (2 * size or 1))
-        return list(leaves_of(space, self.role, max_rows=max(room, 1)))
+        size = sum(leaf.size for leaf in one_row if isinstance(leaf, SequenceRows))
+        return list(leaves_of(space, self.role, max_rows=room_to_play(size)))
 
     def _check_sequences(self, leaves: list[Leaf]) -> None:
         """Any number of them will do."""

@@ -28,7 +28,6 @@ from surefoot.engines.compiled.layout import (
     aligned_zeros,
     allocate,
     layout_of,
-    log_std_in,
 )
 from surefoot.engines.compiled.loss import LossData, term_tables
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
@@ -113,7 +112,7 @@ class CompiledEngine:
         self._log_std.clip(MIN_LOG_STD, MAX_LOG_STD, out=self._log_std)
 
     def log_std(self) -> Array:
-        return log_std_in(self._layout, self._net.parameters)
+        return self._net.parameters.take(self._layout.log_std_positions)
 
     def buffers(self) -> dict[str, Array]:
         return {}

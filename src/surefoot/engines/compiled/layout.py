@@ -102,6 +102,7 @@ class Layout(NamedTuple):
     sets: Array | None  # for `Entities`, a record for each network
     heads: Array  # each reads the actor's outputs [first, last)
     log_std_at: int  # in the parameters: one entry for each of the actor's outputs
+    log_std_positions: Array  # the entry that each output uses, since rows share the first one's
     positions: Array  # padded[positions] is the architecture's flat vector
     parameter_size: int
     transposed_size: int
@@ -249,6 +250,8 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
         networks.append((first, len(rows), start, parameters.size))
     with_own_log_std = architecture.gaussian_outputs[: architecture.log_std_size]
     positions[architecture.log_std_span] = log_std_at + np.array(with_own_log_std)
+    heads = _heads_of(architecture)
+    offsets = np.repeat(heads["log_std_at"] - heads["first"], heads["last"] - heads["first"])
 
     return Layout(
         layers=table_of(rows),
@@ -258,8 +261,9 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             for name, network in architecture.dense.items()
         },
         sets=np.array(sets, SET) if sets else None,
-        heads=_heads_of(architecture),
+        heads=heads,
         log_std_at=log_std_at,
+        log_std_positions=log_std_at + np.arange(len(offsets)) + offsets,
         positions=positions,
         parameter_size=parameters.size,
         transposed_size=transposed.size,
@@ -284,14 +288,6 @@ def _heads_of(architecture: DenseArchitecture) -> Array:
     table = head_table([one_row] * architecture.action_rows)
     table["log_std_at"] = 0
     return table
-
-
-def log_std_in(layout: Layout, parameters: Array) -> Array:
-    """log σ for each of the actor's outputs, from a padded buffer."""
-    heads = layout.heads
-    offsets = np.repeat(heads["log_std_at"] - heads["first"], heads["last"] - heads["first"])
-    log_std: Array = parameters.take(layout.log_std_at + np.arange(len(offsets)) + offsets)
-    return log_std
 
 
 def aligned_zeros(count: int) -> Array:
