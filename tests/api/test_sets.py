@@ -195,7 +195,7 @@ def test_a_run_starts_from_a_policy_of_another_size_and_critic():
 
 def test_a_trained_policy_gets_a_critic_for_a_new_limit():
     start = train(Yard, small())
-    policy = train(Yard, None, start_from=start, limits={"wear": 0.5})
+    policy = train(Yard, None, start_from=start, limits={"wear": 9}, eval_every=100)
     assert list(state_of(policy).architecture.chains) == ["actor", "critic", "cost_critic_0"]
     assert sf.evaluate(policy, Yard).limits.keys() == {"wear"}
 
