@@ -52,7 +52,7 @@ peers:
 	$(PYTHON) -m venv "$(PEERS)"
 	"$(PEERS)/bin/python" -m pip install --quiet --no-compile "rltools[mkl]==2.2.1" rejax==0.1.3 gymnax==0.0.9
 
-benchmark: .venv/has-test .venv/has-suite .venv/has-rsl .venv/has-rsl
+benchmark: .venv/has-test .venv/has-suite .venv/has-rsl
 	$(BIN)/python benchmarks/side_by_side.py $(FLAGS)
 	$(BIN)/python benchmarks/pendulum.py --peers "$(PEERS)"
 	$(BIN)/python benchmarks/compiled_env.py
@@ -61,7 +61,6 @@ benchmark: .venv/has-test .venv/has-suite .venv/has-rsl .venv/has-rsl
 	$(BIN)/python benchmarks/wide_job.py --scaling
 	$(BIN)/python benchmarks/time_to_return.py
 	$(BIN)/python benchmarks/budgets.py
-	$(BIN)/python benchmarks/wide_job.py
 	$(BIN)/python benchmarks/legged/run.py
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/minibatch.py
@@ -91,6 +90,9 @@ returns: .venv/has-test
 	$(BIN)/python benchmarks/hidden.py
 	$(BIN)/python benchmarks/imitation.py
 	$(BIN)/python benchmarks/late_rewards.py
+	$(BIN)/python benchmarks/limits/run.py
+	$(BIN)/python benchmarks/depot.py
+	$(BIN)/python benchmarks/sets.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite

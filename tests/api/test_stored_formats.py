@@ -230,3 +230,9 @@ def test_sb3s_module_is_refused_for_a_clone_with_its_own_action_units(tmp_path):
     sf.Policy(replace(clone, normaliser=None)).save(tmp_path / "clone.safetensors")
     with pytest.raises(sf.SettingError, match="maps its actions"):
         _ = PPO.load(tmp_path / "clone.safetensors").policy
+
+
+def test_a_stored_policy_for_sets_answers_as_it_did():
+    expected = json.loads((FIXTURES / "v7/policies/expected.json").read_text())
+    policy = sf.load(FIXTURES / "v7/policies/entities.safetensors")
+    check_answers(policy, expected["observations"], expected)

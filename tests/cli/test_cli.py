@@ -169,7 +169,7 @@ def test_users_text_stays_text_under_the_progress_bar(capsys, monkeypatch, tmp_p
 )
 def test_ctrl_c_saves_the_run_and_ends_the_workers(form, processes, tmp_path):
     command = "train CartPole-v1 --steps 1e9 --workers 2 --eval-every 6k --eval-episodes 1 "
-    command += f"--out run {form}"
+    command += f"--n-steps 256 --out run {form}"  # so that updates come before that evaluation
     with subprocess.Popen(
         [sys.executable, "-m", "surefoot", *command.split()],
         stdout=subprocess.PIPE,

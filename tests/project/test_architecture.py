@@ -47,7 +47,7 @@ def test_one_ppo_update_passes_through_the_files_that_are_listed():
     around |= {"training/timing.py", "rollout/buffer.py", "maths/horizon.py"}  # choose γ and λ
     kernels = {f"engines/compiled/{name}.py" for name in ("forward", "epoch", "loss")}
     assert files - around - kernels - {"policy/acting.py"} == listed
-    assert len(listed) <= 13
+    assert len(listed) <= 15
 
 
 def test_the_pages_new_algorithm_learns():

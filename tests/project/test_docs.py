@@ -82,6 +82,7 @@ def test_the_architecture_page_names_real_files_and_has_the_layers_of_the_import
 def test_the_examples_run():
     names = {}
     pages = "../README environments compiled-environments mujoco networks memory sb3 python trpo"
+    pages += " sets"
     for page in pages.split():
         for example in re.findall(r"```python\n(.*?)```", text(f"docs/{page}.md"), re.DOTALL):
             exec(example.replace("Taxi-v4", TAXI), names)

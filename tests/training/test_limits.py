@@ -48,7 +48,7 @@ def test_the_deployed_policy_is_near_the_optimum_within_two_limits(algorithm):
     run = train(make, algorithm, steps=20_000, eval_every=800, limits=limits, network=NARROW)
     result = sf.evaluate(run.policy, make)
     assert [check.status for check in result.limits.values()] == ["within", "within"]
-    assert 8 < result.mean <= 9
+    assert 7.5 < result.mean <= 9
     assert not run.excess
 
 

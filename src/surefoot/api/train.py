@@ -72,10 +72,10 @@ def train(
 ) -> Run:
     """Train a policy on `env`: an id, a factory, an environment or a vector environment.
 
-    `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Modules` or one module as
-    the trunk; without it, the observations decide. `start_from` is a policy or its file, to begin
-    with. Each evaluation plays any `eval_scenarios`, and `baseline` is a function or a policy to
-    draw beside it, both as in `evaluate`. The run is saved in `out`, if given.
+    `algorithm` is `PPO()` unless given. `network` is an `MLP`, a `CNN`, `Entities`, `Modules` or
+    one module as the trunk; without it, the observations decide. `start_from` is a policy or its
+    file, to begin with. Each evaluation plays any `eval_scenarios`, and `baseline` is a function or
+    a policy to draw beside it, both as in `evaluate`. The run is saved in `out`, if given.
 
     A setting that is left out takes the preset's value: `surefoot train --help` describes each.
     None turns a setting off, as in `step_timeout=None`. For one that cannot be off, such as `seed`,

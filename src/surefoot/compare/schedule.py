@@ -18,7 +18,7 @@ from surefoot.config.run import resolve
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
 from surefoot.core.settings import declarations
-from surefoot.engines.networks import CNN, MLP
+from surefoot.engines.networks import network_declarations
 from surefoot.report.text import number
 from surefoot.training.run_folder import CONFIG, LAST
 
@@ -26,7 +26,7 @@ IDENTITY, ERROR = "job.json", "error.txt"
 
 # The settings whose defaults may change from one release to the next.
 _RECIPE = {"preset", "deterministic", "n_envs"}.union(
-    *map(declarations, (MLP, CNN, *ALGORITHMS.values()))
+    network_declarations(), *map(declarations, ALGORITHMS.values())
 )
 
 # The settings whose values in a preset changed with version 5 of config.toml, and what they go by.

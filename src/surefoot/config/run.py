@@ -145,7 +145,7 @@ class RunSettings(Settings):
     engine: str = setting(
         default="auto",
         validator=ENGINE,
-        help="compiled, torch, or auto: compiled for an MLP on the CPU, and otherwise torch.",
+        help="compiled, torch, or auto: compiled for an MLP or Entities on the CPU, else torch.",
     )
     device: str = setting(
         default="cpu",

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 SPEED_WINDOW_SECONDS = 20.0
 SECONDS_BETWEEN_LINES = 10.0
 MOST_NAMES_IN_A_LINE = 2  # of numbers from the infos. More get lines of their own.
+_NETWORK_NAMES = {"modules": "Your modules", "entities": "Entities"}
 SAMPLES = "The policy samples its actions, since that returns clearly more than its likeliest ones"
 
 
@@ -77,7 +78,7 @@ class ConsoleReport(hooks.Hook):
             evaluation = f"evaluation every {settings['eval_every']:,} steps"
         envs, workers = _count(n_envs, "environment"), _count(self._workers, "worker")
         self._say(f"{envs} × {rollout} per update, {workers}, {evaluation}")
-        network = {"modules": "Your modules"}.get(settings["network"], settings["network"].upper())
+        network = _NETWORK_NAMES.get(settings["network"], settings["network"].upper())
         masks = ", with action masks" if state_of(event.policy).actions.masked else ""
         if settings["cell"]:
             cell = f"{settings['cell'].upper()} of {settings['hidden_size']}"

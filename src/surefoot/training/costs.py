@@ -83,7 +83,7 @@ class Cost:
     def steer_multiplier(self, advantages: Array, of_reward: Array) -> float:
         """One step of the controller. Returns μ in the units of these advantages."""
         self._covariance = running_covariance(self._covariance, of_reward, advantages)
-        reward_spread, cost_spread = np.sqrt(self._covariance.diagonal()).tolist()
+        reward_spread, cost_spread = map(math.sqrt, self._covariance.diagonal())
         if not (cost_spread and (len(self._sums) or self._gaps)):
             return 0.0
         reward_spread = reward_spread or cost_spread
