@@ -114,6 +114,21 @@ def test_chance_does_not_make_a_horizon_mislead():
         assert misleading_horizon(rng.normal(size=(count, 8)), rng.normal(size=count), 0.97) == 0
 
 
+@pytest.mark.parametrize(
+    ("env", "gamma"),
+    [
+        (lambda: NowOrLater(steps=16), 0.995),
+        (lambda: NowOrLater(steps=16, terminates=False), 0.97),
+        (lambda: Constant(length=40, terminates=True), 1 - 1 / 40),
+        (lambda: gym.wrappers.TimeLimit(Constant(length=40, terminates=True), 40), 0.995),
+        (lambda: gym.wrappers.TimeLimit(gym.make("Blackjack-v1"), 30), 0.97),  # of varied lengths
+    ],
+)
+def test_a_task_of_a_fixed_length_is_hardly_discounted(env, gamma):
+    train(env, sf.PPO(n_steps=64), steps=512, hooks=(seen := Recorder()))
+    assert seen.metric("gamma")[-1] == pytest.approx(gamma)
+
+
 def test_the_bounds_hold_whatever_was_seen():
     horizon = Horizon(10**9, 10**9, 1e9, 1e9)
     assert (horizon.gamma, horizon.gae_lambda(1), Horizon().gamma) == (0.9999, 0.995, 0.97)
@@ -149,7 +164,7 @@ def test_the_default_waits_for_the_larger_reward(kwargs, capsys):
 
     run = train(limited, steps=12_000, verbose=True)
     assert sf.evaluate(run.policy, limited, episodes=1).mean == 15
-    assert "since rewards come late" in capsys.readouterr().out
+    assert "Gamma ended at 0.99" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Horizon(NamedTuple):
     longest: int = 0  # of all episodes, finished or not
     wait: float = 0.0  # for a large reward, times the share of the rewards' variance in those
     misleading: float = 0.0  # the longest horizon that has ranked episodes in the wrong order
+    has_fixed_length: bool = False  # Every episode so far has terminated after `longest` steps.
 
     @property
     def gamma(self) -> float:
@@ -41,7 +42,13 @@ class Horizon(NamedTuple):
 
         With no limit it is 1 - 1 / T for the longest episode, since such episodes end by what the
         agent does, and it has to foresee that.
+
+        A task that always ends at its time limit, or always after the same few steps, is about its
+        plain sum. A discount would make it put off its costs, and would remove little variance.
         """
+        is_short = self.longest < 1 / (1 - MIN_GAMMA)
+        if self.has_fixed_length and (is_short or self.longest == self.time_limit):
+            return MAX_GAMMA_BY_LENGTH
         steps_ahead = self.time_limit / 5 if self.time_limit else self.longest
         return min(max(1 - 1 / max(steps_ahead, 1), MIN_GAMMA), MAX_GAMMA_BY_LENGTH)
 

@@ -159,8 +159,7 @@ class ConsoleReport(hooks.Hook):
                 f"The simulation became unstable in {self._unstable_episodes:,} of {episodes}"
             )
         if self._gamma_so_far != self._gamma_shown:
-            why = "since rewards come late" if self._time_limit else "from the episodes and rewards"
-            self._say(f"Gamma ended at {self._gamma_so_far:g}, {why}")
+            self._say(f"Gamma ended at {self._gamma_so_far:g}, from the episodes and rewards")
         if self._best and self._best.evaluation:
             score = self._figures(self._best.evaluation, self._best.policy)
             self._say(f"Best evaluation: {score} at {self._best.steps:,} steps")

@@ -23,6 +23,7 @@ class Timing:
     def __init__(self, n_envs: int, declared_limit: int | None) -> None:
         self._declared_limit = declared_limit
         self._truncated = self._longest = 0  # the most steps of an episode: cut by a limit, or any
+        self._shortest: int | None = None  # of the finished episodes
         self._rewards = RunningMoments.empty()
         self._weighted_waits = 0.0  # Σ (reward - mean)² · wait, over the large rewards
         self._at_limit = RunningMoments.empty()  # of the rewards of the steps that a limit cut
@@ -37,7 +38,8 @@ class Timing:
         squares = self._rewards.samples * float(self._rewards.variance)
         wait = self._weighted_waits / squares if squares else 0.0
         limit = self._declared_limit or self._truncated
-        return Horizon(limit, self._longest, wait, self._misleading)
+        has_fixed_length = self._shortest == self._longest and not self._truncated
+        return Horizon(limit, self._longest, wait, self._misleading, has_fixed_length)
 
     @property
     def pays_at_limit(self) -> bool:
@@ -55,6 +57,8 @@ class Timing:
         lengths, cut = buffer.lengths_so_far, buffer.segment_causes == SegmentEnd.TRUNCATED
         self._truncated = int(lengths[cut].max(initial=self._truncated))
         self._longest = int(lengths.max(initial=self._longest))
+        if len(finished := lengths[buffer.ends_an_episode()]):
+            self._shortest = int(finished.min(initial=self._shortest))
         self._rewards = self._rewards.merged(rewards)
         if cut.any():
             self._at_limit = self._at_limit.merged(rewards[buffer.segment_ends[cut] - 1])
@@ -93,6 +97,7 @@ class Timing:
     def stored(self) -> StoredData:
         """A copy of the statistics, as part of a checkpoint."""
         header: dict[str, Any] = {"truncated": self._truncated, "longest": self._longest}
+        header |= {"shortest": self._shortest}
         header |= {"rewards": self._rewards.as_list(), "at_limit": self._at_limit.as_list()}
         header |= {"weighted_waits": self._weighted_waits, "misleading": self._misleading}
         arrays = {"recent": self._recent_returns, "waited": self._waited, "returns": self._returns}
@@ -104,6 +109,7 @@ class Timing:
         header, tensors = training.header.get("horizon", {}), training.tensors
         self._truncated = int(header.get("truncated", 0))
         self._longest = int(header.get("longest", 0))
+        self._shortest = header.get("shortest", 0)  # A run from before that rule goes on without.
         if "rewards" in header:
             self._rewards = RunningMoments.from_list(header["rewards"])
             self._at_limit = RunningMoments.from_list(header["at_limit"])
