@@ -10,6 +10,7 @@ from .api.policies import video as video
 from .api.resume import resume as resume
 from .api.running import Run as Run
 from .api.train import train as train
+from .config.opponents import SelfPlay as SelfPlay
 from .core.errors import EnvError as EnvError
 from .core.errors import FileError as FileError
 from .core.errors import SettingError as SettingError

@@ -41,11 +41,12 @@ class Experience(NamedTuple):
     channels: Mapping[str, RewardChannel]
     segment_ends: Array  # (K,): one past each segment's last step
     final_observations: Observations  # what each segment's last step returned
+    penalties: Array | float = 0.0  # (N,): taken off the reward's advantages
 
     @property
     def advantages(self) -> Array:
         """What the policy follows: (Â - Σ μ Â_cost) / (1 + Σ μ). With no limits, simply Â."""
-        mixed, total = self.channels[REWARD].advantages, 1.0
+        mixed, total = self.channels[REWARD].advantages - self.penalties, 1.0
         for channel in self.channels.values():
             if channel.multiplier:
                 mixed = mixed - channel.multiplier * channel.advantages

@@ -109,6 +109,12 @@ class Algorithm(Settings):
         help="Correlate the noise of Box actions in time, so that its power falls as 1 / f to this "
         "power. 0 is white noise, and 1 is pink.",
     )
+    magnet_coef: float = setting(
+        default=0.0,
+        validator=real(0, 100),
+        help="Weight of a penalty on the KL from the running average of the policy, which keeps "
+        "self-play from going in circles.",
+    )
     optimizer: str = optimizer_setting(default=FROM_PRESET)
 
     def _check(self, network: Network) -> None:

@@ -17,6 +17,7 @@ from surefoot.api.policies import factory_for, load
 from surefoot.config.plan import Plan, make_plan
 from surefoot.config.run import RandomStreams, RunSettings
 from surefoot.core import settings
+from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike
 from surefoot.engines.architecture import DenseArchitecture
 from surefoot.envs.factory import EnvFactory, EnvLike
@@ -79,21 +80,31 @@ def imitate(
     The actor is fitted over `steps` steps of `env`: 100,000 for a policy, and otherwise 20,000.
     Give the `gamma` that you will train with, if that is not the default.
     """
-    given = settings.passed(RunSettings, locals()) | {"eval_every": 0}
+    given = settings.passed(RunSettings, locals()) | {"eval_every": 0, "opponents": "none"}
     algorithm = PPO(**settings.without_none(gamma=gamma))
     if isinstance(expert, str | os.PathLike):
         expert = load(expert)
     if isinstance(expert, Policy):
         its_factory = factory_for(expert, env, env_kwargs, wrappers)
         given = {"steps": STUDENT_STEPS} | _settings_of_student(given, expert, its_factory)
-        plan = make_plan(env, None, given, algorithm, network)
+        plan = _plan_for_one_agent(env, given, algorithm, network)
         policy, report = _imitate_teacher(plan, expert, its_factory.wrapping.frame_stack)
     else:
-        plan = make_plan(env, None, {"steps": CLONE_STEPS} | given, algorithm, network)
+        plan = _plan_for_one_agent(env, {"steps": CLONE_STEPS} | given, algorithm, network)
         policy, report = _imitate_controller(plan, expert)
     if verbose:
         say(report)
     return Policy(policy)
+
+
+def _plan_for_one_agent(env: EnvLike, given: dict[str, Any], algorithm: PPO, network: Any) -> Plan:
+    plan = make_plan(env, None, given, algorithm, network)
+    if plan.policy.team:
+        raise SettingError(
+            f"imitate copies one agent, and {plan.factory.label} has several. Train with the "
+            "expert as a baseline or as an opponent."
+        )
+    return plan
 
 
 def _settings_of_student(

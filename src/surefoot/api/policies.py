@@ -28,17 +28,20 @@ from surefoot.envs.factory import (
     unwrapped,
 )
 from surefoot.envs.scenario_files import read_scenarios
+from surefoot.envs.teams import PettingZooGame
 from surefoot.policy.env_spec import FRAME_STACK, NO_WRAPPERS, WRAPPERS, WrapperSpec, same_env
 from surefoot.policy.file import read_policy_file
 from surefoot.policy.limits import LIMITS
 from surefoot.policy.policy import Policy, state_of
 from surefoot.policy.state import PolicyState
+from surefoot.policy.teams import group_for, groups_of, random_player
 from surefoot.report.notices import warn_of_absent_keys
 from surefoot.report.page import page_of
 from surefoot.report.screens import choose_back_end, drawing, find_simulator, follow_body
 from surefoot.report.text import by_name
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import Evaluation
+from surefoot.rollout.matches import RANDOM
 from surefoot.training import run_folder
 from surefoot.workers.players import Player, PlayerLike, read_player
 
@@ -68,6 +71,7 @@ def evaluate(
     seed: int = 0,
     scenarios: ScenariosLike | None = None,
     baseline: PlayerLike | None = None,
+    against: PlayerLike | None = None,
     limits: Mapping[str, float] | str | None = None,
     sweep: Mapping[str, Iterable[Any]] | str | Sequence[str] | None = None,
     report: PathLike | None = None,
@@ -84,6 +88,7 @@ def evaluate(
     "file.py:function". Both play the same episodes. `scenarios` are the `options` of each `reset`,
     as dicts or as a CSV or JSON Lines file. `limits` are checked besides the policy's own. `sweep`
     repeats it all with each value of an argument or a field, and `report` names an .html file.
+    In a game, `against` is the opponent, and the policy takes each side in turn.
 
     Without `env`, or with the id, class or function that the policy was trained on, the training
     `env_kwargs` apply, under any given here. Its wrappers apply to any `env`, unless others are
@@ -93,6 +98,7 @@ def evaluate(
     path = None if report is None else output_path(report, ".html", ".htm")
     player, keys = read_player("policy", policy, load), INFO_KEYS.read("info_keys", info_keys)
     other = None if baseline is None else read_player("baseline", baseline, load)
+    opponent = _opponent_of(player, against)
     swept = SWEEP.read("sweep", {} if sweep is None else sweep)
     rows = [] if scenarios is None else read_scenarios(scenarios)
     seeds = episode_seeds(episodes, seed, rows, default=10)
@@ -105,7 +111,7 @@ def evaluate(
         follow_body(made, factory.kwargs)
         return made
 
-    scoring = Scoring(player, factory, until, rows, other, all_limits)
+    scoring = Scoring(player, factory, until, rows, other, all_limits, against=opponent)
     evaluation = score(scoring, follow if factory.kwargs.get("render_mode") == "human" else None)
     warn_of_absent_keys(keys, by_name(evaluation.info))
     scoring = scoring._replace(known_keys=reported_limits(evaluation))
@@ -114,6 +120,18 @@ def evaluate(
     if path:
         write_atomically(path, page_of(evaluation, _facts_of(scoring, scenarios)).encode())
     return evaluation
+
+
+def _opponent_of(player: Player, against: PlayerLike | None) -> Player | None:
+    """A policy for a game between rivals plays the random player, unless it is given another."""
+    state = state_of(player.policy) if player.policy else None
+    if against not in (None, RANDOM):
+        return read_player("opponent", against, load)
+    if state and state.team and (against or state.team.are_rivals):
+        return Player(Policy(random_player(state)), "opponent", RANDOM)
+    if against:
+        raise SettingError("against needs a trained policy for several agents to play at random.")
+    return None
 
 
 def _episodes_of(player: Player, seeds: range, max_steps: Any, deterministic: Any) -> Episodes:
@@ -258,6 +276,7 @@ def video(
     episodes: int | None = None,
     seed: int = 0,
     scenarios: ScenariosLike | None = None,
+    against: PlayerLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: str | Sequence[str | type] | None = None,
     max_steps: int | None = None,
@@ -290,6 +309,8 @@ def video(
             made = stack.enter_context(MuJoCoView(made, width))
         elif isinstance(unwrapped(made), CompiledEnv) and film.has_render(made):
             made.unwrapped.render_mode = made.render_mode or "rgb_array"
+        elif isinstance(made, PettingZooGame):
+            made.render_mode = made.game.unwrapped.render_mode = "rgb_array"
         if is_vector(made) or made.render_mode != "rgb_array":
             raise EnvError(
                 f'To film {factory.label}, make one Env with render_mode="rgb_array" and a render '
@@ -303,7 +324,8 @@ def video(
     with drawing():
         if _is_made_with_render_mode(env, factory):
             factory = replace(factory, kwargs=factory.kwargs | _FILMED)
-        return score(Scoring(player, factory, until, rows), show)
+        opponent = _opponent_of(player, against)
+        return score(Scoring(player, factory, until, rows, against=opponent), show)
 
 
 def _is_made_with_render_mode(env: EnvLike | None, factory: EnvFactory) -> bool:
@@ -316,16 +338,22 @@ def _is_made_with_render_mode(env: EnvLike | None, factory: EnvFactory) -> bool:
         made = factory.open(stack, quiet=True)
         if isinstance(inner := unwrapped(made), CompiledEnv):
             return has_render(made) and bool(kwargs_taken_by(type(inner), _FILMED))
-        return has_render(made)
+        return has_render(made) and not isinstance(made, PettingZooGame)
 
 
-def export(policy: Policy, out: PathLike, *, deterministic: bool | None = None) -> None:
+def export(
+    policy: Policy, out: PathLike, *, deterministic: bool | None = None, agent: Any = None
+) -> None:
     """Write the map from raw observations to actions, as .onnx or as a C99 .h.
 
     It samples them if the policy says so, unless `deterministic` is given. An export that does
-    not act as `predict` does is refused.
+    not act as `predict` does is refused. Of several networks, it is that of `agent`.
     """
     path, state = output_path(out, ".onnx", ".h"), _played_as(policy, deterministic)
+    if state.team:
+        state = groups_of(state)[group_for(state.team, agent)]
+    elif agent is not None:
+        raise SettingError("This policy was trained with one agent, so leave out agent.")
     if path.suffix.lower() == ".h":
         from surefoot.interchange.c_header import c_header
 

@@ -11,6 +11,7 @@ from surefoot.api.policies import load, recorded_id, wrapping_over
 from surefoot.api.running import Run, decide_actions, finished_run, run_training
 from surefoot.api.user_hooks import HooksLike, read_hooks
 from surefoot.config.file import FILE_KEYS, parse_table, parse_toml, read_config, upgraded
+from surefoot.config.opponents import Opponents, SelfPlay, read_opponents
 from surefoot.config.plan import as_network, make_plan
 from surefoot.config.run import RunSettings
 from surefoot.core.errors import FileError, SettingError
@@ -48,6 +49,7 @@ def resume(
     eval_env: EnvLike | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = NOT_GIVEN,
     baseline: PlayerLike | None = None,
+    opponents: SelfPlay | PlayerLike | Sequence[PlayerLike] | None = None,
     network: Any = None,
     workers: int | str | None = NOT_GIVEN,
     device: str | None = NOT_GIVEN,
@@ -70,12 +72,13 @@ def resume(
     changes = passed(RunSettings, locals())
     if wrappers is None:  # As for `env`, that means the run's own.
         del changes["wrappers"]
+    del changes["opponents"]  # They are the run's own, which no file can hold.
     folder, modules = _folder(path), as_network(network)
     drop_hooks = SWITCH.read("drop_hooks", drop_hooks)
     with locked(folder):
         user_hooks = read_hooks(hooks)  # Their file may be a script that would overwrite the run.
         start = read_checkpoint(folder, modules)
-        _ask_again(start.origin, changes | {"eval_env": eval_env})
+        _ask_again(start.origin, changes | {"eval_env": eval_env, "opponents": opponents})
         table = _settings(folder, start)
         algorithm, _, given = parse_table(table | changes | {"network": "auto"})
         run = RunSettings(**given)
@@ -101,6 +104,7 @@ def resume(
             stays_in_python=stays,
             scenarios=from_json(start.origin.eval_scenarios or "[]"),
             baseline=None if baseline is None else read_player("baseline", baseline, load),
+            opponents=_same_opponents(run.opponents, opponents),
         )
 
         budget, taken = plan.config.run.steps, start.progress.steps
@@ -148,6 +152,17 @@ def resume(
                 logging.getLogger("surefoot").warning(f"{BEST} {cause}, so it is kept as {kept}")
 
         return run_training(plan, start, folder, user_hooks, verbose, ray, claim, best)
+
+
+def _same_opponents(stored: str, given: Any) -> Opponents | None:
+    """A run's opponents, if they were given again. Its ratings are of games against them."""
+    opponents = None if given is None else read_opponents(given, load)
+    if opponents and opponents.text.count(",") != stored.count(","):
+        raise SettingError(
+            f"The run's opponents are {stored}, and a resume cannot add or remove any. Give those, "
+            "or start a new run with --start-from."
+        )
+    return opponents
 
 
 def _fell_back_to_python(start: TrainState, folder: Path) -> bool:
@@ -202,6 +217,11 @@ def _ask_again(origin: RunOrigin, given: Mapping[str, Any]) -> None:
         raise SettingError(
             f"The run names the eval_env {origin.eval_env!r}, and making that would import a "
             "module. If you trust it, give it in Python: surefoot.resume(path, eval_env=...)."
+        )
+    if "opponents" in origin.needs and given["opponents"] is None:
+        raise SettingError(
+            "No file can hold this run's opponents. Give them again, with --opponents (opponents= "
+            "in Python), as its config.toml names them."
         )
     if missing := [name for name in origin.needs if given.get(name) is None]:
         raise SettingError(

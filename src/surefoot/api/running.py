@@ -26,11 +26,11 @@ from surefoot.training.checkpoints import CheckpointSaver, TrainState, write_che
 from surefoot.training.evaluator import DECIDING_EPISODES, BestPolicy, RunEvaluator
 from surefoot.training.hook_states import TrackedHook
 from surefoot.training.hooks import Hook
-from surefoot.training.learner import Learner
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.progress import Progress
 from surefoot.training.signals import SignalHandler
+from surefoot.training.team_learner import make_learner
 from surefoot.training.workers import start_workers
 from surefoot.workers.local import LocalWorker, warm_up
 from surefoot.workers.pool import Workers
@@ -79,7 +79,7 @@ def run_training(
     saver = None
     with signals.handled(), ExitStack() as stack:
         workers = start_workers(plan, ray, stack)
-        learner = Learner(config, first_policy, plan.backend, time_limit=plan.time_limit)
+        learner = make_learner(plan, first_policy)
         if start.learner.training:
             with as_file_error(Path(folder or "", run_folder.LAST)):
                 learner.restore(start.learner.training)
@@ -158,12 +158,17 @@ def _tell_to_resume(plan: Plan, folder: Path, saver: CheckpointSaver, ray: str |
     env, hooks = plan.policy.env, saver.saved.hooks or ()
     needs = [] if env and env.is_id else ["env"]
     needs += saver.saved.origin.needs
+    has_named_opponents = all(own.is_named for own in plan.opponents.anchors)
+    if needs == ["opponents"] and has_named_opponents:
+        needs = []
     if isinstance(plan.config.network, Modules):
         needs.append("network")
     sources = [hook.source for hook in hooks if hook.source]
     if hooks and (needs or len(sources) < len(hooks)):
         needs.append("hooks")
     imports = import_arguments(plan.factory.env_id, run.wrappers)
+    if plan.opponents.anchors and has_named_opponents:
+        imports["opponents"] = plan.opponents.text
     if ray:
         imports["ray"] = ray
     if needs:

@@ -12,10 +12,12 @@ from surefoot.core.validators import Validator
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.scenario_files import Row, value_of_cell
 from surefoot.envs.scenarios import Scenarios, field_names, fit_scenarios
+from surefoot.policy.policy import state_of
 from surefoot.report.verdict import verdict_of
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.estimates import check_limit
 from surefoot.rollout.evaluation import Evaluation, SweepPoint, summarise
+from surefoot.rollout.matches import outcomes_by_side, with_groups
 from surefoot.workers.players import Player, Show, play, play_baseline
 
 MOST_SWEPT_VALUES = 1_000
@@ -74,20 +76,28 @@ class Scoring(NamedTuple):
     baseline: Player | None = None
     limits: Mapping[str, float] = {}
     known_keys: Sequence[str] = ()  # of limits, which the environment has reported before
+    against: Player | None = None  # the opponent, in a game
 
 
 def score(scoring: Scoring, show: Show | None = None) -> Evaluation:
     """Play the episodes in the factory's environment, or in what `show` makes of it."""
-    player, factory, until, rows, baseline, limits, known_keys = scoring
+    player, factory, until, rows, baseline, limits, known_keys, against = scoring
     scenarios = fit_scenarios(rows, factory) if rows else Scenarios()
     until = until._replace(scenarios=scenarios.options)
     logging = replace(factory, info_keys=tuple(dict.fromkeys([*factory.info_keys, *limits])))
 
-    played = [play(player, logging, until, show=show)]
+    played = [play(player, logging, until, show=show, against=against)]
     if baseline:  # An endless episode must be as long for both.
         cap = until.max_steps or next((one.length for one in played[0] if one.capped), None)
-        played.append(play_baseline(baseline, logging, until._replace(max_steps=cap)))
+        played.append(
+            play_baseline(baseline, logging, until._replace(max_steps=cap), against=against)
+        )
     results = [summarise(episodes, until.max_steps, factory.info_keys) for episodes in played]
+    for i, (own, episodes) in enumerate(zip((player, baseline), played, strict=False)):
+        if against:
+            results[i] = replace(results[i], outcomes={against.name: outcomes_by_side(episodes)})
+        elif policy := own and (own.policy or player.policy):
+            results[i] = with_groups(results[i], episodes, state_of(policy).team)
 
     # A key that only one of them has met is known, and the other's sums are 0.
     reported = {*known_keys, *(name for name in limits for own in results if own.has_info(name))}
@@ -100,8 +110,8 @@ def score(scoring: Scoring, show: Show | None = None) -> Evaluation:
         seeds, labels = list(until.seeds), list(scenarios.labels)
         return replace(result, seeds=seeds, labels=labels, limits=checks)
 
-    own = replace(completed(results[0]), baseline=completed(results[1]) if baseline else None)
-    return replace(own, verdict=verdict_of(own))
+    whole = replace(completed(results[0]), baseline=completed(results[1]) if baseline else None)
+    return replace(whole, verdict=verdict_of(whole))
 
 
 def reported_limits(evaluation: Evaluation) -> list[str]:

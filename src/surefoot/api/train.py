@@ -9,6 +9,7 @@ from surefoot.algorithms import PPO, Algorithm
 from surefoot.api.policies import ScenariosLike, load, wrapping_over
 from surefoot.api.running import Run, run_training
 from surefoot.api.user_hooks import HooksLike, read_hooks
+from surefoot.config.opponents import SelfPlay, read_opponents
 from surefoot.config.plan import as_network, make_plan
 from surefoot.config.run import RunSettings
 from surefoot.core import settings
@@ -44,6 +45,9 @@ def train(
     frame_stack: int | None = NOT_GIVEN,
     compile_env: bool | None = NOT_GIVEN,
     action_masks: bool | None = NOT_GIVEN,
+    groups: Mapping[str, Sequence[str]] | str | None = NOT_GIVEN,
+    central_critic: bool | None = NOT_GIVEN,
+    opponents: SelfPlay | PlayerLike | Sequence[PlayerLike] | None = NOT_GIVEN,
     network: Any = None,
     start_from: Policy | PathLike | None = None,
     engine: str | None = NOT_GIVEN,
@@ -82,6 +86,7 @@ def train(
     None is the same as leaving it out.
     """
     given = settings.passed(RunSettings, locals())
+    rivals = read_opponents(given.pop("opponents", "auto"), load)
     user_hooks = read_hooks(hooks)
     overwrite = SWITCH.read("overwrite", overwrite)
     folder = None if out is None else as_path("out", out)
@@ -94,16 +99,21 @@ def train(
             start_from = load(files["start_from"], network=network)
         start = state_of(start_from)
         given = _settings_to_start_from(start, env, given, as_network(network))
-    if "eval_every" in given and not RunSettings(**given).eval_every:
-        # To choose how to act, the run would have to evaluate.
-        given.setdefault("deterministic", start.deterministic if start else True)
     algorithm = PPO() if algorithm is None else algorithm
     rows = () if eval_scenarios is None else read_scenarios(eval_scenarios, "eval_scenarios")
     if isinstance(eval_scenarios, str | os.PathLike):
         files["eval_scenarios"] = as_path("eval_scenarios", eval_scenarios)
     other = None if baseline is None else read_player("baseline", baseline, load)
     plan = make_plan(
-        env, eval_env, given, algorithm, network, start, scenarios=rows, baseline=other
+        env,
+        eval_env,
+        given,
+        algorithm,
+        network,
+        start,
+        scenarios=rows,
+        baseline=other,
+        opponents=rivals,
     )
 
     state = TrainState(PolicyFile(plan.policy), Progress(), {}, origin_of(plan, eval_env, files))
@@ -140,7 +150,7 @@ def _settings_to_start_from(
                 f"The policy to start from has {name}={value}, which cannot change to "
                 f"{wanted[name]}. Remove that setting."
             )
-    if is_vector(env):
+    if is_vector(env) or start.team:
         return given | fixed
     wrapping = wrapping_over(start.wrapping, given.get("wrappers"), given.get("frame_stack"))
     return given | fixed | {"wrappers": wrapping.wrappers, "frame_stack": wrapping.frame_stack}

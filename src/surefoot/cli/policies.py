@@ -27,6 +27,8 @@ Played = Annotated[
 Scenarios = Annotated[
     File, Parameter(help="A CSV or JSON Lines file. Each row is one episode's options for reset.")
 ]
+_OPPONENT = "In a game, the opponent: another policy, bot.py:function, or random."
+Against = Annotated[File, Parameter(help=f"{_OPPONENT} [default: random, for rivals]")]
 Env = Annotated[Id, Parameter(help=f"A Gymnasium id, or a class as in arm.py:Arm. {_TRAINED}")]
 Kwargs = Annotated[Json, Parameter(help="Arguments for the environment, over those of training.")]
 Wrappers = Annotated[Text, Parameter(help=f"Wrappers for the environment. {_TRAINED}")]
@@ -42,6 +44,7 @@ def evaluate(
     seed: Count = "0",
     scenarios: Scenarios = None,
     baseline: File = None,
+    against: Against = None,
     limits: Text = None,
     sweep: Annotated[list[str] | None, Parameter(metavar="NAME=VALUES", json_list=False)] = None,
     report: File = None,
@@ -86,6 +89,7 @@ def evaluate(
     typed |= without_none(env_kwargs=kwargs, wrappers=wrappers, frame_stack=frame_stack)
     typed |= without_none(deterministic=deterministic, info_keys=info_keys, scenarios=scenarios)
     typed |= without_none(baseline=baseline, limits=limits, sweep=sweep, report=report)
+    typed |= without_none(against=against)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         player = read_player("policy", path, partial(api.load, engine=engine, device=device))
         result = api.evaluate(player, env, **typed)
@@ -102,6 +106,7 @@ def video(
     episodes: Count = None,
     seed: Count = "0",
     scenarios: Scenarios = None,
+    against: Against = None,
     env: Env = None,
     env_kwargs: Kwargs = None,
     wrappers: Wrappers = None,
@@ -120,17 +125,23 @@ def video(
     """
     typed = without_none(out=out, episodes=episodes, seed=seed, max_steps=max_steps, width=width)
     typed |= without_none(env=env, env_kwargs=env_kwargs, wrappers=wrappers, scenarios=scenarios)
-    print(evaluation_text(api.video(path, deterministic=deterministic, **typed)))
+    print(evaluation_text(api.video(path, deterministic=deterministic, against=against, **typed)))
     say(f"Wrote {out}")
 
 
 def export(
-    path: Saved, /, *, out: File = "policy.onnx", deterministic: Deterministic = None
+    path: Saved,
+    /,
+    *,
+    out: File = "policy.onnx",
+    deterministic: Deterministic = None,
+    agent: Text = None,
 ) -> None:
     """Write a policy as ONNX or as C, from raw observations to actions within their space.
 
     Args:
         out: An .onnx file, or a .h file for one C99 header.
+        agent: An agent whose network to write, if the policy has several.
     """
-    api.export(api.load(path), as_path("out", out), deterministic=deterministic)
+    api.export(api.load(path), as_path("out", out), deterministic=deterministic, agent=agent)
     say(f"Wrote {out}")

@@ -103,6 +103,7 @@ def resume(
     *,
     env: Id = None,
     baseline: Text = None,
+    opponents: Text = None,
     hooks: Text = None,
     drop_hooks: Switch = False,
     ray: Annotated[str | None, Parameter(metavar="ADDRESS")] = None,
@@ -115,6 +116,7 @@ def resume(
         folder: The run folder.
         env: The environment, if the run does not name it or it is in a file or a package.
         baseline: A new baseline, or the old one again if the evaluation's task changes.
+        opponents: The run's opponents, if they include a function or a policy.
         hooks: The run's hooks, as in curriculum.py:Curriculum. Their attributes are restored.
         drop_hooks: Go on even without a hook that has called the environments.
         ray: Step environments on this Ray cluster.
@@ -124,6 +126,7 @@ def resume(
         folder,
         env=env,
         baseline=baseline,
+        opponents=opponents,
         hooks=hooks or (),
         drop_hooks=drop_hooks,
         ray=ray,

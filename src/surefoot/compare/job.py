@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -81,7 +82,10 @@ def main(job: Job, folder: Path) -> None:
     algorithm, network, given = parse_table(job.table)
     try:
         if (folder / LAST).exists():
-            again = {name: given[name] for name in given.keys() & {"wrappers", "workers", "device"}}
+            again = {
+                name: given[name]
+                for name in given.keys() & {"wrappers", "workers", "device", "opponents"}
+            }
             run = sf.resume(folder, env=job.env, verbose=False, **again)
         else:
             given |= {"network": network} | {name: job.table.get(name) for name in FILE_KEYS}
@@ -102,6 +106,12 @@ def main(job: Job, folder: Path) -> None:
         stored |= without_none(success_rate=score.success_rate, info=score.info or None)
         if any(score.cut):
             stored["cut"] = score.cut
+        team = {f"groups/{name}": mean for name, mean in score.groups.items()}
+        for by_side in score.outcomes.values():  # against the random player
+            win, _, loss, _ = map(statistics.fmean, zip(*by_side.values(), strict=True))
+            team |= {"won": win, "lost": loss}
+        if len(team) > 1:
+            stored["team"] = team
         if score.limits:
             stored["over_limits"] = any(check.is_over for check in score.limits.values())
         if not deterministic:

@@ -68,6 +68,7 @@ def task_figures_of(job: Job, out: Path) -> dict[str, float]:
     stored = _read_json(job.folder(out) / SCORE) or {}
     figures = {"success_rate": stored["success_rate"]} if "success_rate" in stored else {}
     figures |= {f"info/{name}": mean for name, mean in stored.get("info", {}).items()}
+    figures |= stored.get("team", {})
     if "cut" in stored:
         figures["cut"] = statistics.fmean(stored["cut"])
     return figures | {

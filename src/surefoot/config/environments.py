@@ -15,6 +15,7 @@ from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_fac
 from surefoot.envs.probe import EnvInfo, check_spaces, makes_vector, probe
 from surefoot.policy.any_rows import fitted_to_rows
 from surefoot.policy.state import PolicyState
+from surefoot.policy.teams import check_roster
 
 
 def try_training_env(
@@ -156,7 +157,9 @@ def make_validation(
     else:
         eval_factory = replace(factory, kwargs=factory.kwargs | run.eval_env_kwargs, compiled=False)
     eval_info = probe(eval_factory, needs_copies=False, check_wrappers=is_new)
-    policy = fitted_to_rows(policy, eval_info)
-    check_spaces(policy, eval_factory.label, eval_info)
+    check_roster(policy, eval_factory.label, eval_info.roster)
+    if not policy.team:
+        policy = fitted_to_rows(policy, eval_info)
+        check_spaces(policy, eval_factory.label, eval_info)
     eval_factory, _ = choose_form(eval_factory, eval_info, run, policy, stays_in_python)
-    return Validation(eval_factory, eval_info)
+    return Validation(eval_factory, None if policy.team else eval_info)

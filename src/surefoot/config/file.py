@@ -33,7 +33,14 @@ _NEW_IN: dict[int, dict[str, Any]] = {
     | dict.fromkeys(("cell", "hidden_size", "sequence_length"), "none"),
     5: {"finite_horizon": False, "count_forced_steps": True, "max_rollout_steps": "none"},
     6: {"symmetry": "none"},
-    7: {"limits": "{}", "eval_env_kwargs": "{}"},
+    7: {
+        "limits": "{}",
+        "eval_env_kwargs": "{}",
+        "groups": "{}",
+        "central_critic": True,
+        "opponents": "none",
+        "magnet_coef": 0.0,
+    },
 }
 _NEW_BY_ALGORITHM: dict[tuple[int, str], dict[str, Any]] = {
     (4, "ppo"): {"actor_epsilon": 1e-5, "desired_kl": "none"},
@@ -57,6 +64,7 @@ def config_text(config: Config, env: EnvName | None, files: Mapping[str, Path]) 
     # JSON text, because TOML has no null for the kwargs to use.
     table["env_kwargs"] = json.dumps(env.kwargs if env else {})
     table["eval_env_kwargs"] = as_json_text(config.run.eval_env_kwargs) or "{}"
+    table["groups"] = json.dumps(config.run.groups)
     table["limits"] = json.dumps(config.run.limits)  # A section would swallow any line after it.
     return tomli_w.dumps(
         {

@@ -8,8 +8,8 @@ from surefoot.core.errors import SettingError
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.infos import WILDCARD, absent_keys
 from surefoot.envs.probe import EnvInfo
-from surefoot.policy.actor import Actor
 from surefoot.policy.state import PolicyState
+from surefoot.policy.team_actor import make_actor
 from surefoot.rollout.collector import Episodes
 from surefoot.rollout.evaluation import DEFAULT_CAP, Evaluator
 
@@ -37,7 +37,7 @@ def check_info_keys(
     absent = [key for key in run.info_keys if WILDCARD in key]
     if not (absent or run.limits) or factory.is_instance or env_info.is_vec_env:
         return
-    factory, actor = replace(factory, info_keys=(WILDCARD, *run.limits)), Actor(policy)
+    factory, actor = replace(factory, info_keys=(WILDCARD, *run.limits)), make_actor(policy)
     cap = max(env_info.time_limit or 0, DEFAULT_CAP)
     trials = [Episodes([0], deterministic=False, max_steps=1)]
     trials += [Episodes([seed], False, cap) for seed in range(TRIAL_EPISODES)]

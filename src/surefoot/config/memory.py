@@ -23,7 +23,8 @@ def check_memory(
     """Refuse a run that needs more than there is."""
     run = config.run
     workers = 1 if env.vector_size else min(run.workers or usable_cores(), run.n_envs)
-    parts = _estimate_memory(config, observations, architecture, workers)
+    agents = env.roster.agents_per_step if env.roster else 1
+    parts = _estimate_memory(config, observations, architecture, workers, agents)
     if env.state_bytes:
         use = "the environments' state (n_envs × the annotated arrays)"
         parts[use] = _copies_of_state(run) * env.state_bytes
@@ -45,7 +46,11 @@ def _copies_of_state(run: RunSettings) -> int:
 
 
 def _estimate_memory(
-    config: Config, observations: ObservationLayout, architecture: Architecture, workers: int
+    config: Config,
+    observations: ObservationLayout,
+    architecture: Architecture,
+    workers: int,
+    agents: int,
 ) -> dict[str, int]:
     """Bytes by their use. It leaves out the environments and a PyTorch network's activations."""
     run, algorithm = config.run, config.algorithm
@@ -64,7 +69,7 @@ def _estimate_memory(
         row += 4 * cached // algorithm.sub_sampling_factor
     optimizer = optimizer_bytes(architecture, algorithm.optimizer)
     # Each of the two cells keeps about 12 vectors for every step of a sequence.
-    network, rows = config.network, min(config.longest_rollout, run.steps)
+    network, rows = config.network, agents * min(config.longest_rollout, run.steps)
     step = 8 * (12 * (network.hidden_size or 0) + observations.width)
     sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
     return (sequences if network.cell else {}) | {

@@ -9,8 +9,15 @@ from surefoot.config.critic_entries import network_to_start_from, with_critic_en
 from surefoot.config.environments import choose_form, make_validation, try_training_env
 from surefoot.config.first_policy import first_policy
 from surefoot.config.info_trial import check_info_keys
+from surefoot.config.opponents import Opponents
 from surefoot.config.presets import preset_named
-from surefoot.config.run import Config, resolve
+from surefoot.config.run import Config, RunSettings, resolve
+from surefoot.config.teams import (
+    first_team_policy,
+    settle_opponents,
+    with_code_of,
+    without_team_inputs,
+)
 from surefoot.config.validation import Validation, completed, with_episode_count
 from surefoot.core import settings
 from surefoot.core.errors import SettingError
@@ -22,6 +29,7 @@ from surefoot.envs.scenario_files import Row
 from surefoot.envs.vec_env import CRITIC_GROUP
 from surefoot.policy.any_rows import fitted_to_rows, with_rows
 from surefoot.policy.state import PolicyState
+from surefoot.policy.teams import check_roster
 from surefoot.spaces.observations import height_and_width, is_image
 from surefoot.spaces.tree import leaves_of
 from surefoot.workers.players import Player
@@ -43,6 +51,7 @@ class Plan(NamedTuple):
     time_limit: int | None  # as the environment declares it
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
     env_title: str  # what tells its environment from another run's, in a plot
+    opponents: Opponents
 
 
 def as_network(network: object) -> Network:
@@ -75,20 +84,33 @@ def make_plan(
     stays_in_python: bool = False,
     scenarios: Sequence[Row] = (),
     baseline: Player | None = None,
+    opponents: Opponents | None = None,
 ) -> Plan:
     """Look at the environment, resolve the settings and make a policy, or fit `start` to them.
 
     With `resuming`, `start` is a stored run's policy, and that run goes on as it was. With
     `stays_in_python`, its environments are not compiled even if they could be. `scenarios` and
-    `baseline` are for its evaluations.
+    `baseline` are for its evaluations. Without `opponents`, the environment decides on those.
     """
     asked = as_network(network)
     resumed = start if resuming else None
     given = with_episode_count(given, scenarios)
+    is_unevaluated = "eval_every" in given and not RunSettings(**given).eval_every
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
+    given, opponents = settle_opponents(given, opponents, env_info, factory)
+    factory = with_code_of(opponents, factory)
+    if baseline and RunSettings(**given).has_opponents:
+        raise SettingError(
+            "A return says little in a game between rivals, and so does a baseline's. Give it as "
+            "an anchor: opponents=surefoot.SelfPlay(anchors=[...]), or --opponents self,rule.py:f."
+        )
+    if is_unevaluated:  # To choose how to act, the run would have to evaluate.
+        given = {"deterministic": start.deterministic if start else True, **given}
     if start is None:
         asked = _choose_network(_with_critic_group(asked, env_info), env_info)
         asked = _with_declared_symmetry(asked, env_info, factory.label)
+    elif start.team:
+        asked = without_team_inputs(start.architecture.network)
     elif not resuming:
         start = _with_rows_of_run(start, asked, env_info)
         asked = network_to_start_from(start, asked, env_info)
@@ -100,9 +122,15 @@ def make_plan(
             "history among its features."
         )
     backend = choose_backend(config.network, config.run.engine, config.run.device)
-    if start and not resuming:
-        start = with_critic_entries(start, config, env_info, factory.label)
-    policy = first_policy(config, env_info, factory, start, trust_bounds="rescale_actions" in given)
+    trust_bounds = "rescale_actions" in given
+    if start:
+        check_roster(start, factory.label, env_info.roster)
+    if env_info.roster:
+        policy = first_team_policy(config, env_info, factory, opponents, start, trust_bounds)
+    else:
+        if start and not resuming:
+            start = with_critic_entries(start, config, env_info, factory.label)
+        policy = first_policy(config, env_info, factory, start, trust_bounds=trust_bounds)
     factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
     if not resuming:
         check_info_keys(factory, env_info, config.run, policy)
@@ -123,6 +151,7 @@ def make_plan(
         time_limit=env_info.time_limit,
         has_tasks_gamma=has_tasks_gamma,
         env_title=_title_of(factory, env_info),
+        opponents=opponents,
     )
 
 

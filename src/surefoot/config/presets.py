@@ -18,13 +18,14 @@ MOST_OBSERVED_NUMBERS = 2**26  # in a rollout that a rule has enlarged
 
 
 class RunSize(NamedTuple):
-    """What a `Rule` may depend on. The last two are 0 until the rules for them have run."""
+    """What a `Rule` may depend on. `envs` and `rollout` are 0 until their rules have run."""
 
     actions: int  # the numbers in a Box action, or 0 if there is none
-    steps: int  # the budget
+    steps: int  # the budget, times `agents`
     observations: int  # the numbers in an observation
     envs: int = 0
     rollout: int = 0  # the steps in one update, over all environments. 0 if episodes decide.
+    agents: int = 1  # that act in one step
 
     @property
     def doublings(self) -> int:
@@ -65,7 +66,9 @@ class Preset:
 
     `rollout_steps` is the number of steps in one update, over all environments. `by_task` has the
     exceptions for a task of Gymnasium's, by the name of its module and then by algorithm.
-    `with_cell` and `rollout_steps_with_cell` have what differs for a recurrent network.
+    `with_cell` and `rollout_steps_with_cell` have what differs for a recurrent network, and
+    `with_opponents` has that for a game, by algorithm. `with_guessing` is for one that is played by
+    sampling.
     """
 
     rollout_steps: Mapping[str, int | Rule]
@@ -74,6 +77,8 @@ class Preset:
     by_task: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     with_cell: dict[str, Any] = field(default_factory=dict)
     rollout_steps_with_cell: Mapping[str, int | Rule] = field(default_factory=dict)
+    with_opponents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    with_guessing: dict[str, Any] = field(default_factory=dict)
 
     def settings_for(self, algorithm: str, module: str = "") -> dict[str, Any]:
         own = self.by_algorithm.get(algorithm, {})
@@ -152,7 +157,9 @@ _MAX_ROLLOUT_STEPS = Rule(
     lambda size: max(min(16384 * size.scale, MOST_OBSERVED_NUMBERS // (size.observations or 1)), 1),
 )
 _N_ENVS = Rule("8 s, at most 64", lambda size: min(8 * size.scale, 64))
-_EVAL_EVERY = Rule("10000, or 2% of steps if more", lambda size: max(10_000, size.steps // 50))
+_EVAL_EVERY = Rule(
+    "10000, or 2% of steps if more", lambda size: max(10_000, size.steps // size.agents // 50)
+)
 
 # Adam and white noise, with every rule of the default recipe turned off.
 _PLAIN = {
@@ -229,6 +236,11 @@ _ADAPTIVE = Preset(
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},
     rollout_steps_with_cell={"ppo": _rollout_steps(1024)},
+    with_opponents={
+        "ppo": {"ent_coef": Schedule(0.2, 0.02), "desired_kl": Schedule(0.04, 0.001)},
+        "trpo": {"target_kl": Schedule(0.025, 0.001)},
+    },
+    with_guessing={"magnet_coef": 1.0},
 )
 
 

@@ -50,6 +50,8 @@ EPISODES = whole(1, 10**6)
 EPISODE_CAP = optional(whole(1))
 INFO_KEYS = keys("keys of the environment's info, such as fuel,reward_*")
 
+LEAST_TEAM_STEPS = 32  # of an environment in a default rollout
+
 _PREPROCESSING = ("env_kwargs", "wrappers", "frame_stack")
 
 
@@ -57,6 +59,23 @@ def _to_preset(value: object) -> str:
     """A removed name passes here, for a stored run. `resolve_run` refuses it for a new one."""
     word = str(value).strip().lower()
     return word if word in REMOVED_PRESETS else choice(*PRESETS).convert(value)
+
+
+def _to_groups(value: Any) -> dict[str, tuple[str, ...]]:
+    groups = {}
+    for name, agents in KEYWORDS.convert({} if value is None else value).items():
+        groups[name] = tuple(map(str, [agents] if isinstance(agents, str) else agents))
+        if not (name and name.isprintable() and groups[name]):
+            raise ValueError
+    return groups
+
+
+def _to_opponents(value: Any) -> str:
+    """`train` reads the players, and leaves their names here."""
+    return "none" if value is None else str.strip(value)
+
+
+GROUPS = Validator('a list of agents for each name, as in {"hunters": ["wolf_*"]}', _to_groups)
 
 
 class RunSettings(Settings):
@@ -142,6 +161,28 @@ class RunSettings(Settings):
         help="Keep to the environment's action masks, if it gives any: by action_masks(), or as "
         "action_mask in its info or in a Dict observation.",
     )
+    groups: dict[str, tuple[str, ...]] = setting(
+        default={},
+        validator=GROUPS,
+        fixed=True,
+        help="Of several agents, those that share each network, as JSON. A * stands for any text. "
+        "The others share one if they have the same spaces.",
+    )
+    central_critic: bool = setting(
+        default=True,
+        validator=SWITCH,
+        fixed=True,
+        help="Let the critic of several agents see the environment's state, or else all their "
+        "observations.",
+    )
+    opponents: str = setting(
+        default="auto",
+        validator=Validator("self, none, auto, or players such as self,bot.py:f", _to_opponents),
+        fixed=True,
+        help="For a game: self for self-play, or a function such as bot.py:f, or a policy. After "
+        "self, those are its anchors. none is for a team. With auto, random play shows whether the "
+        "agents are rivals.",
+    )
     engine: str = setting(
         default="auto",
         validator=ENGINE,
@@ -167,8 +208,8 @@ class RunSettings(Settings):
     eval_episodes: int | Literal["auto"] = setting(
         default=10,
         validator=or_auto(EPISODES),
-        help="Episodes in each evaluation. With auto, which is the default for a run with limits, "
-        "there are more if they are short.",
+        help="Episodes in each evaluation. With auto, which is the default with limits or "
+        "opponents, there are more if they are short.",
     )
     eval_max_steps: int | None = setting(
         default=None,
@@ -245,6 +286,10 @@ class RunSettings(Settings):
         return parse_criterion(self.best_by)
 
     @property
+    def has_opponents(self) -> bool:
+        return self.opponents not in ("auto", "none")
+
+    @property
     def threads(self) -> int:
         """How many the learner may use. The workers' cores are idle during an update."""
         cores = usable_cores()
@@ -305,7 +350,7 @@ def resolve_run(
         del preset["n_envs"]  # More environments would multiply the rollout that the user chose.
     if is_vector:  # It comes with its own preprocessing.
         preset = {name: value for name, value in preset.items() if name not in _PREPROCESSING}
-    if asked.limits:
+    if asked.limits or asked.has_opponents:
         preset["eval_episodes"] = "auto"
     kwargs = preset.get("env_kwargs", {}) | asked.env_kwargs
     return RunSettings(**preset | dict(given) | {"env_kwargs": kwargs})
@@ -322,7 +367,10 @@ def resolve(
     n_steps = given.get("n_steps") or _default_n_steps(preset, algorithm, network, size)
     recipe = preset.settings_for(algorithm._name, env.module if env else "")
     rollout = 0 if given.get("n_episodes") else n_steps * n_envs
-    mixed = values_for(size._replace(rollout=rollout), recipe)
+    mixed = values_for(size._replace(rollout=rollout * size.agents), recipe)
+    if resolved_run.has_opponents:
+        mixed |= preset.with_opponents.get(algorithm._name, {})
+        mixed |= preset.with_guessing if resolved_run.deterministic is False else {}
     if network.cell:
         mixed |= preset.with_cell
     if network._has_trunk:
@@ -349,6 +397,8 @@ def _default_n_steps(preset: Preset, algorithm: Algorithm, network: Network, siz
     if network.cell:
         rollouts |= values_for(size, preset.rollout_steps_with_cell)
     share: int = math.ceil(rollouts.get(algorithm._name, rollouts["ppo"]) / size.envs)
+    if size.agents > 1:  # Each of their steps is a sample, but GAE needs some in a row.
+        share = max(math.ceil(share / size.agents), min(share, LEAST_TEAM_STEPS))
     return max(share, network.sequence_length or 0)
 
 
@@ -363,7 +413,8 @@ def _size_of_run(env: EnvInfo | None, steps: int, network: Network | None = None
     max_rows = getattr(network, "max_rows", None) or 1
     leaves = leaves_of(env.observation_space, "observation", max_rows=max_rows)
     observations = sum(int(leaf.choices.sum()) if leaf.one_hot else leaf.size for leaf in leaves)
-    return RunSize(actions, steps, observations)
+    agents = env.roster.agents_per_step if env.roster else 1
+    return RunSize(actions, steps * agents, observations, agents=agents)
 
 
 def _sets_own_rollout(given: Mapping[str, Any]) -> bool:

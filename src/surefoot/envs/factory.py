@@ -13,6 +13,7 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError, SettingError, require
 from surefoot.envs.checks import FAILURES, env_failure, old_api_error, pass_on_signal, users_lines
+from surefoot.envs.teams import adapt_pettingzoo, is_pettingzoo, roster_of
 from surefoot.envs.user_code import UserCode, attribute_of, find_code
 from surefoot.envs.vec_env import VecEnvAdapter, is_vec_env
 from surefoot.envs.wrappers import Env, wrap
@@ -119,6 +120,11 @@ class EnvFactory:
             env = VecEnvAdapter(env, self.info_keys)
         if not self.is_instance:
             stack.callback(lambda: _close(env))  # the outermost wrapper, once there is one
+        if roster_of(env) and self.wrapping != NO_WRAPPERS:
+            raise SettingError(
+                "wrappers and frame_stack are for one agent. Apply PettingZoo's or SuperSuit's "
+                "wrappers in the factory, or give the policy memory with network=Recurrent()."
+            )
         if not is_vector(env):
             if hasattr(type(unwrapped(env)), "_put_fields_in_info"):  # a CompiledEnv
                 unwrapped(env)._put_fields_in_info(self.info_keys)
@@ -147,10 +153,11 @@ def make_factory(
         return factory(partial(_make_by_name, env, code), label=env, env_id=env)
     if callable(env) and (label := name_of(env)):
         return factory(partial(_call, env, label), label=label)
-    _check_type(env)
+    env = _check_type(env)
     if kwargs:
         raise SettingError("env_kwargs cannot change a ready Env. Give an id or a factory.")
     label = str(getattr(getattr(env, "spec", None), "id", type(unwrapped(env)).__name__))
+    label = str(env.metadata.get("name", label)) if roster_of(env) else label
     return factory(lambda _: env, label=label, is_instance=True)
 
 
@@ -224,15 +231,15 @@ def _close(env: Any) -> None:
         pass_on_signal(error)
 
 
-def _check_type(env: object) -> object:
+def _check_type(env: object) -> Any:
     if isinstance(env, gym.Env) or is_vector(env):
         return env
+    if is_pettingzoo(env):
+        return adapt_pettingzoo(env)
     if hasattr(env, "possible_agents") or type(env).__module__.startswith("supersuit."):
         raise EnvError(
-            f"{type(env).__name__} has several agents. To train one policy that they share, make a "
-            "vector environment with supersuit.concat_vec_envs_v1(supersuit."
-            'pettingzoo_env_to_vec_env_v1(parallel_env), 1, base_class="stable_baselines3"), and '
-            "give that to surefoot.sb3.PPO."
+            f"{type(env).__name__} has several agents, but is neither a ParallelEnv nor an AECEnv "
+            "of PettingZoo. Give one of those, before it is made into a vector environment."
         )
     if hasattr(env, "num_envs"):
         raise EnvError(

@@ -14,10 +14,12 @@ from surefoot.envs.compiled.twins.lookup import has_twin
 from surefoot.envs.factory import EnvFactory, is_vector, time_limit, unwrapped
 from surefoot.envs.infos import batched_info
 from surefoot.envs.masks import INFO_KEY, mask_method, vector_mask_method
+from surefoot.envs.teams import JointEnv, PettingZooGame, joint_env_in
 from surefoot.envs.vec_env import VecEnvAdapter, is_tensor
 from surefoot.envs.wrappers import parts_of, refuse_running_statistics
 from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.teams import Roster
 from surefoot.spaces.tree import leaves_of
 
 
@@ -37,6 +39,7 @@ class EnvInfo(NamedTuple):
     is_vec_env: bool = False  # whether it has rsl_rl's interface
     device: str = "cpu"  # where its tensors are, if it has tensors and says where
     symmetry: Mapping[str, Any] | None = None  # as it declares it, not yet checked
+    roster: Roster | None = None  # With several agents, the spaces above are those of one.
 
 
 def probe(
@@ -53,6 +56,8 @@ def probe(
             _refuse_dependent_copies(unwrapped(env), factory, stack)
         if check_wrappers:
             refuse_running_statistics(env, factory.label)
+        if joint := joint_env_in(env):
+            return _team_info(joint, env, factory)
         observations, actions = spaces_of(env, factory)
         _refuse_unusable_entries(observations)
         leaves = leaves_of(actions, "action")
@@ -76,6 +81,33 @@ def probe(
         device = _device_of(env, observations, factory) if size else "cpu"
         info = info._replace(symmetry=_declared_symmetry(env))
         return info._replace(is_vec_env=isinstance(env, VecEnvAdapter), device=device)
+
+
+def _team_info(joint: JointEnv, env: Any, factory: EnvFactory) -> EnvInfo:
+    """Its spaces are those of the agent with the largest action, by which the defaults go."""
+    try:
+        roster = joint.tried_roster()
+    except FAILURES as error:
+        raise env_failure(f"{factory.label} failed in reset(seed=0)", error) from error
+    for space in roster.observation_spaces:
+        _refuse_unusable_entries(space)
+    sizes = [gym.spaces.flatdim(space) for space in roster.action_spaces]
+    largest, kind = sizes.index(max(sizes)), str(env.metadata.get("name", _kind_of(unwrapped(env))))
+    spaces = roster.observation_spaces[largest], roster.action_spaces[largest]
+    info = EnvInfo(*spaces, masked=False, vector_size=None, kind=kind, roster=roster)
+    return info._replace(time_limit=time_limit(env), symmetry=_declared_symmetry(env))
+
+
+def agent_info(team: EnvInfo, agent: str, *, wants_masks: bool) -> EnvInfo:
+    """One agent's own spaces and masks, as if it were alone."""
+    assert team.roster is not None
+    place = team.roster.names.index(agent)
+    observations, actions = team.roster.observation_spaces[place], team.roster.action_spaces[place]
+    uses_masks = wants_masks and ActionLayout(actions, rescale=False).mask_size > 0
+    mask_key = INFO_KEY if uses_masks and _has_mask_entry(observations) else None
+    masked = uses_masks and (team.roster.gives_masks or mask_key is not None)
+    own = team._replace(observation_space=observations, action_space=actions)
+    return own._replace(masked=masked, mask_key=mask_key)
 
 
 def makes_vector(factory: EnvFactory) -> bool:
@@ -115,7 +147,7 @@ def _refuse_dependent_copies(first: Any, factory: EnvFactory, stack: ExitStack) 
     if not (factory.is_users_function or holds_mujoco):
         return
     second = unwrapped(factory.open(stack, quiet=True))
-    if second is first:
+    if second is first or (isinstance(first, PettingZooGame) and second.game is first.game):
         stack.pop_all()
         raise EnvError(
             "The factory returns the same environment each time, so copies would step each "

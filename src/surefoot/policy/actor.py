@@ -80,7 +80,13 @@ class Actor:
         samples = np.empty((len(raw.numbers), self.action_size), np.float32)
         if states is None:
             states = np.zeros((len(samples), self.state_size), np.float32)
-        return self._bind(raw, self._noise(len(samples), rng), samples, states, self._compiled)
+        return self.bind_noise(raw, self.draw_noise(len(samples), rng), samples, states)
+
+    def bind_noise(
+        self, raw: Observations, noise: Array, samples: Array, states: Array
+    ) -> BoundActor:
+        """The same with a caller's arrays, which may change between one act and the next."""
+        return self._bind(raw, noise, samples, states, self._compiled)
 
     def bind_rollout(
         self,
@@ -102,14 +108,14 @@ class Actor:
         work = n * self._state.architecture.work
         by_row = self._compiled and (n < LEAST_ROWS_FOR_BLOCKS or work < LEAST_WORK_FOR_BLOCKS)
         if rng is None or not noise_by_step:
-            noise, times = self._noise(len(actions), rng), len(actions) // n
+            noise, times = self.draw_noise(len(actions), rng), len(actions) // n
             self.correlate([noise[: times * n].reshape(times, n, self.outputs)])
             return self._bind(raw, noise, actions, states, by_row)
-        noise = self._noise(len(actions), None)
+        noise = self.draw_noise(len(actions), None)
         act, env_actions = self._bind(raw, noise, actions, states, by_row)
 
         def draw_and_act(first: int, last: int) -> int:
-            noise[first:last] = self._noise(last - first, rng)
+            noise[first:last] = self.draw_noise(last - first, rng)
             return act(first, last)
 
         return BoundActor(draw_and_act, env_actions)
@@ -198,7 +204,8 @@ class Actor:
         outputs, states[envs] = forward(ACTOR, inputs, states[envs])
         return acting.choose(first, outputs, self.log_std, choosing)
 
-    def _noise(self, rows: int, rng: np.random.Generator | None) -> Array:
+    def draw_noise(self, rows: int, rng: np.random.Generator | None) -> Array:
+        """What turns the outputs into samples. Without `rng`, it gives the likeliest actions."""
         if rng is None:
             return np.zeros((rows, self.outputs), np.float32)
         draws = {

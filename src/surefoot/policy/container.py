@@ -37,6 +37,19 @@ def join_pieces(*pieces: StoredData) -> StoredData:
     return whole
 
 
+def nested(key: str, piece: StoredData) -> StoredData:
+    """A piece of a checkpoint under one key, so that there can be several of its kind."""
+    tensors = {f"{key}.{name}": tensor for name, tensor in piece.tensors.items()}
+    return StoredData({key: piece.header}, tensors)
+
+
+def inside(key: str, whole: StoredData) -> StoredData:
+    """The inverse of `nested`."""
+    own = (name for name in whole.tensors if name.startswith(f"{key}."))
+    tensors = {name.removeprefix(f"{key}."): whole.tensors[name] for name in own}
+    return StoredData(whole.header[key], tensors)
+
+
 def json_tensor(value: Any) -> Array:
     """JSON text as uint8, for data that may outgrow the size limit of a header."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)

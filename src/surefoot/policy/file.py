@@ -5,6 +5,7 @@ Reading one unpickles nothing, evaluates nothing and imports nothing that the fi
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,16 @@ from surefoot.core.settings import storable_values
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.backend import choose_backend, make_architecture, observation_layout
 from surefoot.engines.networks import NETWORKS, Modules, Network
-from surefoot.policy.container import StoredData, as_file_error, pack, unpack
+from surefoot.policy.container import (
+    FORMAT_VERSION,
+    StoredData,
+    as_file_error,
+    inside,
+    join_pieces,
+    nested,
+    pack,
+    unpack,
+)
 from surefoot.policy.env_spec import (
     FRAME_STACK,
     WRAPPERS,
@@ -32,9 +42,10 @@ from surefoot.policy.state import PolicyState
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
 from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.teams import Team
 from surefoot.spaces.tree import MAX_PIXELS, MAX_SPACE_SIZE, count_numbers, describe, rebuild
 
-_TRAINING = "training."
+_TRAINING, _GROUP = "training", "group_"
 
 # The version that each of the network's later settings came with.
 _CAME_WITH = {"cell": 2, "hidden_size": 2, "sequence_length": 2, "critic_only": 2, "symmetry": 4}
@@ -68,11 +79,19 @@ def write_policy_file(path: Path, file: PolicyFile) -> None:
 
 def policy_file_bytes(file: PolicyFile) -> bytes:
     """The whole file."""
-    state, training = file
+    stored = stored_policy(file.policy_state)
+    if file.training:
+        stored = join_pieces(stored, nested(_TRAINING, file.training))
+    return pack(stored)
+
+
+def stored_policy(state: PolicyState) -> StoredData:
+    """A policy's header and tensors. Those of any further group of agents are under its own key."""
     network = state.architecture.network
     tensors = state.architecture.split(state.parameters)
     tensors |= {f"buffer.{name}": buffer for name, buffer in state.buffers.items()}
     header: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
         "observation_space": describe(state.observations.space),
         "action_space": describe(state.actions.space),
         "rescale_actions": state.actions.rescale,
@@ -106,10 +125,12 @@ def policy_file_bytes(file: PolicyFile) -> bytes:
             tensors["normaliser.groups"] = state.normaliser.groups
     if state.actions.is_fitted:
         tensors |= {"actions.offset": state.actions.offset, "actions.scale": state.actions.scale}
-    if training:
-        header["training"] = training.header
-        tensors |= {_TRAINING + name: tensor for name, tensor in training.tensors.items()}
-    return pack(StoredData(header, tensors))
+    if state.team:
+        header["team"] = state.team.stored()
+    others = (
+        nested(f"{_GROUP}{i}", stored_policy(own)) for i, own in enumerate(state.other_groups, 1)
+    )
+    return join_pieces(StoredData(header, tensors), *others)
 
 
 def read_policy_file(path: Path, network: Network | None = None) -> PolicyFile:
@@ -122,6 +143,13 @@ def read_policy_file(path: Path, network: Network | None = None) -> PolicyFile:
 
 def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> PolicyFile:
     """The same for a file that is already unpacked."""
+    state = parse_policy(path, stored, given)
+    with as_file_error(path):
+        return PolicyFile(state, read_training_data(stored))
+
+
+def parse_policy(path: Path, stored: StoredData, given: Network | None) -> PolicyState:
+    """The inverse of `stored_policy`."""
     if stored.header["format_version"] < 3:
         stored = stored._replace(header=stored.header | _SINCE_VERSION_3)
     header = stored.header
@@ -162,16 +190,20 @@ def parse_policy_file(path: Path, stored: StoredData, given: Network | None) -> 
             longest_episode=longest_episode,
             limits=limits,
         )
-        return PolicyFile(state, read_training_data(stored))
+        if "team" not in header:
+            return state
+        team = Team.from_stored(header["team"])
+        others = [inside(f"{_GROUP}{i}", stored) for i in range(1, len(team.groups))]
+    groups = tuple(parse_policy(path, own, given) for own in others)
+    return replace(state, team=team, other_groups=groups)
 
 
 def read_training_data(stored: StoredData) -> StoredData | None:
     """A file's training state, if it has any."""
-    if "training" not in stored.header:
+    if _TRAINING not in stored.header:
         return None
-    own = (name for name in stored.tensors if name.startswith(_TRAINING))
-    tensors = {name.removeprefix(_TRAINING): stored.tensors[name] for name in own}
-    return StoredData(dict(stored.header["training"]), tensors)
+    header, tensors = inside(_TRAINING, stored)
+    return StoredData(dict(header), tensors)
 
 
 def read_spaces(stored: StoredData) -> tuple[Space[Any], Space[Any]]:
@@ -246,7 +278,7 @@ def _check_modules(path: Path, architecture: Architecture, stored: StoredData) -
     own = (
         name
         for name in stored.tensors
-        if not name.startswith(("normaliser.", "actions.", _TRAINING))
+        if not name.startswith(("normaliser.", "actions.", f"{_TRAINING}.", _GROUP))
     )
     found = {name: stored.tensors[name].shape for name in own}
     for name in given | found:

@@ -155,6 +155,11 @@ class ControllerActor(FunctionActor):
 
         return BoundActor(act, env_actions)
 
+    def bind_noise(
+        self, raw: Observations, noise: Array, samples: Array, states: Array
+    ) -> BoundActor:
+        return self.bind_rollout(raw, None, samples, states, noise_by_step=False)
+
     def _is_invalid(self, raw: Observations, row: int) -> bool:
         if len(self.observations.invalid_rows(raw.numbers[row : row + 1])):
             return True

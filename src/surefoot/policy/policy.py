@@ -20,10 +20,13 @@ from surefoot.maths.distributions import ABSENT, log_probabilities
 from surefoot.policy.actor import Actor
 from surefoot.policy.any_rows import fitted_to_rows, with_rows
 from surefoot.policy.file import PolicyFile, write_policy_file
-from surefoot.policy.state import PolicyState
+from surefoot.policy.state import Behaviour, PolicyState
+from surefoot.policy.team_actor import TeamActor
+from surefoot.policy.teams import group_for, groups_of, network_observation
 from surefoot.spaces.entities import EntityLayout
 from surefoot.spaces.masks import describe_invalid_mask, flat_mask
 from surefoot.spaces.observations import Observations
+from surefoot.spaces.teams import own_space
 
 MOST_KEPT_SIZES = 64  # of a policy for sets, each with its own working memory
 
@@ -41,13 +44,20 @@ class Policy:
 
     @property
     def observation_space(self) -> Space[Any]:
-        """The space that it was trained on."""
-        return self._state.observations.space
+        """The space that it was trained on. With several groups of agents, it is the first's."""
+        team, space = self._state.team, self._state.observations.space
+        return own_space(team.groups[0], space) if team else space  # type: ignore[no-any-return]
 
     @property
     def action_space(self) -> Space[Any]:
         """The space that holds every action from `predict`."""
         return self._state.actions.space
+
+    @property
+    def groups(self) -> dict[str, tuple[str, ...]]:
+        """The agents that each of its networks acts for. It is empty if there is only one agent."""
+        team = self._state.team
+        return {group.name: group.agents for group in team.groups} if team else {}
 
     @property
     def env_id(self) -> str | None:
@@ -72,14 +82,19 @@ class Policy:
         *,
         action_masks: Any = None,
         rng: np.random.Generator | None = None,
+        agent: Any = None,
     ) -> Any:
         """The likeliest allowed action if `deterministic`, and otherwise one drawn from `rng`.
 
-        With None, the policy's own `deterministic` decides.
+        With None, the policy's own `deterministic` decides. Of several agents, `agent` names one.
         """
         self._refuse_if_recurrent("action, state = policy.step(observation, state)")
         return self.step(
-            observation, deterministic=deterministic, action_masks=action_masks, rng=rng
+            observation,
+            deterministic=deterministic,
+            action_masks=action_masks,
+            rng=rng,
+            agent=agent,
         )[0]
 
     def step(
@@ -90,14 +105,16 @@ class Policy:
         deterministic: bool | None = None,
         action_masks: Any = None,
         rng: np.random.Generator | None = None,
+        agent: Any = None,
     ) -> tuple[Any, Array]:
         """`predict` with memory: the action, and the state to give with the next observation.
 
         `state` is None at an episode's start. For a batch it has a row for each observation, and
         a row of zeros starts an episode. Without a recurrent cell it has no columns.
         """
-        if sized := self._for_other_rows(observation):
-            return sized.step(
+        own, observation = self._for_observation(observation, agent)
+        if own is not self:
+            return own.step(
                 observation, state, deterministic=deterministic, action_masks=action_masks, rng=rng
             )
         raw, single = self._read(observation, action_masks)
@@ -112,7 +129,9 @@ class Policy:
             return self._state.actions.reader(env_actions)(0), states[0]
         return self._state.actions.batch_reader(env_actions)(slice(None)), states
 
-    def value(self, observation: Any, *, critic_state: Array | None = NOT_GIVEN) -> Any:
+    def value(
+        self, observation: Any, *, critic_state: Array | None = NOT_GIVEN, agent: Any = None
+    ) -> Any:
         """The critic's estimate of the discounted return, in the environment's reward units.
 
         Given a `critic_state`, it returns the value and the next such state. That works as the
@@ -122,9 +141,15 @@ class Policy:
             self._refuse_if_recurrent(
                 "value, critic_state = policy.value(observation, critic_state=critic_state)"
             )
-            return self.value(observation, critic_state=None)[0]
-        if sized := self._for_other_rows(observation):
-            return sized.value(observation, critic_state=critic_state)
+            return self.value(observation, critic_state=None, agent=agent)[0]
+        if self._state.team and self._state.team.critic_sees != "own":
+            raise SettingError(
+                "This policy's critic reads the whole team's state, so one agent's observation has "
+                "no value. For one that has, train with central_critic=False."
+            )
+        own, observation = self._for_observation(observation, agent)
+        if own is not self:
+            return own.value(observation, critic_state=critic_state)
         raw, single = self._state.observations.read(observation)
         states = self._read_state(CRITIC, critic_state, len(raw.numbers), single)
         outputs, states = self._critic.engine.forward(CRITIC, self._critic.inputs(raw), states)
@@ -138,6 +163,7 @@ class Policy:
         state: Array | None = NOT_GIVEN,
         *,
         action_masks: Any = None,
+        agent: Any = None,
     ) -> Any:
         """log π(action | observation). For a Box: the density before clipping, in its units.
 
@@ -145,9 +171,12 @@ class Policy:
         """
         if state is NOT_GIVEN:
             self._refuse_if_recurrent("log_p, state = policy.log_prob(observation, action, state)")
-            return self.log_prob(observation, action, None, action_masks=action_masks)[0]
-        if sized := self._for_other_rows(observation):
-            return sized.log_prob(observation, action, state, action_masks=action_masks)
+            return self.log_prob(observation, action, None, action_masks=action_masks, agent=agent)[
+                0
+            ]
+        own, observation = self._for_observation(observation, agent)
+        if own is not self:
+            return own.log_prob(observation, action, state, action_masks=action_masks)
         raw, single = self._read(observation, action_masks)
         layout = self._state.actions
         samples = layout.samples_of(action)
@@ -197,6 +226,20 @@ class Policy:
         """The same, for whole observations."""
         sees_more = self._state.architecture.network.critic_only
         return Actor(self._state, self._backend) if sees_more else self._actor
+
+    @cached_property
+    def _group_policies(self) -> list["Policy"]:
+        return [Policy(own, self._backend) for own in groups_of(self._state)]
+
+    def _for_observation(self, observation: Any, agent: Any) -> tuple["Policy", Any]:
+        """The policy that reads this agent's observation, and what it reads."""
+        if team := self._state.team:
+            index = group_for(team, agent)
+            own = self._group_policies[index]
+            return own, network_observation(team.groups[index], own._state, observation, agent)
+        if agent is not None:
+            raise SettingError("This policy was trained with one agent, so leave out agent.")
+        return self._for_other_rows(observation) or self, observation
 
     def _for_other_rows(self, observation: Any) -> "Policy | None":
         """The policy for this observation's number of rows, if that is not its own."""
@@ -269,4 +312,8 @@ def fitted_to_spaces(policy: Policy, spaces: tuple[Any, ...]) -> Policy:
 
 def actor_of(policy: Policy) -> Actor:
     """A policy's actor, for the rest of the package."""
-    return policy._actor
+    return (
+        TeamActor(Behaviour(policy._state), policy._backend)
+        if policy._state.team
+        else policy._actor
+    )

@@ -1,8 +1,8 @@
 """Everything that a policy is, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from surefoot.policy.normaliser import Normaliser, ObservationEncoder
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.masks import mask_columns
 from surefoot.spaces.observations import ObservationLayout, Observations
+from surefoot.spaces.teams import Team
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,9 @@ class PolicyState:
     longest_episode: int = 0  # that is known to have ended; evaluation's cap follows it
     # The most that the mean episode sum of each of these infos was to be, in the critics' order.
     limits: Mapping[str, float] = field(default_factory=dict)
+    # With several agents, the fields above are the first group's. See policy/teams.py.
+    team: Team | None = None
+    other_groups: tuple["PolicyState", ...] = ()
 
     @property
     def mask_columns(self) -> Array | None:
@@ -53,9 +57,23 @@ class PolicyState:
         return np.ones((len(raw.numbers), size), bool)
 
 
+Rival = PolicyState | Callable[..., Any]  # a policy, or a user's function of the observation
+
+
+class Lineups(NamedTuple):
+    """Who may play each agent in an episode: the policy (0), or an opponent (from 1)."""
+
+    opponents: tuple[Rival, ...]
+    players: Array  # (lineups, agents)
+    chances: Array  # (lineups,)
+    anonymous: float = 0.0  # the chance that no agent is told which it is
+    likeliest: bool = False  # whether the policy leaves out its noise, whatever the opponents do
+
+
 class Behaviour(NamedTuple):
     """The behaviour policy of one rollout: a policy, and what else its actions depend on."""
 
     policy: PolicyState
     noise_exponent: float = 0.0
     carried_states: Array | None = None  # a recurrent actor's, where the last rollout left them
+    lineups: Lineups | None = None  # With none, the policy plays every agent.

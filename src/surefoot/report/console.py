@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import statistics
 import sys
 from collections import deque
 from pathlib import Path
@@ -11,6 +12,7 @@ from surefoot.config.criterion import excesses
 from surefoot.config.plan import Plan
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.policy import Policy, state_of
+from surefoot.report.evaluation_text import outcome_lines
 from surefoot.report.output import TolerantStream, say
 from surefoot.report.text import (
     by_name,
@@ -24,6 +26,7 @@ from surefoot.report.text import (
     task_figures,
 )
 from surefoot.rollout.evaluation import Evaluation
+from surefoot.spaces.teams import Team
 from surefoot.training import hooks
 from surefoot.training.evaluator import BestPolicy
 
@@ -35,6 +38,11 @@ SECONDS_BETWEEN_LINES = 10.0
 MOST_NAMES_IN_A_LINE = 2  # of numbers from the infos. More get lines of their own.
 _NETWORK_NAMES = {"modules": "Your modules", "entities": "Entities"}
 SAMPLES = "The policy samples its actions, since that returns clearly more than its likeliest ones"
+_CRITIC_SEES = {
+    "state": "the environment's state",
+    "observations": "all agents' observations",
+    "own": "only its agent's observation",
+}
 
 
 class ConsoleReport(hooks.Hook):
@@ -47,12 +55,13 @@ class ConsoleReport(hooks.Hook):
         self._env, self._env_form = plan.factory.label, plan.env_form
         self._time_limit, self._has_tasks_gamma = plan.time_limit, plan.has_tasks_gamma
         self._gamma_shown = self._gamma_so_far = plan.config.algorithm.gamma
-        self._workers, self._folder = workers, folder
+        self._workers, self._folder, self._team = workers, folder, plan.policy.team
+        self._has_opponents = plan.config.run.has_opponents
         self._bar: Progress | None = None
         self._marks: deque[tuple[float, int]] = deque()  # (elapsed, steps), for the speed
         self._first_mark: tuple[float, int] | None = None  # The time before it includes compiling.
-        self._recent = "return -"
-        self._is_best_by_return = plan.config.run.best_by == "return"
+        self._recent = "rating -" if self._has_opponents else "return -"
+        self._is_best_by_return = plan.config.run.best_by == "return" and not self._has_opponents
         self._deciding_figure = plan.config.run.criterion.name.removeprefix("info/")
         self._means_elapsed = -math.inf  # when those lines were last shown
         self._best: BestPolicy | None = None
@@ -86,6 +95,9 @@ class ConsoleReport(hooks.Hook):
         symmetric = "Symmetric " if settings["symmetry"] else ""
         self._say(f"{symmetric}{network} on {self._engine}{masks}")
         self._say(f"The environment runs {self._env_form}")
+        if self._team:
+            for line in _describe_team(self._team, settings["opponents"], event.policy):
+                self._say(line)
         if limits := [f"{name} ≤ {limit:g}" for name, limit in settings["limits"].items()]:
             self._say(f"Limits on the mean episode sums: {', '.join(limits)}")
         if self._has_tasks_gamma:
@@ -100,6 +112,8 @@ class ConsoleReport(hooks.Hook):
         self._bar = start_bar(event.total_steps)
 
     def on_rollout(self, event: hooks.RolloutEvent) -> None:
+        if self._has_opponents:  # The returns are against players that change.
+            return
         self._recent = f"return {number(event.mean_return)}"
         if event.success_rate is not None:
             self._recent += f" | success {percentage(event.success_rate)}"
@@ -123,6 +137,8 @@ class ConsoleReport(hooks.Hook):
 
     def on_evaluation(self, event: hooks.EvaluationEvent) -> None:
         self._best = event._new_best or self._best
+        if event.evaluation.rating is not None:
+            self._recent = f"rating {event.evaluation.rating:,.0f}"
         if self._baseline_mean is None and event.baseline_mean is not None:
             self._say(f"Baseline in the evaluation's episodes: {number(event.baseline_mean)}")
         if event.is_best or self._baseline_mean is None:
@@ -172,6 +188,8 @@ class ConsoleReport(hooks.Hook):
                 )
             if self._chooses_actions and not self._best.policy.deterministic:
                 self._say(SAMPLES)
+            for line in outcome_lines(self._best.evaluation) if self._has_opponents else ():
+                self._say(f"  {line}")
             if self._best.evaluation.info:
                 for line in info_table(self._best.evaluation.info):
                     self._say(f"  {line}")
@@ -182,9 +200,11 @@ class ConsoleReport(hooks.Hook):
         shown = [f"{name}_mean" for name in names] if len(names) <= MOST_NAMES_IN_A_LINE else []
         if self._deciding_figure in evaluation.info and self._deciding_figure not in shown:
             shown.append(self._deciding_figure)
-        returns = mean_and_std(evaluation) + ("" if policy.deterministic else " sampled")
-        costs = _costs_of(evaluation)
-        return ", ".join(filter(None, [returns, *costs, task_figures(evaluation, shown)]))
+        rating = evaluation.rating
+        returns = mean_and_std(evaluation) if rating is None else f"rating {rating:,.0f}"
+        returns += "" if policy.deterministic else " sampled"
+        others = [*_team_figures(evaluation), *_costs_of(evaluation)]
+        return ", ".join(filter(None, [returns, *others, task_figures(evaluation, shown)]))
 
     def _status(self, event: hooks.Event) -> str:
         speed = _speed_since(self._marks[0], event)
@@ -222,6 +242,29 @@ def _speed_since(mark: tuple[float, int] | None, event: hooks.Event) -> float:
     if mark is None or event.steps == mark[1]:
         return 0.0
     return (event.steps - mark[1]) / (event.elapsed - mark[0])
+
+
+def _describe_team(team: Team, opponents: str, policy: Policy) -> list[str]:
+    networks = ", ".join(f"{group.name} ({len(group.agents)})" for group in team.groups)
+    step = "one agent's move" if team.in_turns else "one move of all of them"
+    lines = [f"{_count(len(team.names), 'agent')}, and a step is {step}"]
+    lines.append(f"Networks: {networks}. A critic sees {_CRITIC_SEES[team.critic_sees]}")
+    if team.are_rivals:
+        how = "takes its likeliest moves" if policy.deterministic else "samples its moves"
+        lines.append(f"They are rivals, and the policy {how}. Opponents: {opponents}")
+    else:
+        lines.append("They are a team. A return is the mean of the agents'")
+    return lines
+
+
+def _team_figures(evaluation: Evaluation) -> list[str]:
+    """Each of several groups' returns, or the shares won and lost against each anchor."""
+    groups = evaluation.groups if len(evaluation.groups) > 1 else {}
+    texts = [f"{name} {number(mean)}" for name, mean in groups.items()]
+    for opponent, by_side in evaluation.outcomes.items():
+        win, _, loss, _ = map(statistics.fmean, zip(*by_side.values(), strict=True))
+        texts.append(f"{win:.0%} won and {loss:.0%} lost against {opponent}")
+    return texts
 
 
 def _costs_of(evaluation: Evaluation) -> list[str]:

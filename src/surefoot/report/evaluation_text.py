@@ -6,7 +6,14 @@ import textwrap
 from typing import Any
 
 from surefoot.core.settings import without_none
-from surefoot.report.text import info_table, mean_and_std, number, printable, task_figures
+from surefoot.report.text import (
+    info_table,
+    mean_and_std,
+    number,
+    percentage,
+    printable,
+    task_figures,
+)
 from surefoot.report.verdict import Table, means_table, signed, span, sweep_table, sweeps_of
 from surefoot.rollout.evaluation import Evaluation
 
@@ -20,6 +27,11 @@ def evaluation_text(evaluation: Evaluation) -> str:
         blocks.append(_aligned(means))
     elif len(evaluation.returns) > 1:
         blocks[0].append(f"95% interval of the mean: {span(evaluation.interval)}")
+    if len(evaluation.groups) > 1:
+        returns = ([name, number(mean)] for name, mean in evaluation.groups.items())
+        blocks.append(_aligned([["group", "mean return of an agent"], *returns]))
+    if evaluation.outcomes:
+        blocks.append(outcome_lines(evaluation))
     if evaluation.info:
         blocks.append(info_table(evaluation.info))
     blocks += [_aligned(sweep_table(points)) for points in sweeps_of(evaluation).values()]
@@ -50,6 +62,15 @@ def _episode_lines(evaluation: Evaluation) -> list[str]:
     return lines
 
 
+def outcome_lines(evaluation: Evaluation) -> list[str]:
+    """A table of the games against each opponent, from each side."""
+    table = [["against", "as", "games", "won", "drawn", "lost"]]
+    for opponent, by_side in evaluation.outcomes.items():
+        for side, (*shares, games) in by_side.items():
+            table.append([opponent, side, f"{games:,}", *map(percentage, shares)])
+    return _aligned(table)
+
+
 def _aligned(table: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
@@ -68,6 +89,11 @@ def evaluation_data(evaluation: Evaluation) -> dict[str, Any]:
         "info_intervals": own.info_intervals,
         "infos": any(own.infos) and own.infos,
         "labels": own.labels,
+        "groups": own.groups,
+        "outcomes": {
+            opponent: {side: one._asdict() for side, one in by_side.items()}
+            for opponent, by_side in own.outcomes.items()
+        },
         "limits": {
             name: check._asdict() | {"within": check.within} for name, check in own.limits.items()
         },

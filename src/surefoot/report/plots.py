@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def draw_curves(groups: Groups, path: Path) -> None:
     panels = [
         (f"{env}: {title}", column, by_label)
         for env, by_label in groups.items()
-        for column, title in (_RETURNS | _SUCCESS | _own_titles(by_label)).items()
+        for column, title in (_main_titles(by_label) | _SUCCESS | _own_titles(by_label)).items()
         if column == "mean_return" or _has(by_label, column)
     ]
     if len(panels) > _MOST_LARGE_PANELS:
@@ -54,6 +55,24 @@ def draw_curves(groups: Groups, path: Path) -> None:
         _draw(panels, path, across=4, size=(3.8, 2.4))
     else:
         _draw(panels, path, across=2, size=(6.0, 3.8 if len(panels) <= 4 else 2.8))
+
+
+def _main_titles(by_label: dict[str, list[RunHistory]]) -> dict[str, str]:
+    """Returns, also by group. A game between rivals has its rating and its results instead."""
+    runs = [one for histories in by_label.values() for one in histories]
+    columns = sorted({column for one in runs for row in one.rows for column in row})
+    if "eval_rating" in columns:
+        titles = {"eval_rating": "rating, with the random player at 0"}
+        for column in columns:
+            if game := re.fullmatch(r"eval_against/(.*)/(.*)_(win|loss)", column):
+                titles[column] = f"{game[3]} rate as {game[2]} against {game[1]}"
+        return titles
+    groups = [column.removeprefix("groups/") for column in columns if column.startswith("groups/")]
+    titles = dict(_RETURNS)
+    for name in groups if len(groups) > 1 else ():
+        titles[f"groups/{name}"] = f"training return of {name}"
+        titles[f"eval_groups/{name}"] = f"evaluation return of {name}"
+    return titles
 
 
 def _own_titles(by_label: dict[str, list[RunHistory]]) -> dict[str, str]:
@@ -128,7 +147,7 @@ def _draw(
                 axes.text(0.5, 0.5, "no value yet", ha="center", transform=axes.transAxes)
             elif column in _LOGARITHMIC and axes.dataLim.ymin > 0:
                 axes.set_yscale("log")
-            elif column in _SUCCESS:
+            elif column in _SUCCESS or column.startswith("eval_against/"):
                 axes.set_ylim(-0.03, 1.03)
             _draw_references(axes, [one for runs in by_label.values() for one in runs], column)
         handles = [Line2D([], [], **style) for style in styles.values()]

@@ -233,7 +233,7 @@ class EpisodeTracker:
         self._states: Array = np.zeros((n_envs, 0), np.float32)
         self._seeds = seeds  # of seeded episodes
 
-    def abandon_episodes(self, envs: int | slice) -> None:
+    def abandon_episodes(self, envs: int | slice | Array) -> None:
         self.returns[envs], self.lengths[envs] = 0.0, 0
 
     def name_of(self, env: int) -> str:

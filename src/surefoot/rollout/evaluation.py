@@ -46,6 +46,17 @@ class Episode(NamedTuple):
     capped: bool  # cut by the step cap, not ended by the environment
     info: Summaries  # of one row
     unstable: bool = False  # whether it ended because its simulation became unstable
+    side: str = ""  # that the policy played, in a game against an opponent
+    points: float = 0.0  # of that game: 1 for a win, and ½ for a draw
+
+
+class Outcomes(NamedTuple):
+    """The shares of some games that were won, drawn and lost."""
+
+    win: float
+    draw: float
+    loss: float
+    games: int
 
 
 Play = Callable[[Episodes], list[Episode]]
@@ -73,6 +84,10 @@ class Evaluation:
     cut: list[bool] = field(default_factory=list)  # whether each was stopped before its end
     # Each episode's own KEY_mean, _sum, _max and _last, for the keys that it had.
     infos: list[dict[str, float]] = field(default_factory=list, repr=False)
+    groups: Mapping[str, float] = field(default_factory=dict)  # one agent's mean return, in each
+    # By opponent, and then by the side that the policy played.
+    outcomes: Mapping[str, Mapping[str, Outcomes]] = field(default_factory=dict)
+    rating: float | None = None  # in a run with opponents, where the random player has 0
     # Only `evaluate` fills in the rest.
     seeds: list[int] = field(default_factory=list, repr=False)
     labels: list[str] = field(default_factory=list, repr=False)  # of the scenarios, if any

@@ -82,12 +82,12 @@ class EnvSnapshot(NamedTuple):
 EnvSnapshots = Mapping[int, EnvSnapshot]  # by environment
 
 
-def stored_snapshots(snapshots: EnvSnapshots, action_size: int) -> StoredData:
+def stored_snapshots(snapshots: EnvSnapshots) -> StoredData:
     """The environments' piece of a checkpoint.
 
     Each tensor holds one environment after another, and the header has the lengths of their shares.
     """
-    slots, actions, checks, states = {}, [np.zeros((0, action_size))], [], []
+    slots, actions, checks, states = {}, [], [], []
     for index, snapshot in snapshots.items():
         episode: dict[str, Any] | None = None
         if (log := snapshot.episode) and log.actions is not None:
@@ -115,7 +115,7 @@ def stored_snapshots(snapshots: EnvSnapshots, action_size: int) -> StoredData:
         if snapshot.state is not None:
             states.append(snapshot.state)
             slots[str(index)]["state"] = len(snapshot.state)
-    tensors = {"actions": np.concatenate(actions)}
+    tensors = {"actions": np.concatenate(actions) if actions else np.zeros((0, 0))}
     if checks:
         tensors["step_checks"] = np.concatenate(checks)
     if states:

@@ -22,6 +22,7 @@ from surefoot.envs.checks import (
 from surefoot.envs.factory import unwrapped
 from surefoot.envs.infos import InfoKeys, numbers_in, success_in
 from surefoot.envs.masks import mask_method, mask_reader
+from surefoot.envs.teams import roster_of
 from surefoot.envs.wrappers import Env
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor
@@ -37,6 +38,7 @@ from surefoot.rollout.collector import (
 )
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots, EpisodeLog, generator_state, replay
 from surefoot.spaces import Observations
+from surefoot.spaces.teams import AGENT_REWARDS
 
 
 class EnvRunner:
@@ -185,7 +187,7 @@ class EnvRunner:
                 raw.masks[0] = read_mask({})
             return
         seed = int(self._rng.integers(2**31)) if self._given_seed is None else self._given_seed
-        self._log = EpisodeLog(seed, None, np.empty((0, actor.action_size)))
+        self._log = EpisodeLog(seed, None, np.empty((0, len(actor.actions.offset))))
         observation, info = checked_reset(
             self.env, actor.observations, seed, scenario=self._scenario
         )
@@ -200,7 +202,10 @@ class SequentialCollector(Collector):
     episodes_at_once = 256  # Short ones then share a buffer, which saves time.
 
     def __init__(self, group: EnvGroup) -> None:
-        self._info_keys = keys = group.factory.info_keys
+        keys = group.factory.info_keys
+        if any(map(roster_of, group.envs.values())):
+            keys = (*keys, AGENT_REWARDS)
+        self._info_keys = keys
         self._tracker = EpisodeTracker(max(group.envs, default=0) + 1)
         self._runners = {
             i: EnvRunner(i, env, np.random.default_rng(group.seeds[i]), self._tracker, keys)

@@ -26,6 +26,7 @@ from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
 from surefoot.training.learner import Learner
 from surefoot.training.progress import Progress, read_progress
 from surefoot.training.run_folder import BEST, CONFIG, LAST
+from surefoot.training.team_learner import TeamLearner
 from surefoot.workers.pool import Workers
 
 SECONDS_BETWEEN_SAVES = 5.0
@@ -70,6 +71,8 @@ def origin_of(plan: Plan, eval_env: object, files: Mapping[str, Path]) -> RunOri
         needs.append("eval_env")
     if as_json_text(plan.config.run.eval_env_kwargs) is None:
         needs.append("eval_env_kwargs")
+    if plan.opponents.anchors:
+        needs.append("opponents")
     config = config_text(plan.config, env.as_json() if env else None, files)
     rows = plan.validation.rows
     return RunOrigin(config, needs, eval_id, plan.env_title, to_json(list(rows)) if rows else "")
@@ -90,7 +93,7 @@ def write_checkpoint(path: Path, state: TrainState) -> None:
     pieces = join_pieces(
         state.progress.stored(),
         state.origin.stored(),
-        stored_snapshots(state.env_snapshots, state.learner.policy_state.architecture.action_size),
+        stored_snapshots(state.env_snapshots),
         stored_hooks(state.hooks),
     )
     write_policy_file(path, state.learner.adding(*pieces))
@@ -131,7 +134,7 @@ class CheckpointSaver(Hook):
         self,
         folder: Path,
         start: TrainState,
-        learner: Learner,
+        learner: Learner | TeamLearner,
         workers: Workers,
         user_hooks: Sequence[TrackedHook],
         before_saving: Callable[[], None],

@@ -7,7 +7,6 @@ import numpy as np
 
 from surefoot.algorithms.advantages import REWARD, Experience, RewardChannel, Unrolled
 from surefoot.algorithms.base import Algorithm
-from surefoot.config.run import RunSettings
 from surefoot.core.arrays import Array, invalid_indices
 from surefoot.core.errors import EnvError
 from surefoot.engines.architecture import cost_critic
@@ -17,7 +16,7 @@ from surefoot.maths.multiplier import (
     running_covariance,
     steered_multiplier,
 )
-from surefoot.policy.container import StoredData, join_pieces
+from surefoot.policy.container import StoredData, inside, join_pieces, nested
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.training.reward_scale import RewardScaler
 from surefoot.training.timing import Timing, discounting_for, gamma_for
@@ -134,11 +133,13 @@ class Cost:
 class Costs:
     """All of a run's, which may be none. `of_rewards` is the timing of its rewards."""
 
-    def __init__(self, run: RunSettings, of_rewards: Timing, time_limit: int | None) -> None:
+    def __init__(
+        self, limits: Mapping[str, float], seats: int, of_rewards: Timing, time_limit: int | None
+    ) -> None:
         self._of_rewards = of_rewards
         self._costs = {
-            cost_critic(index): Cost(name, limit, run.n_envs, time_limit)
-            for index, (name, limit) in enumerate(run.limits.items())
+            cost_critic(index): Cost(name, limit, seats, time_limit)
+            for index, (name, limit) in enumerate(limits.items())
         }
 
     def observe(self, buffer: RolloutBuffer, algorithm: Algorithm) -> None:
@@ -194,16 +195,3 @@ class Costs:
         for key, part in self._costs.items():
             if key in training.header:
                 part.restore(inside(key, training))
-
-
-def nested(key: str, piece: StoredData) -> StoredData:
-    """A piece of a checkpoint under one key, so that there can be several of its kind."""
-    tensors = {f"{key}.{name}": tensor for name, tensor in piece.tensors.items()}
-    return StoredData({key: piece.header}, tensors)
-
-
-def inside(key: str, whole: StoredData) -> StoredData:
-    """The inverse of `nested`."""
-    own = (name for name in whole.tensors if name.startswith(f"{key}."))
-    tensors = {name.removeprefix(f"{key}."): whole.tensors[name] for name in own}
-    return StoredData(whole.header[key], tensors)

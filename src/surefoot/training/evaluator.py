@@ -24,6 +24,7 @@ from surefoot.rollout.evaluation import (
     replay_if_long,
     summarise,
 )
+from surefoot.rollout.matches import with_groups
 from surefoot.rollout.summaries import Summaries
 from surefoot.training.progress import Progress
 from surefoot.workers.pool import Workers
@@ -31,8 +32,8 @@ from surefoot.workers.pool import Workers
 # The likeliest and the sampled actions are compared over at least so many episodes each.
 DECIDING_EPISODES = 10
 
-# With `eval_episodes="auto"`, an evaluation has about so many steps, or a quarter of `eval_every`.
-AUTO_STEPS, MOST_AUTO_EPISODES = 10_000, 1_000
+# With `eval_episodes="auto"`, an evaluation has about a quarter of `eval_every`'s steps.
+LEAST_STEPS_FOR_LIMITS, MOST_AUTO_EPISODES = 10_000, 1_000
 
 
 class BestPolicy(NamedTuple):
@@ -101,6 +102,10 @@ class RunEvaluator:
             policy, episodes = self._choose_actions(policy, episodes, was_sampling)
         return self._score(policy, episodes), made_trial
 
+    def better_of(self, latest: BestPolicy, earlier: BestPolicy) -> BestPolicy:
+        """By the run's limits and `best_by`."""
+        return latest if self._run.criterion.is_as_good(latest.score, earlier.score) else earlier
+
     def baseline_returns(self) -> tuple[float, ...]:
         """Those of the progress, unless this evaluation has episodes that the baseline lacks."""
         known = self._progress.baseline_returns
@@ -124,6 +129,7 @@ class RunEvaluator:
         run, progress = self._run, self._progress
         evaluation = summarise(played, run.eval_max_steps, run.info_keys)
         evaluation = replace(evaluation, limits=self._check_limits(played))
+        evaluation = with_groups(evaluation, played, policy.team)
         if evaluation.success_rate is None and progress.infos and progress.infos.has_success:
             evaluation = replace(evaluation, success_rate=0.0)  # It speaks only of its successes.
         score = run.criterion.score_of(evaluation, has_own_cap=run.eval_max_steps is not None)
@@ -167,10 +173,11 @@ class RunEvaluator:
 
 
 def count_episodes(run: RunSettings, progress: Progress) -> int:
-    """With "auto", short episodes come in larger numbers, which narrows a cost's interval."""
+    """With "auto", short episodes come in larger numbers, which narrows the intervals."""
     if run.eval_episodes != "auto":
         return run.eval_episodes
-    fitting = max(AUTO_STEPS, run.eval_every // 4) // max(progress.lengths, default=AUTO_STEPS)
+    steps = max(LEAST_STEPS_FOR_LIMITS if run.limits else 0, run.eval_every // 4)
+    fitting = steps // max(progress.lengths) if progress.lengths else 0
     return min(max(fitting, DECIDING_EPISODES), MOST_AUTO_EPISODES)
 
 

@@ -32,6 +32,7 @@ from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.spaces import Observations
 from surefoot.training.carried_states import CarriedStates
 from surefoot.training.costs import Costs
+from surefoot.training.magnet import Magnet
 from surefoot.training.new_columns import NewColumns
 from surefoot.training.reward_scale import RewardScaler
 from surefoot.training.timing import Timing, discounting_for, gamma_for, lambda_for
@@ -56,17 +57,20 @@ class Learner:
         backend: Backend,
         *,
         time_limit: int | None = None,
+        seats: int | None = None,  # for a group of agents, in place of the number of environments
     ) -> None:
+        seats = seats or config.run.n_envs
         self.algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
         self._algorithm_state = AlgorithmState(RandomStreams(config.run.seed).updates())
         self._backend, self._threads = backend, config.run.threads
         self.policy_state, self._engine = policy, self._make_engine(policy)
-        self._timing, self._reward_scaler = Timing(config.run.n_envs, time_limit), None
+        self._timing, self._reward_scaler = Timing(seats, time_limit), None
         if config.run.norm_reward:
-            self._reward_scaler = RewardScaler(config.run.n_envs)
-        self._costs = Costs(config.run, self._timing, time_limit)
-        self._carried = CarriedStates(policy.architecture, config.run.n_envs)
+            self._reward_scaler = RewardScaler(seats)
+        self._costs = Costs(config.run.limits, seats, self._timing, time_limit)
+        self._carried = CarriedStates(policy.architecture, seats)
         self._new_columns: NewColumns | None = None
+        self._magnet = Magnet(self._make_engine(policy)) if self.algorithm.magnet_coef else None
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -124,6 +128,8 @@ class Learner:
             )
         rewards, reward_scale = self._observe_rewards(buffer)
         experience = self._costs.with_multipliers(self._make_experience(buffer, rewards))
+        if self._magnet:
+            experience = self._magnet.pull(experience, engine, algorithm.magnet_coef)
         report = algorithm._update(engine, experience, self._algorithm_state, progress)
         engine.track_statistics(experience.batch.observations)
         self._publish_policy(buffer, reward_scale)
@@ -169,6 +175,8 @@ class Learner:
         ]
         if self._reward_scaler:
             pieces.append(self._reward_scaler.stored())
+        if self._magnet:
+            pieces.append(self._magnet.stored())
         if self._new_columns:
             pieces.append(self._new_columns.stored())
         return PolicyFile(self.policy_state, join_pieces(*pieces))
@@ -181,6 +189,8 @@ class Learner:
         self._timing.restore(training)
         self._carried.restore(training)
         self._costs.restore(training)
+        if self._magnet:
+            self._magnet.restore(training)
         self._new_columns = NewColumns.from_stored(training)
         if self._reward_scaler:
             self._reward_scaler.restore(training)

@@ -20,6 +20,8 @@ from surefoot.training.evaluator import BestPolicy, RunEvaluator
 from surefoot.training.learner import Learner
 from surefoot.training.metrics_log import checked_record
 from surefoot.training.progress import Progress, next_rollout_steps, priming_steps, split_steps
+from surefoot.training.rival_evaluator import RivalEvaluator
+from surefoot.training.team_learner import TeamLearner
 from surefoot.workers.local import RolloutSource
 from surefoot.workers.pool import Workers
 
@@ -30,7 +32,7 @@ class TrainingLoop:
     def __init__(
         self,
         config: Config,
-        learner: Learner,
+        learner: Learner | TeamLearner,
         collector: RolloutSource,
         workers: Workers | None,
         all_hooks: Sequence[hooks.Hook],
@@ -156,7 +158,9 @@ class TrainingLoop:
     def _evaluate(self) -> None:
         assert self._workers is not None
         began = perf_counter()
-        evaluator = RunEvaluator(self._config.run, self._workers, self.progress, self._validation)
+        run = self._config.run, self._workers, self.progress, self._validation
+        league = self._learner.league if isinstance(self._learner, TeamLearner) else None
+        evaluator = RivalEvaluator(*run, league) if league else RunEvaluator(*run)
         latest, made_trial = evaluator.evaluate(self._learner.policy_state, is_last=self._finished)
         checks = latest.score.limits
         self._learner.observe_evaluation({name: highest_mean(checks[name]) for name in checks})
@@ -165,9 +169,7 @@ class TrainingLoop:
 
         best = latest
         if self.best and self.progress.best:
-            earlier = evaluator.under_cap_of(state, self.best)
-            if not self._config.run.criterion.is_as_good(latest.score, earlier.score):
-                best = earlier
+            best = evaluator.better_of(latest, evaluator.under_cap_of(state, self.best))
         new_best = None if best is self.best else best
         self.best = best
         self.progress = self.progress._replace(

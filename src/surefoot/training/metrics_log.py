@@ -14,6 +14,8 @@ from surefoot.config.criterion import highest_mean
 from surefoot.core.errors import FileError, SettingError
 from surefoot.core.files import write_atomically, writing
 from surefoot.envs.infos import as_number
+from surefoot.policy.policy import state_of
+from surefoot.rollout.matches import group_returns
 from surefoot.training import hooks
 from surefoot.training.learner import LEARNER_METRICS
 from surefoot.training.progress import Progress
@@ -28,11 +30,12 @@ _OF_SOME_RUNS = (
     "success_rate",
     "eval_success_rate",
     "eval_baseline",
+    "eval_rating",
     "eval_cut",
     "eval_sampled",
     "unstable_episodes",
 )
-_OF_LIMITS = ("limits/", "eval_limits/")
+_PREFIXES = ("info/", "limits/", "groups/", "against/")  # Each may have eval_ before it.
 _OWN = {*_FIRST, *_LAST, *_OF_UPDATES, *LEARNER_METRICS, *_OF_SOME_RUNS}
 
 MAX_NAME_LENGTH = 200
@@ -40,7 +43,7 @@ MAX_NAME_LENGTH = 200
 
 def is_recorded(column: str) -> bool:
     """Whether this is a name for a hook's own number."""
-    return column not in _OWN and not column.startswith(("info/", "eval_info/", *_OF_LIMITS))
+    return column not in _OWN and not column.removeprefix("eval_").startswith(_PREFIXES)
 
 
 def checked_record(name: object, value: object) -> float:
@@ -104,6 +107,13 @@ class MetricsLog(hooks.Hook):
         for name, check in event.evaluation.limits.items():
             self._row[f"eval_limits/{name}_sum"] = check.mean
             self._row[f"eval_limits/{name}_highest"] = highest_mean(check)
+        self._row |= {f"eval_groups/{name}": x for name, x in event.evaluation.groups.items()}
+        for opponent, by_side in event.evaluation.outcomes.items():
+            for side, (win, draw, loss, _) in by_side.items():
+                shares = {"win": win, "draw": draw, "loss": loss}
+                self._row |= {f"eval_against/{opponent}/{side}_{k}": x for k, x in shares.items()}
+        if event.evaluation.rating is not None:
+            self._row["eval_rating"] = event.evaluation.rating
         if event.baseline_mean is not None:
             self._row["eval_baseline"] = event.baseline_mean
 
@@ -114,6 +124,10 @@ class MetricsLog(hooks.Hook):
             "mean_return": so_far.mean_return,
             "mean_length": so_far.mean_length,
         }
+        team = state_of(event.policy).team
+        if team and not team.are_rivals and so_far.infos and so_far.returns:
+            returns = group_returns(so_far.infos.finished, team)
+            self._row |= {f"groups/{name}": mean for name, mean in returns.items()}
         if so_far.unstable_episodes:
             self._row["unstable_episodes"] = so_far.unstable_episodes
         self._write_row(event)

@@ -73,7 +73,7 @@ def _infos_after(
     ended = rollout.ends_an_episode()
     has_success = not np.isnan(rollout.successes[rollout.segment_ends[ended] - 1]).all()
     if before is None:
-        if not (run.info_keys or has_success):
+        if not (run.info_keys or rollout.infos or has_success):
             return None
         silent = Summaries.empty(min(earlier_episodes, RECENT_EPISODES))
         before = RecentInfos(silent, Summaries.empty(run.n_envs), has_success=False)

@@ -27,6 +27,8 @@ def start_workers(plan: Plan, ray: str | None, stack: ExitStack) -> Workers:
     seeds, device = RandomStreams(run.seed).envs(run.n_envs), plan.backend.device
     # An MLP acts fastest in the compiled step, wherever it is trained.
     on_cpu = device == "cpu" or isinstance(plan.policy.architecture, DenseArchitecture)
+    if plan.policy.team:  # Its agents act one at a time, for which a GPU is too slow to reach.
+        on_cpu = True
     if not on_cpu and ((run.workers or 1) > 1 or run.worker_restarts or ray):
         raise SettingError(
             f"A network on {device} acts for all environments at once, in this process. Remove "

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.envs.calls import EnvCall
 from surefoot.envs.factory import EnvFactory, is_vector
-from surefoot.policy.actor import Actor
 from surefoot.policy.state import Behaviour, PolicyState
+from surefoot.policy.team_actor import make_actor
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes, Seeds, Steps
@@ -45,7 +45,7 @@ class LocalWorker:
         actor_threads: int = 1,
     ) -> None:
         self._code, self.size = factory.code, threads.size
-        self._actor = partial(Actor, backend=accelerator or AUTO_ON_CPU, threads=actor_threads)
+        self._actor = partial(make_actor, backend=accelerator or AUTO_ON_CPU, threads=actor_threads)
         with ExitStack() as stack:
             envs = {}
             for index in seeds:
@@ -61,20 +61,20 @@ class LocalWorker:
             self._stack = stack.pop_all()
 
     def collect(self, behaviour: Behaviour, until: Steps) -> RolloutBuffer:
-        actor = self._actor(behaviour)
+        actor = self._actor(behaviour, for_critics=True)
         with actor.repeatable(), self._code.own_imports():
             return self._collector.collect(actor, until)
 
-    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
+    def run_episodes(self, policy: PolicyState | Behaviour, until: Episodes) -> list[Episode]:
         """One episode for each seed, as a new evaluation environment gives them in turn."""
         carryover = self.find_carryover(policy, until)
         return self.play(policy, Share(until, slice(0, len(until.seeds)), True, carryover))
 
-    def find_carryover(self, policy: PolicyState, until: Episodes) -> Carryover:
+    def find_carryover(self, policy: PolicyState | Behaviour, until: Episodes) -> Carryover:
         """How the evaluation environment's episodes depend on each other."""
         return self._evaluation.find_carryover(self._actor(policy), until)
 
-    def play(self, policy: PolicyState, share: Share) -> list[Episode]:
+    def play(self, policy: PolicyState | Behaviour, share: Share) -> list[Episode]:
         """Some of an evaluation's episodes."""
         return self._evaluation.play(self._actor(policy), share)
 
@@ -95,7 +95,7 @@ class LocalWorker:
         """Take new environments there, through the run's calls. Returns those that start anew."""
         self._evaluation.calls = [call for call in calls if call.evaluation]
         with self._code.own_imports():
-            return self._collector.restore(self._actor(policy), snapshots, calls)
+            return self._collector.restore(self._actor(policy, for_critics=True), snapshots, calls)
 
     def close(self) -> None:
         with self._code.own_imports():
@@ -104,7 +104,7 @@ class LocalWorker:
 
 def warm_up(policy: PolicyState, *factories: EnvFactory | None) -> None:
     """Compile or load the kernels that act, so that no timeout counts it and workers find them."""
-    actor, compiled = Actor(policy), {factory.compiled for factory in factories if factory}
+    actor, compiled = make_actor(policy), {factory.compiled for factory in factories if factory}
     if False in compiled:
         actor.warm_up()
     if True in compiled:

@@ -11,22 +11,32 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike
+from surefoot.engines.backend import make_architecture
+from surefoot.engines.networks import MLP
 from surefoot.envs.calls import EnvCall, repeat_call
 from surefoot.envs.factory import EnvFactory
-from surefoot.envs.probe import check_spaces, makes_vector, probe, spaces_of
+from surefoot.envs.probe import EnvInfo, agent_info, check_spaces, makes_vector, probe, spaces_of
+from surefoot.envs.teams import roster_of
 from surefoot.envs.user_code import UserCode, attribute_of, find_code
 from surefoot.envs.wrappers import ConcatenateFrames, wrap
 from surefoot.policy.actor import Actor
 from surefoot.policy.env_spec import NO_WRAPPERS, WrapperSpec
 from surefoot.policy.function import ControllerActor, takes_masks
 from surefoot.policy.policy import Policy, actor_of, fitted_to_spaces, state_of
+from surefoot.policy.state import Behaviour, PolicyState, Rival
+from surefoot.policy.team_actor import TeamActor
+from surefoot.policy.teams import check_roster, joined
 from surefoot.rollout.collector import Episodes
-from surefoot.rollout.evaluation import Episode, Evaluator, replay_if_long
+from surefoot.rollout.evaluation import Episode, Evaluator, Play, replay_if_long
+from surefoot.rollout.matches import play_match
 from surefoot.spaces.actions import ActionLayout
 from surefoot.spaces.entities import FunctionLayout
+from surefoot.spaces.observations import ObservationLayout
+from surefoot.spaces.teams import arrange_team, network_space
 
 Show = Callable[[Any, ExitStack], Any]  # from an open environment to the one to play in
 
@@ -42,13 +52,19 @@ class Player(NamedTuple):
     """A policy, a function of the observation, or a class with such a function for each episode."""
 
     acts: Policy | Callable[..., Any]
-    role: str  # "policy" or "baseline", for messages
+    role: str  # "policy", "baseline" or "opponent", for messages
     name: str  # for a report
     code: UserCode = UserCode()
+    is_named: bool = False  # whether it can be read again from its name
 
     @property
     def policy(self) -> Policy | None:
         return self.acts if isinstance(self.acts, Policy) else None
+
+    @property
+    def rival(self) -> Rival:
+        """What acts for it as an opponent."""
+        return state_of(self.acts) if isinstance(self.acts, Policy) else self.acts
 
 
 PlayerLike = Policy | Callable[..., Any] | PathLike | Player
@@ -78,8 +94,8 @@ def read_player(role: str, given: object, load: Callable[[PathLike], Policy]) ->
             raise SettingError(
                 f"Cannot import the {role} {text}: {error}. Write it as in rule.py:{named[2]}."
             ) from error
-        return Player(attribute_of(module, named[2], named[1]), role, text, code)
-    return Player(load(given), role, str(Path(text)))
+        return Player(attribute_of(module, named[2], named[1]), role, text, code, is_named=True)
+    return Player(load(given), role, str(Path(text)), is_named=True)
 
 
 def play(
@@ -88,28 +104,70 @@ def play(
     until: Episodes,
     calls: Sequence[EnvCall] = (),
     show: Show | None = None,
+    against: Player | None = None,
 ) -> list[Episode]:
-    """The episodes, in the Python form of one new environment that has had these calls."""
+    """The episodes, in the Python form of one new environment that has had these calls.
+
+    `against` is an opponent, which plays all sides but one.
+    """
     factory = replace(factory, compiled=False)
     with player.code.own_imports(), factory.code.own_imports(), ExitStack() as stack:
         actor = _actor_of(player, factory)
         made = factory.open(stack, quiet=player.role == "baseline" or not player.policy)
-        spaces = spaces_of(made, factory)
-        if player.policy:
-            actor = actor_of(fitted_to_spaces(player.policy, spaces))
-        check_spaces(actor.behaviour.policy, factory.label, spaces)
+        check_roster(actor.behaviour.policy, factory.label, roster := roster_of(made))
+        if roster is None:
+            spaces = spaces_of(made, factory)
+            if player.policy:
+                actor = actor_of(fitted_to_spaces(player.policy, spaces))
+            check_spaces(actor.behaviour.policy, factory.label, spaces)
         evaluator = Evaluator(factory, [show(made, stack) if show else made])
         for call in calls:
             repeat_call(evaluator.collector.call, call)
-        episodes = evaluator.play(actor, until)
+        play_all: Play = partial(evaluator.play, actor)
+        if against:
+            stack.enter_context(against.code.own_imports())
+            play_all = _match_against(against, actor, evaluator, factory.label)
+        episodes = play_all(until)
         if show:  # Nobody should watch an episode twice.
             return episodes
-        longest = actor.behaviour.policy.longest_episode
-        return replay_if_long(partial(evaluator.play, actor), until, episodes, longest)[0]
+        return replay_if_long(play_all, until, episodes, actor.behaviour.policy.longest_episode)[0]
+
+
+def _match_against(against: Player, actor: Actor, evaluator: Evaluator, label: str) -> Play:
+    if not isinstance(actor, TeamActor) or len(actor.layout.team.sides) < 2:
+        raise SettingError(f"against is for several agents, and {label} has one. Give a baseline.")
+    if against.policy:
+        where = f"{label}, in which {against.name} is to be the opponent,"
+        check_roster(state_of(against.policy), where, roster_of(evaluator.envs[0]))
+
+    def play_side(behaviour: Behaviour, until: Episodes) -> list[Episode]:
+        return evaluator.play(actor.with_behaviour(behaviour), until)
+
+    return partial(play_match, play_side, actor.behaviour.policy, against.rival)
+
+
+def random_team(info: EnvInfo) -> Behaviour:
+    """A small policy for an environment's agents, which acts at random."""
+    assert info.roster is not None
+    team = arrange_team(info.roster, {}, central_critic=False, are_rivals=False)
+    groups = []
+    for group in team.groups:
+        own = agent_info(info, group.agents[0], wants_masks=True)
+        observations = ObservationLayout(network_space(team, group, info.roster))
+        actions = ActionLayout(own.action_space, rescale=True).with_masks(own.masked, own.mask_key)
+        network = MLP(actor_layers=(), critic_layers=())
+        architecture = make_architecture(network, observations, actions)
+        weights = architecture, np.zeros(architecture.size, np.float32), {}
+        groups.append(PolicyState(observations, actions, *weights, None, 1.0, None, NO_WRAPPERS))
+    return Behaviour(joined(team, groups))
 
 
 def play_baseline(
-    baseline: Player, factory: EnvFactory, until: Episodes, calls: Sequence[EnvCall] = ()
+    baseline: Player,
+    factory: EnvFactory,
+    until: Episodes,
+    calls: Sequence[EnvCall] = (),
+    against: Player | None = None,
 ) -> list[Episode]:
     """The episodes that a policy plays in `factory`, in the same task but without its encoding.
 
@@ -118,7 +176,13 @@ def play_baseline(
     """
     if baseline.policy:
         until = until._replace(deterministic=baseline.policy.deterministic)
-    return play(baseline, replace(factory, wrapping=_wrapping_of(baseline, factory)), until, calls)
+    return play(
+        baseline,
+        replace(factory, wrapping=_wrapping_of(baseline, factory)),
+        until,
+        calls,
+        against=against,
+    )
 
 
 def _wrapping_of(baseline: Player, factory: EnvFactory) -> WrapperSpec:
@@ -139,6 +203,8 @@ def _actor_of(player: Player, factory: EnvFactory) -> Actor:
     if isinstance(player.acts, Policy):
         return actor_of(player.acts)
     found = probe(factory, needs_copies=False, wants_masks=takes_masks(player.acts))
+    if found.roster:
+        return TeamActor(random_team(found), function=player.acts, role=player.role)
     observations = FunctionLayout(found.observation_space, images=True)
     actions = ActionLayout(found.action_space, rescale=False)
     actions = actions.with_masks(found.masked, found.mask_key)

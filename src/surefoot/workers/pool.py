@@ -28,6 +28,9 @@ from surefoot.workers.server import WorkerCall, WorkerStatus
 SECONDS_TO_START = 120.0
 LEAST_SECONDS_TO_CLOSE = 5.0
 
+# Of an evaluation. Each share carries the policy, which takes longer than a short episode.
+SHARES_PER_WORKER = 8
+
 
 class WorkerHandle(Protocol):
     """A process or a Ray actor. It puts (itself, reply) on the queue that it was launched with."""
@@ -114,17 +117,22 @@ class WorkerPool:
                 calls[worker] = WorkerCall(LocalWorker.collect, behaviour.policy, arguments)
         return RolloutBuffer.concatenate(self._ask(calls))
 
-    def run_episodes(self, policy: PolicyState, until: Episodes) -> list[Episode]:
+    def run_episodes(self, policy: PolicyState | Behaviour, until: Episodes) -> list[Episode]:
         if self._evaluator:
             return self._evaluator.run_episodes(policy, until)
+        state = policy.policy if isinstance(policy, Behaviour) else policy
         if self._carryover is None:
-            call = WorkerCall(LocalWorker.find_carryover, policy, (policy, until))
+            call = WorkerCall(LocalWorker.find_carryover, state, (policy, until))
             (self._carryover,) = self._ask({self._workers[0]: call})
         carryover, seeds = self._carryover, until.seeds
         assert carryover is not None
-        size = len(seeds) if carryover.needs_one_worker else 1
+        size = (
+            len(seeds)
+            if carryover.needs_one_worker
+            else math.ceil(len(seeds) / (SHARES_PER_WORKER * self.size))
+        )
 
-        # Episodes differ in length, so each goes to whichever worker is free next.
+        # Episodes differ in length, so each share goes to whichever worker is free next.
         waiting = deque(slice(first, first + size) for first in range(0, len(seeds), size))
         free = self._workers[::-1]
         latest: dict[_Worker, slice] = {}
@@ -134,7 +142,7 @@ class WorkerPool:
                 worker = free.pop()
                 share = Share(until, waiting.popleft(), worker not in latest, carryover)
                 latest[worker] = share.episodes
-                self._send(worker, WorkerCall(LocalWorker.play, policy, (policy, share.trimmed())))
+                self._send(worker, WorkerCall(LocalWorker.play, state, (policy, share.trimmed())))
             worker, episodes = self._receive()
             played[latest[worker].start] = episodes
             free.append(worker)
