@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from surefoot.algorithms import Algorithm
+from surefoot.config.opponents import Opponents
 from surefoot.config.run import RunSettings, resolve_run
 from surefoot.config.validation import NO_VALIDATION, Validation
 from surefoot.core.errors import SettingError
@@ -15,7 +16,7 @@ from surefoot.envs.factory import EnvFactory, EnvLike, kwargs_taken_by, make_fac
 from surefoot.envs.probe import EnvInfo, check_spaces, makes_vector, probe
 from surefoot.policy.any_rows import fitted_to_rows
 from surefoot.policy.state import PolicyState
-from surefoot.policy.teams import check_roster
+from surefoot.policy.teams import JointLayout, check_roster, groups_of
 
 
 def try_training_env(
@@ -86,6 +87,7 @@ def choose_form(
     run: RunSettings,
     policy: PolicyState,
     stays_in_python: bool,
+    opponents: Opponents,
 ) -> tuple[EnvFactory, str]:
     """The factory, marked as compiled if it can be, and what the start-up line says of that."""
     if not env_info.may_compile:
@@ -93,6 +95,8 @@ def choose_form(
     try:
         if not run.compile_env:
             raise NotCompiled("compile_env is off")
+        if policy.team:
+            _check_players(policy, opponents)
         if not isinstance(policy.architecture, DenseArchitecture):
             raise NotCompiled("only an MLP or Entities acts in a compiled rollout")
         if stays_in_python:
@@ -101,6 +105,19 @@ def choose_form(
     except NotCompiled as reason:
         return factory, f"in Python, because {reason}"
     return replace(factory, compiled=True), "as a compiled twin" if is_twin else "compiled"
+
+
+def _check_players(policy: PolicyState, opponents: Opponents) -> None:
+    """Raise `NotCompiled` unless all of them can act in a compiled rollout."""
+    rivals = {f"the opponent {name}": rival for name, rival in opponents.rivals().items()}
+    for name, player in ({"the policy": policy} | rivals).items():
+        if not isinstance(player, PolicyState):
+            raise NotCompiled(f"{name} is a Python function")
+        for own in groups_of(player):
+            if not isinstance(own.architecture, DenseArchitecture) or own.observations.rows:
+                raise NotCompiled(f"compiled agents need an MLP, and {name} has another network")
+    if JointLayout(policy, for_critics=False).observations.pixel_size:
+        raise NotCompiled("its agents observe images")
 
 
 def _settings_for_fixed_envs(
@@ -137,6 +154,7 @@ def make_validation(
     *,
     is_new: bool,
     stays_in_python: bool,
+    opponents: Opponents,
 ) -> Validation:
     """Where evaluation environments come from. Their `eval_env_kwargs` go over `env_kwargs`."""
     if not run.eval_every:
@@ -161,5 +179,5 @@ def make_validation(
     if not policy.team:
         policy = fitted_to_rows(policy, eval_info)
         check_spaces(policy, eval_factory.label, eval_info)
-    eval_factory, _ = choose_form(eval_factory, eval_info, run, policy, stays_in_python)
+    eval_factory, _ = choose_form(eval_factory, eval_info, run, policy, stays_in_python, opponents)
     return Validation(eval_factory, None if policy.team else eval_info)

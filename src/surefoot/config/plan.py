@@ -131,11 +131,19 @@ def make_plan(
         if start and not resuming:
             start = with_critic_entries(start, config, env_info, factory.label)
         policy = first_policy(config, env_info, factory, start, trust_bounds=trust_bounds)
-    factory, env_form = choose_form(factory, env_info, config.run, policy, stays_in_python)
+    factory, env_form = choose_form(
+        factory, env_info, config.run, policy, stays_in_python, opponents
+    )
     if not resuming:
         check_info_keys(factory, env_info, config.run, policy)
     validation = make_validation(
-        factory, eval_env, config.run, policy, is_new=not resuming, stays_in_python=stays_in_python
+        factory,
+        eval_env,
+        config.run,
+        policy,
+        is_new=not resuming,
+        stays_in_python=stays_in_python,
+        opponents=opponents,
     )
     exceptions = preset_named(config.run.preset).exceptions_for(algorithm._name, env_info.module)
     has_tasks_gamma = "gamma" in exceptions and "gamma" not in settings.given(algorithm)

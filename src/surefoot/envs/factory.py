@@ -120,10 +120,12 @@ class EnvFactory:
             env = VecEnvAdapter(env, self.info_keys)
         if not self.is_instance:
             stack.callback(lambda: _close(env))  # the outermost wrapper, once there is one
+        if hasattr(type(unwrapped(env)), "_with_agents_joined"):  # a CompiledEnv
+            env = unwrapped(env)._with_agents_joined(env)
         if roster_of(env) and self.wrapping != NO_WRAPPERS:
             raise SettingError(
-                "wrappers and frame_stack are for one agent. Apply PettingZoo's or SuperSuit's "
-                "wrappers in the factory, or give the policy memory with network=Recurrent()."
+                "wrappers and frame_stack are for one agent. Make the change in the environment "
+                "or its factory, or give the policy memory with network=Recurrent()."
             )
         if not is_vector(env):
             if hasattr(type(unwrapped(env)), "_put_fields_in_info"):  # a CompiledEnv

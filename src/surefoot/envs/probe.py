@@ -95,6 +95,8 @@ def _team_info(joint: JointEnv, env: Any, factory: EnvFactory) -> EnvInfo:
     largest, kind = sizes.index(max(sizes)), str(env.metadata.get("name", _kind_of(unwrapped(env))))
     spaces = roster.observation_spaces[largest], roster.action_spaces[largest]
     info = EnvInfo(*spaces, masked=False, vector_size=None, kind=kind, roster=roster)
+    if isinstance(inner := unwrapped(env), CompiledEnv):
+        info = info._replace(may_compile=True, state_bytes=state_bytes(inner))
     return info._replace(time_limit=time_limit(env), symmetry=_declared_symmetry(env))
 
 

@@ -1,8 +1,9 @@
 """The collector for compiled environments: a whole rollout with no Python in its step loop."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,16 @@ from surefoot.envs.compiled.intrinsics import generator_state, generator_words
 from surefoot.envs.compiled.selection import source_of
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.policy.actor import Actor
+from surefoot.policy.team_actor import TeamActor
 from surefoot.rollout import collector
 from surefoot.rollout import compiled_kernel as kernel
 from surefoot.rollout.audit import EVALUATION_SHARE, TRAINING_SHARE, Audit
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer
 from surefoot.rollout.collector import Collector, EnvGroup, Episodes, Steps, noise_generator
-from surefoot.rollout.compiled_rollout import CompiledRollout
+from surefoot.rollout.compiled_rollout import CompiledRollout, OneAgentRollout, by_time
 from surefoot.rollout.replay import EnvSnapshot, EnvSnapshots
 from surefoot.rollout.sequential import SequentialCollector
+from surefoot.rollout.team_rollout import TeamNoise, TeamRollout
 
 EPISODES_AT_ONCE = 64  # in an evaluation
 
@@ -66,18 +69,31 @@ class CompiledCollector(Collector):
         cursors["first_row"] = cursors["row"] = ends - quotas
         cursors["end_row"], cursors["episodes_left"] = ends, until.episodes or -1
 
-        noise = np.zeros((ends[-1], actor.outputs), np.float32)
-        if not until.deterministic:
-            kernel.draw_noise(self._streams, cursors, actor.heads, noise)
-            actor.correlate(_by_time(noise, quotas))
+        make_rollout = self._with_noise(actor, until, quotas)
         if not until.seeded:
             for copy in np.flatnonzero((cursors["in_episode"] == 0) & (quotas > 0)).tolist():
                 self._seed_from_stream(copy)
 
-        rollout = CompiledRollout(self._group, self._copies, cursors, self._tracker, actor)
-        rollout.run(noise, resets_after_last_episode=not until.seeded)
+        rollout = make_rollout(self._group, self._copies, cursors, self._tracker)
+        rollout.run(resets_after_last_episode=not until.seeded)
         self._audit.check(rollout)
         return rollout.buffer
+
+    def _with_noise(
+        self, actor: Actor, until: Steps, quotas: Array
+    ) -> Callable[..., CompiledRollout]:
+        """Draw the noise, and return what makes the actor's kind of rollout."""
+        if isinstance(actor, TeamActor):
+            by_step = until.seeded and not until.deterministic
+            of_team = TeamNoise(actor, self._streams, quotas.sum(), by_step=by_step)
+            if not (until.seeded or until.deterministic):
+                of_team.draw(self._cursors, quotas)
+            return partial(TeamRollout, noise=of_team)
+        noise = np.zeros((quotas.sum(), actor.outputs), np.float32)
+        if not until.deterministic:
+            kernel.draw_noise(self._streams, self._cursors, actor.heads, noise)
+            actor.correlate(by_time(noise, quotas))
+        return partial(OneAgentRollout, actor=actor, noise=noise)
 
     def seed_episodes(self, actor: Actor, episodes: Episodes) -> None:
         self._tracker = EpisodeTracker(len(self._copies), episodes.seeds)
@@ -182,15 +198,6 @@ class CompiledCollector(Collector):
         except Exception:  # Playing the episodes in turn will say where it fails.
             return False
         return copies.fingerprint(copy) == after_episode
-
-
-def _by_time(noise: Array, quotas: Array) -> Iterator[Array]:
-    """Views (T, copies, outputs) of the noise, one for each run of copies with the same quota T."""
-    first_row, firsts = 0, np.flatnonzero(np.diff(quotas, prepend=-1))
-    for quota, copies in zip(quotas[firsts], np.diff(firsts, append=len(quotas)), strict=True):
-        own = noise[first_row : first_row + copies * quota]
-        yield own.reshape(copies, quota, noise.shape[1]).swapaxes(0, 1)
-        first_row += len(own)
 
 
 @dataclass(eq=False)

@@ -57,7 +57,8 @@ class RolloutWork(NamedTuple):
 
 
 @inlined
-def _row_address(array: Array, row: int) -> int:
+def row_address(array: Array, row: int) -> int:
+    """Where a row starts."""
     return as_int(array.ctypes.data) + row * array.strides[0]
 
 
@@ -65,17 +66,20 @@ def _row_address(array: Array, row: int) -> int:
 def draw_noise(generators: Array, cursors: Array, heads: Array, noise: Array) -> None:
     """The same numbers as `Actor` draws for each environment, from that environment's generator."""
     for env in range(len(cursors)):
-        rng, cursor = generator_at(_row_address(generators, env)), cursors[env]
+        rng, cursor = generator_at(row_address(generators, env)), cursors[env]
         for h in range(len(heads)):
             head = heads[h]
             for row in range(cursor.first_row, cursor.end_row):
                 for j in range(head.first, head.last):
-                    if head.kind == GAUSSIAN:
-                        noise[row, j] = rng.standard_normal()
-                    elif head.kind == BERNOULLI:
-                        noise[row, j] = rng.logistic()
-                    else:
-                        noise[row, j] = _gumbel(rng)
+                    noise[row, j] = draw_for(head.kind, rng)
+
+
+@inlined
+def draw_for(kind: int, rng: Any) -> Any:
+    """One number of noise for a head of this kind."""
+    if kind == GAUSSIAN:
+        return rng.standard_normal()
+    return rng.logistic() if kind == BERNOULLI else _gumbel(rng)
 
 
 @inlined
@@ -91,8 +95,8 @@ def repeat_steps(entry: int, record: int, actions: Array, mask: Array) -> None:
     """Make one environment's calls of a rollout again. `mask` has room for its flags, if any."""
     for row in range(len(actions)):
         if len(mask):
-            call_entry(entry, MASK, record, _row_address(mask, 0))
-        _, terminated, truncated, _ = call_entry(entry, STEP, record, _row_address(actions, row))
+            call_entry(entry, MASK, record, row_address(mask, 0))
+        _, terminated, truncated, _ = call_entry(entry, STEP, record, row_address(actions, row))
         if terminated or truncated:
             call_entry(entry, RESET, record, 0)
 
@@ -156,13 +160,13 @@ def _take_turn(
 @inlined
 def _observe(work: RolloutWork, env: int, features: Pointer) -> bool:
     """Record the observation and the mask, and make the network's inputs. False if invalid."""
-    cursor, record, masks = work.cursors[env], _row_address(work.records, env), work.choosing[2]
+    cursor, record, masks = work.cursors[env], row_address(work.records, env), work.choosing[2]
     cursor.doing = RUNNING_ITS_CODE
     if not cursor.in_episode:
         call_entry(work.entry, RESET, record, 0)
         cursor.in_episode = 1
     if masks.shape[1] and not len(work.mask_columns):
-        call_entry(work.entry, MASK, record, _row_address(masks, cursor.row))
+        call_entry(work.entry, MASK, record, row_address(masks, cursor.row))
     _copy_observation(work, env, work.observations, cursor.row)
     valid = encode_one(work.observations, cursor.row, work.observation_table, features)
     for j in range(len(work.mask_columns)):
@@ -176,13 +180,13 @@ def _observe(work: RolloutWork, env: int, features: Pointer) -> bool:
 @inlined
 def _act(work: RolloutWork, env: int, outputs: Pointer, log_std: Pointer) -> bool:
     """Sample an action, step, record, and reset if the episode ended. False if it cannot act."""
-    cursor, record = work.cursors[env], _row_address(work.records, env)
+    cursor, record = work.cursors[env], row_address(work.records, env)
     row, env_actions = cursor.row, work.choosing[5]
     if not choose_one(outputs, log_std, work.choosing, row):
         cursor.doing = CHECKING_ITS_DATA
         return False
     cursor.row, cursor.doing = row + 1, RUNNING_ITS_CODE
-    action = _row_address(env_actions, row)
+    action = row_address(env_actions, row)
     work.rewards[row], terminated, truncated, unstable = call_entry(
         work.entry, STEP, record, action
     )

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -21,9 +22,10 @@ from surefoot.rollout import compiled_kernel as kernel
 from surefoot.rollout.buffer import EpisodeTracker, RolloutBuffer
 from surefoot.rollout.collector import EnvGroup
 from surefoot.rollout.threads import Hung, run_on_threads
+from surefoot.spaces.actions import ActionLayout
 
 
-class CompiledRollout:
+class CompiledRollout(ABC):
     """`cursors` give each copy its rows. It keeps what it takes to repeat any step in Python."""
 
     def __init__(
@@ -33,15 +35,18 @@ class CompiledRollout:
         cursors: Array,
         tracker: EpisodeTracker,
         actor: Actor,
+        actions: ActionLayout,
     ) -> None:
         self._copies, self._cursors, self._tracker, self._actor = copies, cursors, tracker, actor
         self._first, self._threads = min(group.envs), group.threads
         self._info_keys = group.factory.info_keys
         self.buffer = RolloutBuffer.allocate(actor, cursors["end_row"][-1])
-        self.actions = actor.actions
-        self.env_actions = np.empty(self.buffer.actions.shape)  # as the environments got them
-        self._observed_columns = copies.columns_for(actor.observations)
+        self.actions = actions
+        self.env_actions = np.empty(
+            (len(self.buffer), len(actions.offset))
+        )  # as the copies got them
         # These have a row for each copy.
+        self._states = tracker.actor_states(actor)[self._first :]
         self.before = copies.save()
         self.was_in_episode = cursors["in_episode"].copy()
         self.first_rows = cursors["first_row"]  # in `env_actions`
@@ -57,37 +62,29 @@ class CompiledRollout:
         """For a message."""
         return self._tracker.name_of(self._first + copy)
 
+    @abstractmethod
     def newest_frames(self, label: str) -> Array:
         """Those of one leaf of the observations, at each step."""
-        frames, columns = self._copies.frames[label], self._observed_columns
-        return self.buffer.observations[:, (frames.newest <= columns) & (columns < frames.end)]
 
-    def run(self, noise: Array, *, resets_after_last_episode: bool) -> None:
+    @abstractmethod
+    def _take_steps(self, info_offsets: Array, info_bytes: Array) -> None:
+        """Give the work to `_run_kernel`."""
+
+    @abstractmethod
+    def _describe_invalid(self, copy: int) -> str:
+        """Why a copy's present row cannot be acted on, as the end of a sentence."""
+
+    def run(self, *, resets_after_last_episode: bool) -> None:
         """Take the steps, and complete the buffer."""
         self.resets_after_ends = resets_after_last_episode
         buffer, cursors, copies = self.buffer, self._cursors, self._copies
         buffer.segment_causes[:] = kernel.NO_END  # Until the kernel is done, it is by step.
         info_fields = copies.envs[0]._info_fields(self._info_keys)
         info_offsets = copies.entry.layout.bytes_of(info_fields)
-        # A simulator's step outweighs the network's, so single ones are shared out most evenly.
-        share = math.ceil(len(copies) / self._threads.size)
-        block_size = 1 if copies.simulators else min(share, BLOCK)
-        work = _actors_work(self._actor, buffer, noise, self.env_actions)._replace(
-            entry=copies.entry.address,
-            records=copies.words,
-            record_bytes=copies.words.view(np.uint8),
-            observed_words=OBSERVATION_AT + self._observed_columns,
-            cursors=cursors,
-            block_size=block_size,
-            turns=np.zeros(math.ceil(len(copies) / block_size), np.int64),
-            states=self._tracker.actor_states(self._actor)[self._first :],
-            info_bytes=np.zeros((len(buffer), len(info_offsets)), np.uint8),
-            info_offsets=info_offsets,
-            resets_after_last_episode=resets_after_last_episode,
-        )
-        self._run_kernel(work)
+        info_bytes = np.zeros((len(buffer), len(info_offsets)), np.uint8)
+        self._take_steps(info_offsets, info_bytes)
         if info_fields:
-            self._write_infos(info_fields, work.info_bytes)
+            self._write_infos(info_fields, info_bytes)
 
         rows = np.flatnonzero(buffer.segment_causes != kernel.NO_END)
         envs = self._first + np.searchsorted(cursors["end_row"], rows, side="right")
@@ -109,20 +106,22 @@ class CompiledRollout:
         chosen = (one.name for one in infos.candidates(self._info_keys, fields) if one.is_chosen)
         self.buffer.write_infos(slice(None), {name: steps[name] for name in chosen})
 
-    def _run_kernel(self, work: kernel.RolloutWork) -> None:
-        actor, simulators, cursors = self._actor, self._copies.simulators, self._cursors
-        count, timeout = min(self._threads.size, len(work.turns)), self._threads.timeout
+    def _run_kernel(
+        self, for_thread: Callable[[], Callable[[], None]], shares: int, stop: Array
+    ) -> None:
+        """`for_thread` binds the kernel to new working memory. The work has so many `shares`."""
+        simulators, cursors = self._copies.simulators, self._cursors
+        count, timeout = min(self._threads.size, shares), self._threads.timeout
 
         def task(fail: Callable[[Exception], None]) -> None:
-            block = aligned_zeros(len(actor.dense_network[-1]))
-            run = partial(kernel.run_rollout, work, block, actor.sets)
+            run = for_thread()
             if simulators:
                 simulators[0].run_guarded(run, fail)
             else:
                 run()
 
         try:
-            run_on_threads(task, count, work.stop, lambda: int(cursors["row"].sum()), timeout)
+            run_on_threads(task, count, stop, lambda: int(cursors["row"].sum()), timeout)
         except Hung:
             raise EnvError(
                 f"{self.name_of(self._failed_copy(kernel.RUNNING_ITS_CODE))} took no step in "
@@ -137,8 +136,7 @@ class CompiledRollout:
             raise step_failure(self.name_of(copy), step, error) from error
         if cursors["doing"].any():
             copy = self._failed_copy(kernel.CHECKING_ITS_DATA)
-            raw = self.buffer.observation_rows(slice(None))
-            what = actor.describe_invalid(raw, cursors["row"][copy])
+            what = self._describe_invalid(copy)
             raise self._tracker.invalid_data(self._first + copy, self.taken[copy], what)
 
     def _failed_copy(self, doing: int) -> int:
@@ -163,6 +161,64 @@ class CompiledRollout:
                 error.__context__ = None
             return error
         return None
+
+
+class OneAgentRollout(CompiledRollout):
+    """Its kernel runs the actor on blocks of copies."""
+
+    def __init__(
+        self,
+        group: EnvGroup,
+        copies: EnvCopies,
+        cursors: Array,
+        tracker: EpisodeTracker,
+        actor: Actor,
+        noise: Array,
+    ) -> None:
+        super().__init__(group, copies, cursors, tracker, actor, actor.actions)
+        self._noise, self._observed_columns = noise, copies.columns_for(actor.observations)
+
+    def newest_frames(self, label: str) -> Array:
+        frames, columns = self._copies.frames[label], self._observed_columns
+        return self.buffer.observations[:, (frames.newest <= columns) & (columns < frames.end)]
+
+    def _take_steps(self, info_offsets: Array, info_bytes: Array) -> None:
+        actor, copies = self._actor, self._copies
+        # A simulator's step outweighs the network's, so single ones are shared out most evenly.
+        share = math.ceil(len(copies) / self._threads.size)
+        block_size = 1 if copies.simulators else min(share, BLOCK)
+        work = _actors_work(actor, self.buffer, self._noise, self.env_actions)._replace(
+            entry=copies.entry.address,
+            records=copies.words,
+            record_bytes=copies.words.view(np.uint8),
+            observed_words=OBSERVATION_AT + self._observed_columns,
+            cursors=self._cursors,
+            block_size=block_size,
+            turns=np.zeros(math.ceil(len(copies) / block_size), np.int64),
+            states=self._states,
+            info_bytes=info_bytes,
+            info_offsets=info_offsets,
+            resets_after_last_episode=self.resets_after_ends,
+        )
+
+        def for_thread() -> Callable[[], None]:
+            block = aligned_zeros(len(actor.dense_network[-1]))
+            return partial(kernel.run_rollout, work, block, actor.sets)
+
+        self._run_kernel(for_thread, len(work.turns), work.stop)
+
+    def _describe_invalid(self, copy: int) -> str:
+        raw = self.buffer.observation_rows(slice(None))
+        return self._actor.describe_invalid(raw, self._cursors["row"][copy])
+
+
+def by_time(noise: Array, quotas: Array) -> Iterator[Array]:
+    """Views (T, copies, outputs) of the noise, one for each run of copies with the same quota T."""
+    first_row, firsts = 0, np.flatnonzero(np.diff(quotas, prepend=-1))
+    for quota, copies in zip(quotas[firsts], np.diff(firsts, append=len(quotas)), strict=True):
+        own = noise[first_row : first_row + copies * quota]
+        yield own.reshape(copies, quota, noise.shape[1]).swapaxes(0, 1)
+        first_row += len(own)
 
 
 def load_kernels(actor: Actor) -> None:

@@ -9,13 +9,14 @@ from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.envs.calls import EnvCall
 from surefoot.envs.factory import EnvFactory, is_vector
 from surefoot.policy.state import Behaviour, PolicyState
-from surefoot.policy.team_actor import make_actor
+from surefoot.policy.team_actor import TeamActor, make_actor
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.choice import make_collector
 from surefoot.rollout.collector import EnvGroup, Episodes, Seeds, Steps
 from surefoot.rollout.compiled_rollout import load_kernels
 from surefoot.rollout.evaluation import Episode
 from surefoot.rollout.replay import EnvSnapshots
+from surefoot.rollout.team_rollout import load_team_kernels
 from surefoot.rollout.threads import ONE_THREAD, ThreadSettings
 from surefoot.workers.evaluation_env import Carryover, EvaluationEnv, Share, open_counted
 
@@ -107,5 +108,7 @@ def warm_up(policy: PolicyState, *factories: EnvFactory | None) -> None:
     actor, compiled = make_actor(policy), {factory.compiled for factory in factories if factory}
     if False in compiled:
         actor.warm_up()
-    if True in compiled:
+    if True in compiled and isinstance(actor, TeamActor):
+        load_team_kernels(actor)
+    elif True in compiled:
         load_kernels(actor)

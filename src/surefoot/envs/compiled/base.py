@@ -13,8 +13,9 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from surefoot.core.errors import EnvError, suggestion
+from surefoot.core.errors import DataError, EnvError, suggestion
 from surefoot.envs import instability
+from surefoot.envs.compiled.game import REWARDS, TURN, CompiledGame
 from surefoot.envs.compiled.parts import as_action, as_observation
 from surefoot.envs.compiled.physics.objects import structs_of
 from surefoot.envs.infos import SUCCESS_KEYS, InfoKeys, candidates
@@ -41,7 +42,8 @@ class CompiledEnv(gym.Env[Any, Any]):
 
     Set `observation_space`, `action_space` and `max_episode_steps`, and write `start`, `advance`
     and `observe`, and `action_masks` if there are any. Annotated numbers and arrays are the state.
-    Other attributes are constants. Keyword arguments set both.
+    Other attributes are constants. Keyword arguments set both. For several agents, name them in
+    `agents`.
     """
 
     max_episode_steps: int | None = None
@@ -108,14 +110,17 @@ class CompiledEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         self._leave_scenario()
         self._episode_steps = 0
+        self._clear_rewards()
         instability.clear(instability.counts_in(self))
         if options:
             self._start_scenario(options)
         else:
             self.start(self.np_random)
+        self._check_turn()
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._clear_rewards()
         result = self.advance(as_action(self.action_space, action), self.np_random)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise EnvError(
@@ -124,10 +129,39 @@ class CompiledEnv(gym.Env[Any, Any]):
         self._episode_steps += 1
         if instability.is_unstable(instability.counts_in(self)):
             return self._unstable_step()
+        if self._has_rewards() and result[0] != 0:
+            raise DataError(
+                f"reward that advance returns is {result[0]}. Return 0, since self.{REWARDS} has "
+                "each agent's"
+            )
+        if not result[1]:
+            self._check_turn()
         limit = self._limit_of_copy or self.max_episode_steps or math.inf
         truncated = self._episode_steps >= limit
         info = {name: getattr(self, name) for name in self._info_fields(self._info_keys)}
         return self._observation(), float(result[0]), bool(result[1]), truncated, info
+
+    def _has_rewards(self) -> bool:
+        return REWARDS in annotated_fields(self) and bool(agents_of(self))
+
+    def _clear_rewards(self) -> None:
+        if self._has_rewards():
+            setattr(self, REWARDS, np.zeros(len(agents_of(self))))
+
+    def _check_turn(self) -> None:
+        if TURN in annotated_fields(self) and (count := len(agents_of(self))):
+            turn = getattr(self, TURN)
+            if turn not in range(count):
+                raise DataError(f"{TURN} is {turn}, and must be an agent's index: 0 to {count - 1}")
+
+    def _observation_of(self, agent: int) -> Any:
+        """What an agent would observe if it were its turn."""
+        turn = getattr(self, TURN)
+        setattr(self, TURN, agent)
+        try:
+            return as_observation(self.observation_space, self.observe())
+        finally:
+            setattr(self, TURN, turn)
 
     def _start_scenario(self, scenario: Mapping[str, Any]) -> None:
         given = {name: _scenario_value(self, name, value) for name, value in scenario.items()}
@@ -163,6 +197,11 @@ class CompiledEnv(gym.Env[Any, Any]):
 
             give_own_models(outermost)
 
+    def _with_agents_joined(self, outermost: Any) -> Any:
+        """`outermost`, which is as above, with joint observations if there are agents."""
+        names = agents_of(self)
+        return CompiledGame(outermost, names, annotated_fields(self)) if names else outermost
+
     def _put_fields_in_info(self, keys: InfoKeys) -> None:
         self._info_keys = keys
 
@@ -179,6 +218,13 @@ class CompiledEnv(gym.Env[Any, Any]):
     def _observation(self) -> Any:
         self._latest_observation = as_observation(self.observation_space, self.observe())
         return self._latest_observation
+
+
+def agents_of(env: CompiledEnv) -> tuple[str, ...]:
+    """The names in its `agents`. An attribute that holds no names has some other meaning."""
+    names = getattr(env, "agents", ())
+    are_names = isinstance(names, tuple | list) and all(isinstance(name, str) for name in names)
+    return tuple(names) if are_names else ()
 
 
 def state_bytes(env: CompiledEnv) -> int:

@@ -15,12 +15,21 @@ from numba.core import compiler_lock
 
 from surefoot.core.jit import cached
 from surefoot.envs.compiled import class_cache, rows
-from surefoot.envs.compiled.base import SIGNATURES, CompiledEnv, missing_method_error
+from surefoot.envs.compiled.base import (
+    SIGNATURES,
+    CompiledEnv,
+    agents_of,
+    annotated_fields,
+    missing_method_error,
+)
 from surefoot.envs.compiled.compile_errors import advice_on, check_signature, short_errors
+from surefoot.envs.compiled.game import REWARDS, TURN
 from surefoot.envs.compiled.intrinsics import (
     ENTRY_SIGNATURE,
     MASK,
+    OBSERVE,
     RESET,
+    STEP,
     address_as,
     generator_at,
 )
@@ -67,7 +76,7 @@ def compile_class(env: CompiledEnv, *, is_twin: bool) -> tuple[Any, ...]:
     frozen = {name: translation.freeze(value, not is_twin) for name, value in given.items()}
     numpys = [name for name, *_ in layout.constants if isinstance(getattr(env, name), np.generic)]
     translation.note(repr(layout), tuple(frozen), leaf_types(env), env._frames_of_copy)
-    translation.note(actions.heads, tuple(numpys), np.__version__)
+    translation.note(actions.heads, tuple(numpys), np.__version__, len(agents_of(env)))
 
     space_keys = {key for leaf in leaves for key in leaf.path if isinstance(key, str)}
     digest = translation.digest()
@@ -163,7 +172,8 @@ _read_action: Any = None
 _write_observation: Any = None
 _write_mask: Any = None
 _take_instability: Any = None
-_ACTION_OFFSET = _OBSERVATION_SIZE = 0
+_ACTION_OFFSET = _OBSERVATION_SIZE = _AGENTS = 0
+_TURN_OFFSET = _REWARDS_OFFSET = 0  # which stay 0 without agents, or without that field
 _OBSERVED_LEAVES: tuple[_ObservedLeaf, ...] = ()
 
 _pointer = address_as(types.voidptr)
@@ -172,24 +182,32 @@ _to_bool: Any = Operation(as_bool)
 
 
 def _entry(operation: int, record: int, data: int) -> tuple[float, bool, bool, bool]:
-    """`CompiledEnv.reset`, `step` or `action_masks`, on a record."""
+    """`CompiledEnv.reset`, `step`, `action_masks` or `observe`, on a record."""
     env, rng = _as_env(record), generator_at(record)
     counts = carray(_pointer(record), OBSERVATION_AT, np.int64)
     reward, terminated, truncated = 0.0, False, False
     if operation == MASK:
         _write_mask(env, data)
         return reward, terminated, truncated, False
+    if _REWARDS_OFFSET and operation != OBSERVE:
+        carray(_pointer(record + _REWARDS_OFFSET), _AGENTS, np.float64)[:] = 0
     if operation == RESET:
         counts[EPISODE_STEPS_AT] = 0
         _take_instability(_take_instability, record)
         env.start(rng)
-    else:
+    elif operation == STEP:
         earned, ended = env.advance(_read_action(_read_action, data, record + _ACTION_OFFSET), rng)
         counts[EPISODE_STEPS_AT] += 1
         if _take_instability(_take_instability, record):
             return 0.0, False, True, True
         reward, terminated = _to_float(_to_float, earned), _to_bool(_to_bool, ended)
         truncated = 0 < counts[TIME_LIMIT_AT] <= counts[EPISODE_STEPS_AT]
+        if _REWARDS_OFFSET and reward != 0:
+            raise ValueError("advance must return 0, since self.rewards has each agent's reward")
+    if _TURN_OFFSET and not terminated:
+        turn = carray(_pointer(record + _TURN_OFFSET), 1, np.int64)[0]
+        if not 0 <= turn < _AGENTS:
+            raise ValueError("self.turn must be an agent's index")
     observation = carray(_pointer(record + 8 * OBSERVATION_AT), _OBSERVATION_SIZE, np.float64)
     for leaf in _OBSERVED_LEAVES:  # In a stack, each frame takes the place of the one before.
         for i in range(leaf.first, leaf.newest):
@@ -218,6 +236,7 @@ def _fill_template(env: CompiledEnv, self_type: Any, actions: ActionLayout) -> F
         first += leaf.size
     layout = self_type.layout
     datas = [layout.offset(own.name) for own in layout.structs if own.struct == DATA]
+    fields = annotated_fields(env) if agents_of(env) else {}
     scope = globals() | {
         "_as_env": address_as(self_type),
         "_read_action": Operation(rows.read_action, actions, readers),
@@ -225,6 +244,9 @@ def _fill_template(env: CompiledEnv, self_type: Any, actions: ActionLayout) -> F
         "_write_mask": _helper(_mask_writer(env, actions), name),
         "_take_instability": Operation(take_instability, datas),
         "_ACTION_OFFSET": layout.offset("_action"),
+        "_AGENTS": len(agents_of(env)),
+        "_TURN_OFFSET": layout.offset(TURN) if TURN in fields else 0,
+        "_REWARDS_OFFSET": layout.offset(REWARDS) if REWARDS in fields else 0,
         "_OBSERVATION_SIZE": layout.observation_size,
         "_OBSERVED_LEAVES": tuple(observed),
     }

@@ -11,8 +11,9 @@ from numba.extending import intrinsic
 from surefoot.core.arrays import Array
 
 # An entry point takes an operation, a record's address, and the address of an action or a mask. It
-# returns the reward, terminated, truncated, and whether a simulation became unstable.
-RESET, STEP, MASK = range(3)
+# returns the reward, terminated, truncated, and whether a simulation became unstable. `OBSERVE`
+# writes the record's observation again, for another agent's turn.
+RESET, STEP, MASK, OBSERVE = range(4)
 ENTRY_SIGNATURE = types.Tuple((types.float64, *[types.boolean] * 3))(*[types.intp] * 3)
 
 

@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,13 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, EnvError
+from surefoot.engines.backend import make_architecture
+from surefoot.engines.networks import MLP
 from surefoot.envs import instability
 from surefoot.envs.checks import FAILURES, env_failure
 from surefoot.envs.compiled.base import REQUIRED_METHODS, CompiledEnv
 from surefoot.envs.compiled.copies import CompiledSource, EnvCopies
+from surefoot.envs.compiled.game import CompiledGame
 from surefoot.envs.compiled.line_errors import LineError, UnsafeCall
 from surefoot.envs.compiled.twins.base import NotCompiled
 from surefoot.envs.compiled.twins.lookup import overridden_in, twin_of
@@ -26,7 +30,9 @@ from surefoot.envs.factory import EnvFactory
 from surefoot.envs.infos import InfoKeys, numbers_in
 from surefoot.envs.masks import mask_reader
 from surefoot.policy.state import PolicyState
+from surefoot.policy.teams import groups_of
 from surefoot.spaces.actions import ActionLayout
+from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import leaves_of
 
 TRIAL_STEPS = 40
@@ -43,6 +49,8 @@ _FRAME_STACK = gym.wrappers.FrameStackObservation  # as `frame_stack` makes it
 def source_of(env: Any) -> CompiledSource:
     """What to compile in place of `env`, or else `NotCompiled`."""
     outermost, limits, frames = env, [], 1
+    if isinstance(env, CompiledGame):
+        env = env.env
     while isinstance(env, gym.Wrapper):
         if type(env) is _FRAME_STACK and env.padding_type == "reset" and frames == 1:
             frames = int(env.stack_size)
@@ -112,9 +120,13 @@ def _may_keep(factory: EnvFactory, cls: type) -> bool:
 
 
 def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, "weakref.ref[Any]"]:
+    game = env if isinstance(env, CompiledGame) else None
+    env = game.env if game else env
     own_order = [leaf.path for leaf in leaves_of(env.action_space, "action")]
     if own_order != [leaf.path for leaf in policy.actions.leaves]:
         raise NotCompiled("its action space has its keys in another order than the policy's")
+    if game:
+        policy = _as_one_agent(game, policy)
     copies, label = EnvCopies([source_of(env)]), factory.label
     try:
         difference = _first_difference(env, copies, policy, factory.info_keys)
@@ -137,6 +149,15 @@ def _try_one(env: Any, factory: EnvFactory, policy: PolicyState) -> tuple[bool, 
     if difference:
         raise NotCompiled(f"the compiled form gave another {difference}")
     return copies.is_twin, weakref.ref(env.unwrapped)
+
+
+def _as_one_agent(game: CompiledGame, policy: PolicyState) -> PolicyState:
+    """A team's policy with the environment's own spaces, which the trial steps as one agent's."""
+    observations, mask_key = ObservationLayout(game.env.observation_space), policy.actions.mask_key
+    actions = game.actions.with_masks(game.actions.masked or mask_key is not None, mask_key)
+    architecture = make_architecture(MLP(actor_layers=(), critic_layers=()), observations, actions)
+    first = groups_of(policy)[0]
+    return replace(first, observations=observations, actions=actions, architecture=architecture)
 
 
 def _first_difference(
