@@ -72,6 +72,7 @@ benchmark: .venv/has-test .venv/has-suite .venv/has-rsl
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/agents/speed.py
 
 # The tests and benchmarks that need an NVIDIA GPU. It looks for one before it installs anything.
 gpu:
@@ -82,7 +83,7 @@ gpu:
 	$(BIN)/python benchmarks/wide_job.py --device cuda
 	$(BIN)/python benchmarks/torch_engine.py --device cuda
 
-returns: .venv/has-test
+returns: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/machine.py
 	for file in benchmarks/returns/*.toml; do \
 		$(BIN)/surefoot compare --config $$file --out runs/returns/$$(basename $$file .toml) $(FLAGS) || exit; \
@@ -93,6 +94,7 @@ returns: .venv/has-test
 	$(BIN)/python benchmarks/limits/run.py
 	$(BIN)/python benchmarks/depot.py
 	$(BIN)/python benchmarks/sets.py
+	$(BIN)/python benchmarks/agents/run.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite

@@ -1,7 +1,7 @@
 """Connect Four as a compiled game in turns, and two plain opponents to measure a policy by.
 
-surefoot train examples/connect_four.py:ConnectFour --opponents self
-surefoot eval RUN --against examples/connect_four.py:search
+surefoot train connect_four.py:ConnectFour --opponents self
+surefoot eval RUN --env connect_four.py:ConnectFour --against connect_four.py:search
 """
 
 import random

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from gymnasium.wrappers import NormalizeReward
 from helpers import FIXTURES
 from helpers.envs import Bandit, Constant
+from helpers.games import Stakes
 from helpers.runs import Recorder
 from torch import nn
 
@@ -236,3 +237,20 @@ def test_a_stored_policy_for_sets_answers_as_it_did():
     expected = json.loads((FIXTURES / "v7/policies/expected.json").read_text())
     policy = sf.load(FIXTURES / "v7/policies/entities.safetensors")
     check_answers(policy, expected["observations"], expected)
+
+
+def test_a_stored_team_answers_as_it_did():
+    policy = sf.load(FIXTURES / "v7/teams/pilots.safetensors")
+    for agent, expected in json.loads((FIXTURES / "v7/teams/pilots.json").read_text()).items():
+        actions = policy.predict(expected["observations"], agent=agent, **expected["masks"])
+        np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+
+
+def test_a_stored_game_resumes_with_its_pool(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v7/teams/self-play", tmp_path / "run")
+    before = container.unpack(folder / "last.safetensors").header["training"]["league"]["pool"]
+    run = sf.resume(folder, env=Stakes, steps=200, workers=1, verbose=False)
+    after = container.unpack(folder / "last.safetensors").header["training"]["league"]["pool"]
+    assert (run.steps, run.settings["magnet_coef"], run.policy.deterministic) == (200, 1, False)
+    assert 0 < len(before) < len(after)
+    assert after[: len(before)] == before

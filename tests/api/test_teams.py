@@ -17,6 +17,7 @@ from surefoot.config.opponents import Opponents
 from surefoot.policy import container
 from surefoot.policy.teams import groups_of
 from surefoot.training import league
+from surefoot.training.magnet import Magnet
 
 GRU = sf.MLP(cell="gru", hidden_size=4, sequence_length=3, actor_layers=(), critic_layers=())
 SHORT = sf.PPO(n_steps=25)
@@ -60,9 +61,9 @@ def test_unlike_agents_learn_with_a_network_each_in_one_file(pilots):
     groups = sf.evaluate(policy, Pilots).groups
     assert groups["pointer"] == 6
     assert 10.5 < groups["lever"] <= 12
-    with pytest.raises(sf.SettingError, match="2 networks.*agent='pointer'"):
+    with pytest.raises(sf.SettingError, match=r"2 networks.*agent='pointer'"):
         policy.predict(0)
-    with pytest.raises(sf.SettingError, match="no agent 'lver'.*lever"):
+    with pytest.raises(sf.SettingError, match=r"no agent 'lver'.*lever"):
         policy.predict(0, agent="lver")
     with pytest.raises(
         sf.EnvError, match="for the agents pointer, lever, but Roles has the agents"
@@ -200,6 +201,31 @@ def test_an_opponent_that_wins_more_is_drawn_more_often(nim):
     by_opponent = np.bincount(lineups.players.max(axis=1), lineups.chances)
     assert by_opponent[:2] == pytest.approx([league.AGAINST_PRESENT, league.AGAINST_RANDOM])
     assert by_opponent[3] > 10 * by_opponent[2] > 0
+
+
+def test_the_magnet_takes_the_log_ratio_to_the_running_average_off_the_advantages(monkeypatch):
+    """With no hidden layer and one observation, the actor's logits are linear in its weights."""
+    pull, calls = Magnet.pull, []
+
+    def spy(magnet, experience, policy, coef):
+        calls.append((experience, pull(magnet, experience, policy, coef)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(Magnet, "pull", spy)
+    linear = sf.MLP(actor_layers=(), critic_layers=())
+    algorithm = sf.PPO(n_steps=25, magnet_coef=3)
+    train(Stakes, algorithm, network=linear, central_critic=False, steps=2000, eval_every=0)
+
+    average = None
+    for before, after in calls:
+        seen, actions = before.batch.observations.numbers, before.batch.actions[:, 0].astype(int)
+        rows = np.unique(seen, axis=0, return_index=True, return_inverse=True)
+        logits = before.batch.old[0][rows[1]].astype(float)  # for each index that it is told
+        average = logits if average is None else 0.9 * average + 0.1 * logits
+        logs = [x - np.log(np.exp(x).sum(axis=1, keepdims=True)) for x in (logits, average)]
+        penalty = 3 * before.advantages.std() * (logs[0] - logs[1])[rows[2], actions]
+        np.testing.assert_allclose(before.advantages - after.advantages, penalty, atol=1e-4)
+    assert np.abs(penalty).max() > 0.01
 
 
 class Blind(Nim):

@@ -110,8 +110,8 @@ class Roles(Simultaneous):
 
 
 class Pilots(Simultaneous):
-    """Unlike agents for 6 steps. `pointer` may only choose what its mask allows, and is paid for the
-    cue that it sees. `lever` is paid for being near that cue."""
+    """Unlike agents for 6 steps. `pointer` may only choose what its mask allows, and is paid for
+    the cue that it sees. `lever` is paid for being near that cue."""
 
     possible_agents = ["pointer", "lever"]  # noqa: RUF012
 
@@ -137,7 +137,7 @@ class Pilots(Simultaneous):
 
 
 class Stakes(Simultaneous):
-    """Rock, paper and scissors, where rock's win over scissors pays 2. The equilibrium is ¼, ½, ¼."""
+    """Rock, paper and scissors, where rock over scissors pays 2. The equilibrium is ¼, ½, ¼."""
 
     possible_agents = ["left", "right"]  # noqa: RUF012
     PAYS = np.array([[0, -1, 2], [1, 0, -1], [-2, 1, 0]])

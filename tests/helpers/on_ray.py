@@ -15,6 +15,7 @@ from two_nodes import ADDRESS, Cluster
 
 import surefoot as sf
 from helpers.envs import Cue, Faulty, recording
+from helpers.games import Nim
 from helpers.runs import train, weights
 from surefoot.cli import main
 
@@ -54,6 +55,10 @@ train("mine.py:Mine", ray=ADDRESS, workers=2, steps=500, hooks=Asks())
 
 with_memory = {"network": sf.Recurrent(hidden_size=4), "steps": 500}
 pair = [train(Cue, sf.PPO(n_steps=15), **with_memory | where) for where in ({}, {"ray": ADDRESS})]
+np.testing.assert_array_equal(*(weights(run.policy) for run in pair))
+
+by_self_play = {"opponents": "self", "steps": 500, "eval_every": 250, "eval_episodes": 4}
+pair = [train(Nim, sf.PPO(n_steps=15), **by_self_play | where) for where in ({}, {"ray": ADDRESS})]
 np.testing.assert_array_equal(*(weights(run.policy) for run in pair))
 
 with pytest.raises(sf.EnvError, match=r"(?s)step 7.*the motor burnt out"):

@@ -76,7 +76,8 @@ class GameTrial:
     def _rewards_in(self, episode: RolloutBuffer) -> Array:
         """(steps, agents)."""
         keys = map(reward_key, self._layout.team.names)
-        return np.nan_to_num(np.column_stack([episode.infos[key] for key in keys]))
+        rewards: Array = np.nan_to_num(np.column_stack([episode.infos[key] for key in keys]))
+        return rewards
 
     def _position(self, episode: RolloutBuffer, row: int) -> bytes:
         """Who moves, and what it sees."""

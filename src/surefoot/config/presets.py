@@ -237,7 +237,11 @@ _ADAPTIVE = Preset(
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},
     rollout_steps_with_cell={"ppo": _rollout_steps(1024)},
     with_opponents={
-        "ppo": {"ent_coef": Schedule(0.2, 0.02), "desired_kl": Schedule(0.04, 0.001)},
+        "ppo": {
+            "ent_coef": Schedule(0.2, 0.02),
+            "desired_kl": Schedule(0.04, 0.001),
+            "activation": "relu",
+        },
         "trpo": {"target_kl": Schedule(0.025, 0.001)},
     },
     with_guessing={"magnet_coef": 1.0},

@@ -284,7 +284,7 @@ def mean_of_infos(infos: Iterable[Any]) -> dict[Any, Any]:
     for info in infos:
         for key, value in info.items() if isinstance(info, Mapping) else ():
             by_key.setdefault(key, []).append(value)
-    joined = {}
+    joined: dict[Any, Any] = {}
     for key, values in by_key.items():
         numbers = [
             value for value in values if isinstance(value, float | int | np.number | np.bool_)

@@ -46,7 +46,7 @@ class Policy:
     def observation_space(self) -> Space[Any]:
         """The space that it was trained on. With several groups of agents, it is the first's."""
         team, space = self._state.team, self._state.observations.space
-        return own_space(team.groups[0], space) if team else space  # type: ignore[no-any-return]
+        return own_space(team.groups[0], space) if team else space
 
     @property
     def action_space(self) -> Space[Any]:
@@ -171,9 +171,10 @@ class Policy:
         """
         if state is NOT_GIVEN:
             self._refuse_if_recurrent("log_p, state = policy.log_prob(observation, action, state)")
-            return self.log_prob(observation, action, None, action_masks=action_masks, agent=agent)[
-                0
-            ]
+            log_prob, _ = self.log_prob(
+                observation, action, None, action_masks=action_masks, agent=agent
+            )
+            return log_prob
         own, observation = self._for_observation(observation, agent)
         if own is not self:
             return own.log_prob(observation, action, state, action_masks=action_masks)

@@ -45,7 +45,7 @@ class Mover:
         self.raw = actor.empty_observations(1)
         self.raw.numbers[:] = actor.observations.starts  # what only its critic would read
         self.noise = np.zeros((1, actor.outputs), np.float32)
-        self.sample = np.zeros((1, actor.action_size), actor.action_dtype)
+        self.sample: Array = np.zeros((1, actor.action_size), actor.action_dtype)
         self.state = np.zeros((1, actor.state_size), np.float32)
         self.act, self.env_action = actor.bind_noise(self.raw, self.noise, self.sample, self.state)
 
@@ -134,7 +134,7 @@ class TeamActor(Actor):
     def draw(self, steps: int, rng: np.random.Generator | None) -> tuple[Array, list[Array]]:
         """For each of an environment's steps: two numbers for a lineup, and each agent's noise."""
         chances = np.zeros((steps, 2)) if rng is None else rng.random((steps, 2))
-        noises = {}
+        noises: dict[str, Array] = {}
         for index, group in enumerate(self.layout.team.groups):
             actor, size = self._actor_of(0, index), len(group.agents)
             noise = actor.draw_noise(steps * size, rng).reshape(steps, size, actor.outputs)

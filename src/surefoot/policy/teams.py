@@ -113,7 +113,7 @@ class AgentView(NamedTuple):
 
     copies: list[Copy]
     index_column: int | None
-    index: int
+    agent_index: int
     mask: slice | Array | None  # among the joint numbers
 
     def fill(
@@ -124,7 +124,7 @@ class AgentView(NamedTuple):
             values = (joint.pixels if from_pixels else joint.numbers)[rows, source]
             (target.pixels if to_pixels else target.numbers)[into, columns] = values
         if self.index_column is not None:
-            target.numbers[into, self.index_column] = self.index * (1 - anonymous)
+            target.numbers[into, self.index_column] = self.agent_index * (1 - anonymous)
         if self.mask is not None and target.masks.shape[1]:
             target.masks[into] = joint.numbers[rows][..., self.mask] != 0
 

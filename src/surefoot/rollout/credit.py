@@ -49,7 +49,7 @@ class GroupSteps:
         self.seats = n_envs * len(self._agents)
         self._tracker = EpisodeTracker(self.seats)
         # Each seat's unfinished step, if it `waits` for one. `sums` has its reward and costs.
-        self._open = self._actor.empty_observations(self.seats)._asdict() | {
+        self._open: dict[str, Array] = self._actor.empty_observations(self.seats)._asdict() | {
             "actions": np.zeros((self.seats, self._actor.action_size), np.float32),
             "sums": np.zeros((self.seats, 1 + len(costs))),
             "waits": np.zeros(self.seats, bool),

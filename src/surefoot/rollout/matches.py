@@ -73,7 +73,8 @@ def outcomes_by_side(episodes: Sequence[Episode]) -> dict[str, Outcomes]:
     outcomes = {}
     for side in dict.fromkeys(episode.side for episode in episodes):
         points = np.array([episode.points for episode in episodes if episode.side == side])
-        outcomes[side] = Outcomes(*(float(np.mean(points == x)) for x in (1, 0.5, 0)), len(points))
+        win, draw, loss = (float(np.mean(points == x)) for x in (1, 0.5, 0))
+        outcomes[side] = Outcomes(win, draw, loss, len(points))
     return outcomes
 
 

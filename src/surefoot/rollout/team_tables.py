@@ -47,7 +47,7 @@ def player_tables(actor: TeamActor) -> tuple[Players, int]:
             own = networks[first + group].behaviour.policy
             view = layout.view_of(name, policy.team.groups[group], own)
             index_column = ABSENT if view.index_column is None else view.index_column
-            movers.append((first + group, index_column, view.index, samples))
+            movers.append((first + group, index_column, view.agent_index, samples))
             columns = np.full(own.observations.size, ABSENT)
             for copy in view.copies:
                 columns[copy.target] = joint_columns[copy.source]

@@ -157,8 +157,12 @@ def random_team(info: EnvInfo) -> Behaviour:
         actions = ActionLayout(own.action_space, rescale=True).with_masks(own.masked, own.mask_key)
         network = MLP(actor_layers=(), critic_layers=())
         architecture = make_architecture(network, observations, actions)
-        weights = architecture, np.zeros(architecture.size, np.float32), {}
-        groups.append(PolicyState(observations, actions, *weights, None, 1.0, None, NO_WRAPPERS))
+        zeros = np.zeros(architecture.size, np.float32)
+        groups.append(
+            PolicyState(
+                observations, actions, architecture, zeros, {}, None, 1.0, None, NO_WRAPPERS
+            )
+        )
     return Behaviour(joined(team, groups))
 
 
