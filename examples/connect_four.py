@@ -21,6 +21,8 @@ class ConnectFour(sf.CompiledEnv):
     agents = ("red", "yellow")
     observation_space, action_space = Box(0, 1, (2, ROWS, COLUMNS)), Discrete(COLUMNS)
 
+    metadata = {"render_fps": 2}  # noqa: RUF012
+
     opening_moves = 4  # A game starts with up to so many random moves, of which none ends it.
 
     turn: int = 0

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from helpers.games import Nim, Pilots, Relay, Roles, Scripted, Stakes, perfect_nim, take_one
 from helpers.runs import NARROW, Interrupt, Recorder
+from pettingzoo.classic.rps import rps
 from pettingzoo.utils.conversions import parallel_to_aec
 
 import surefoot as sf
@@ -95,6 +96,12 @@ def test_only_the_critic_sees_the_team(env, settings, critic_inputs):
     shapes, hidden = state.architecture.shapes, settings.get("central_critic", True)
     assert shapes["critic.0.weight"][1] == critic_inputs
     assert shapes["actor.0.weight"][1] == (5 if hidden else critic_inputs)
+
+
+def test_a_variable_named_state_is_not_taken_for_the_method():
+    """PettingZoo's own rock-paper-scissors has one."""
+    policy = train(partial(rps.env, max_cycles=3), eval_episodes=2).policy
+    assert (policy._state.team.critic_sees, policy.deterministic) == ("own", False)
 
 
 def test_both_of_pettingzoos_forms_of_one_game_give_the_same_run():

@@ -131,8 +131,9 @@ class PettingZooGame(JointEnv):
     def tried_roster(self) -> Roster:
         self.reset(seed=0)
         state_size = 0
-        with suppress(NotImplementedError):
-            state_size = len(self._state())
+        if callable(self.game.unwrapped.state):  # Many games keep a variable of that name.
+            with suppress(NotImplementedError):
+                state_size = len(self._state())
         return self.roster._replace(state_size=state_size, gives_masks=self._gives_masks)
 
     def reset(
