@@ -79,7 +79,7 @@ def test_a_vector_environment_has_the_time_limit_of_what_it_holds():
 
 
 def test_with_no_declared_limit_gamma_follows_the_episodes(capsys):
-    seen, lengths = Recorder(), [10] * 10 + [50, 50, 100, -400]
+    seen, lengths = Recorder(), [9, 11] * 5 + [50, 50, 100, -400]
     options = {"n_envs": 1, "norm_obs": False, "action_masks": False, "verbose": True}
     train(lambda: Lengths(lengths), sf.PPO(n_steps=100), steps=800, hooks=seen, **options)
     by_longest = [0.97, 1 - 1 / 50, 1 - 1 / 100, 1 - 1 / 100, 1 - 1 / 200, 0.995]

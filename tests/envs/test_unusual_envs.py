@@ -333,11 +333,11 @@ def test_the_advice_for_a_text_entry_works():
     assert train(make, steps=16, wrappers=str(refusal.value).split('"')[1]).steps == 16
 
 
-def test_several_agents_are_sent_to_the_adapter():
+def test_several_agents_need_one_of_pettingzoos_classes():
     class Parallel:
         possible_agents = ("a", "b")
 
-    with pytest.raises(sf.EnvError, match=r"several agents.*surefoot\.sb3\.PPO"):
+    with pytest.raises(sf.EnvError, match=r"several agents.*ParallelEnv"):
         train(Parallel())
 
 

@@ -74,11 +74,13 @@ def test_no_two_classes_share_a_name():
 def test_train_and_resume_take_the_settings_that_are_declared_for_them():
     declared = declarations(RunSettings)
     resumable = {name for name in declared if declared[name].resume_help}
+    resumable.add("opponents")  # They cannot change, but no file holds their code.
     for function, names in ((sf.train, set(declared)), (sf.resume, resumable)):
         parameters = inspect.signature(function).parameters
         assert names == declared.keys() & parameters.keys()
         defaults = {name: parameters[name].default for name in names}
-        assert passed(RunSettings, defaults) in ({}, {"wrappers": None})  # A resume keeps those.
+        kept_by_a_resume = {"wrappers": None, "opponents": None}
+        assert passed(RunSettings, defaults) in ({}, kept_by_a_resume)
 
 
 def source(path):

@@ -69,7 +69,7 @@ def _same_noise(monkeypatch):
     def on_device(self, times, n, rng):
         return torch.tensor(noise(times * n, self.actor), device=self.device).view(times, n, -1)
 
-    monkeypatch.setattr(Actor, "_noise", lambda self, rows, rng: noise(rows, self))
+    monkeypatch.setattr(Actor, "draw_noise", lambda self, rows, rng: noise(rows, self))
     monkeypatch.setattr(DeviceActor, "noise", on_device)
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import surefoot as sf
 from surefoot.maths.horizon import TRIED_HORIZONS, Horizon, misleading_horizon
+from surefoot.policy.container import StoredData
 from surefoot.rollout.buffer import RolloutBuffer, SegmentEnd
 from surefoot.training.timing import Timing
 
@@ -127,6 +128,19 @@ def test_chance_does_not_make_a_horizon_mislead():
 def test_a_task_of_a_fixed_length_is_hardly_discounted(env, gamma):
     train(env, sf.PPO(n_steps=64), steps=512, hooks=(seen := Recorder()))
     assert seen.metric("gamma")[-1] == pytest.approx(gamma)
+
+
+def test_only_a_checkpoint_from_before_that_rule_goes_on_without_it():
+    (buffer,) = rollouts_of([np.ones(10)] * 3, 30)
+    buffer.segment_causes[:] = SegmentEnd.TERMINATED
+    older = Timing(1, None).stored()
+    del older.header["horizon"]["shortest"]
+    unbegun = StoredData({}, {})
+    for stored, gamma in ((Timing(1, None).stored(), 0.995), (unbegun, 0.995), (older, 0.97)):
+        timing = Timing(1, None)
+        timing.restore(stored)
+        timing.observe(buffer, buffer.rewards)
+        assert timing.horizon.gamma == gamma
 
 
 def test_the_bounds_hold_whatever_was_seen():

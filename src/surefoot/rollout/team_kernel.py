@@ -101,7 +101,7 @@ class TeamWork(NamedTuple):
     resets_after_last_episode: bool
 
 
-class Scratch(NamedTuple):
+class TeamScratch(NamedTuple):
     """One thread's working memory. All but the first two have one row, for the agent that acts."""
 
     blocks: Array  # of activations, for each network
@@ -138,7 +138,7 @@ def _draw(noise: Noise, players: Players, env: int, first: int, last: int) -> No
 
 
 @concurrent_kernel
-def run_rollout(work: TeamWork, scratch: Scratch) -> None:
+def run_rollout(work: TeamWork, scratch: TeamScratch) -> None:
     """Take all the steps of each environment that no other thread has claimed."""
     for env in range(len(work.cursors)):
         cursor = work.cursors[env]
@@ -149,7 +149,7 @@ def run_rollout(work: TeamWork, scratch: Scratch) -> None:
 
 
 @inlined
-def _take_step(work: TeamWork, scratch: Scratch, env: int) -> bool:
+def _take_step(work: TeamWork, scratch: TeamScratch, env: int) -> bool:
     """Observe, act, step, and reset if the episode ended. False if an agent cannot act."""
     cursor, record, game = work.cursors[env], row_address(work.records, env), work.game
     row, state = cursor.row, work.states[env]
@@ -193,7 +193,7 @@ def _take_step(work: TeamWork, scratch: Scratch, env: int) -> bool:
 
 
 @inner
-def _observe(work: TeamWork, scratch: Scratch, env: int, joint: Array, end: int) -> None:
+def _observe(work: TeamWork, scratch: TeamScratch, env: int, joint: Array, end: int) -> None:
     """Fill a joint row, as `CompiledGame` does."""
     game, record = work.game, row_address(work.records, env)
     for j in range(len(joint)):
@@ -230,7 +230,7 @@ def _choose_lineup(players: Players, chances: Array, state: Array) -> None:
 
 
 @inlined
-def _act(work: TeamWork, scratch: Scratch, agent: int, row: int, state: Array) -> bool:
+def _act(work: TeamWork, scratch: TeamScratch, agent: int, row: int, state: Array) -> bool:
     """Have an agent's player sample its action. False if its observation or mask is invalid."""
     players, game, joint = work.players, work.game, work.observations[row]
     player, count = as_int(state[PLAYERS_AT + agent]), len(game.view_words)

@@ -16,7 +16,7 @@ from surefoot.policy.state import PolicyState
 from surefoot.policy.team_actor import TeamActor
 from surefoot.policy.teams import JointLayout, groups_of
 from surefoot.rollout.buffer import TERMINATED, TRUNCATED
-from surefoot.rollout.team_kernel import ABSENT, GOES_ON, MOVER, NETWORK, Game, Players, Scratch
+from surefoot.rollout.team_kernel import ABSENT, GOES_ON, MOVER, NETWORK, Game, Players, TeamScratch
 from surefoot.spaces.teams import MASKS, PRESENT, VIEWS
 
 _GAP = 64  # numbers after a thread's own, so that two threads never write to one cache line
@@ -88,13 +88,13 @@ def _sizes_of(actor: Actor) -> tuple[int, ...]:
     return len(layers), log_std_at, *rows
 
 
-def scratch_for(players: Players, block_size: int, mask_size: int) -> Scratch:
+def scratch_for(players: Players, block_size: int, mask_size: int) -> TeamScratch:
     """New working memory."""
 
     def row(size: str, dtype: type) -> Array:
         return np.zeros((1, players.networks[size].max() + _GAP), dtype)
 
-    return Scratch(
+    return TeamScratch(
         blocks=_aligned_rows(len(players.networks), block_size),
         env_mask=np.ones(mask_size + _GAP, bool),
         raw=row("observed", np.float64),

@@ -1,5 +1,6 @@
 """Measuring, from the rollouts, how long episodes are and when their rewards come."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class Timing:
     def __init__(self, n_envs: int, declared_limit: int | None) -> None:
         self._declared_limit = declared_limit
         self._truncated = self._longest = 0  # the most steps of an episode: cut by a limit, or any
-        self._shortest: int | None = None  # of the finished episodes
+        self._shortest = sys.maxsize  # of the finished episodes
         self._rewards = RunningMoments.empty()
         self._weighted_waits = 0.0  # Σ (reward - mean)² · wait, over the large rewards
         self._at_limit = RunningMoments.empty()  # of the rewards of the steps that a limit cut
@@ -57,8 +58,8 @@ class Timing:
         lengths, cut = buffer.lengths_so_far, buffer.segment_causes == SegmentEnd.TRUNCATED
         self._truncated = int(lengths[cut].max(initial=self._truncated))
         self._longest = int(lengths.max(initial=self._longest))
-        if len(finished := lengths[buffer.ends_an_episode()]):
-            self._shortest = int(finished.min(initial=self._shortest))
+        finished = lengths[buffer.ends_an_episode()]
+        self._shortest = int(finished.min(initial=self._shortest))
         self._rewards = self._rewards.merged(rewards)
         if cut.any():
             self._at_limit = self._at_limit.merged(rewards[buffer.segment_ends[cut] - 1])
@@ -109,7 +110,8 @@ class Timing:
         header, tensors = training.header.get("horizon", {}), training.tensors
         self._truncated = int(header.get("truncated", 0))
         self._longest = int(header.get("longest", 0))
-        self._shortest = header.get("shortest", 0)  # A run from before that rule goes on without.
+        if header:  # With 0, a run from before the rule for a fixed length keeps its γ.
+            self._shortest = int(header.get("shortest", 0))
         if "rewards" in header:
             self._rewards = RunningMoments.from_list(header["rewards"])
             self._at_limit = RunningMoments.from_list(header["at_limit"])
