@@ -350,10 +350,7 @@ def export(
     not act as `predict` does is refused. Of several networks, it is that of `agent`.
     """
     path, state = output_path(out, ".onnx", ".h"), _played_as(policy, deterministic)
-    if state.team:
-        state = groups_of(state)[group_for(state.team, agent)]
-    elif agent is not None:
-        raise SettingError("This policy was trained with one agent, so leave out agent.")
+    state = groups_of(state)[group_for(state.team, agent)]
     if path.suffix.lower() == ".h":
         from surefoot.interchange.c_header import c_header
 

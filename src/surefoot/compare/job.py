@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from surefoot.core.machine import ONE_THREAD
 from surefoot.core.settings import without_none
 from surefoot.envs.factory import named_modules
 from surefoot.envs.user_code import find_code, folders_on_this_node
+from surefoot.rollout.matches import won_and_lost
 from surefoot.training.run_folder import BEST, CONFIG, EVENTS, LAST, METRICS, find_policy_file
 
 SCORE = "score.json"
@@ -108,8 +108,7 @@ def main(job: Job, folder: Path) -> None:
             stored["cut"] = score.cut
         team = {f"groups/{name}": mean for name, mean in score.groups.items()}
         for by_side in score.outcomes.values():  # against the random player
-            win, _, loss, _ = map(statistics.fmean, zip(*by_side.values(), strict=True))
-            team |= {"won": win, "lost": loss}
+            team["won"], team["lost"] = won_and_lost(by_side)
         if len(team) > 1:
             stored["team"] = team
         if score.limits:

@@ -1,6 +1,5 @@
 """What random play shows of several agents: whether they are rivals, and must guess."""
 
-import math
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,6 +8,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.probe import EnvInfo
+from surefoot.maths.intervals import chance_correlation
 from surefoot.policy.team_actor import TeamActor
 from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.collector import Episodes
@@ -49,7 +49,7 @@ class GameTrial:
         # Agents that are merely paid at different times have a negative correlation too.
         centred = rewards - rewards.mean(axis=0)
         in_steps = np.maximum(_cosines(rewards), _cosines(centred)) < OPPOSED
-        beyond_chance = -math.tanh(4 / math.sqrt(max(len(returns) - 3, 1e-9)))  # 4 standard errors
+        beyond_chance = -chance_correlation(len(returns))
         in_episodes = _cosines(returns - returns.mean(axis=0)) < min(OPPOSED, beyond_chance)
         is_zero_sum = np.abs(returns.sum(axis=1)).max() <= 1e-6 * np.abs(returns).max()
         return bool(is_zero_sum or (in_steps | in_episodes).any())

@@ -9,6 +9,7 @@ from surefoot.core.errors import SettingError
 from surefoot.core.files import PathLike
 from surefoot.policy.policy import Policy
 from surefoot.policy.state import Rival
+from surefoot.rollout.matches import RANDOM
 from surefoot.workers.players import Player, PlayerLike, read_player
 
 SELF, NONE, AUTO = "self", "none", "auto"
@@ -41,7 +42,7 @@ class Opponents(NamedTuple):
         rivals: dict[str, Rival] = {}
         for anchor in self.anchors:
             name, number = anchor.name, 1
-            while name in rivals or name == "random":
+            while name in rivals or name == RANDOM:
                 number += 1
                 name = f"{anchor.name} {number}"
             rivals[name] = anchor.rival

@@ -60,6 +60,7 @@ class JointEnv(gym.Env[Any, Any]):
 
     def tried_roster(self) -> Roster:
         """With what shows only once an episode has begun."""
+        self.reset(seed=0)
         return self.roster
 
     def declare(self, roster: Roster) -> None:
@@ -129,12 +130,11 @@ class PettingZooGame(JointEnv):
         return getattr(self.game if hasattr(self.game, name) else self.game.unwrapped, name)
 
     def tried_roster(self) -> Roster:
-        self.reset(seed=0)
-        state_size = 0
+        roster, state_size = super().tried_roster(), 0
         if callable(self.game.unwrapped.state):  # Many games keep a variable of that name.
             with suppress(NotImplementedError):
                 state_size = len(self._state())
-        return self.roster._replace(state_size=state_size, gives_masks=self._gives_masks)
+        return roster._replace(state_size=state_size, gives_masks=self._gives_masks)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

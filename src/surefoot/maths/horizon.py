@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.maths.intervals import chance_correlation
 
 MIN_GAMMA, MAX_GAMMA_BY_LENGTH, MAX_GAMMA = 0.97, 0.995, 0.9999
 MAX_LAMBDA = 0.995
@@ -88,5 +89,5 @@ def misleading_horizon(discounted: Array, sums: Array, gamma: float) -> float:
         return 0.0
     discounted, sums = discounted - discounted.mean(axis=0), sums - sums.mean()
     covariances, spreads = sums @ discounted, np.sqrt((sums @ sums) * (discounted**2).sum(axis=0))
-    is_reversed = covariances < min(REVERSED, -np.tanh(4 / np.sqrt(len(sums) - 3))) * spreads
+    is_reversed = covariances < min(REVERSED, -chance_correlation(len(sums))) * spreads
     return float(TRIED_HORIZONS[is_reversed & (gamma <= 1 - 1 / TRIED_HORIZONS)].max(initial=0.0))

@@ -56,6 +56,11 @@ def mean_interval(values: Array) -> Interval:
     return float(mean - max(t, inverse[0]) * error), float(mean - min(-t, inverse[1]) * error)
 
 
+def chance_correlation(count: int) -> float:
+    """Four standard errors of the correlation of so many pairs, by Fisher's transformation."""
+    return math.tanh(4 / math.sqrt(count - 3)) if count > 3 else 1.0
+
+
 def share_interval(count: int, total: int) -> Interval:
     """Wilson's 95% interval for a probability, with the continuity correction for rare events."""
 

@@ -179,8 +179,13 @@ class ControllerActor(FunctionActor):
 def takes_masks(controller: Callable[..., Any]) -> bool:
     """Whether a function, or each instance of a class, has an argument `action_masks`."""
     function = controller.__call__ if isinstance(controller, type) else controller
-    with suppress(ValueError):  # Some built-in functions have no signature.
-        return "action_masks" in inspect.signature(function).parameters
+    return has_argument(function, "action_masks")
+
+
+def has_argument(function: Callable[..., Any], name: str) -> bool:
+    """Some built-in functions have no signature, and so none."""
+    with suppress(ValueError):
+        return name in inspect.signature(function).parameters
     return False
 
 

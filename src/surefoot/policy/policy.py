@@ -234,12 +234,10 @@ class Policy:
 
     def _for_observation(self, observation: Any, agent: Any) -> tuple["Policy", Any]:
         """The policy that reads this agent's observation, and what it reads."""
+        index = group_for(self._state.team, agent)
         if team := self._state.team:
-            index = group_for(team, agent)
             own = self._group_policies[index]
             return own, network_observation(team.groups[index], own._state, observation, agent)
-        if agent is not None:
-            raise SettingError("This policy was trained with one agent, so leave out agent.")
         return self._for_other_rows(observation) or self, observation
 
     def _for_other_rows(self, observation: Any) -> "Policy | None":

@@ -69,6 +69,11 @@ class Lineups(NamedTuple):
     anonymous: float = 0.0  # the chance that no agent is told which it is
     likeliest: bool = False  # whether the policy leaves out its noise, whatever the opponents do
 
+    @classmethod
+    def without_opponents(cls, agents: int) -> "Lineups":
+        """The policy plays them all."""
+        return cls((), np.zeros((1, agents), int), np.ones(1))
+
 
 class Behaviour(NamedTuple):
     """The behaviour policy of one rollout: a policy, and what else its actions depend on."""

@@ -1,8 +1,6 @@
 """Acting for several agents, each by its group's network or by an opponent."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +10,11 @@ from surefoot.core.arrays import Array
 from surefoot.engines.backend import AUTO_ON_CPU, Backend
 from surefoot.policy.acting import ALL_VALID
 from surefoot.policy.actor import Actor, BoundActor
-from surefoot.policy.function import ControllerActor
+from surefoot.policy.function import ControllerActor, has_argument
 from surefoot.policy.state import Behaviour, Lineups, PolicyState, Rival
-from surefoot.policy.teams import AgentView, JointLayout, groups_of
-from surefoot.spaces.observations import ObservationLayout, Observations
-from surefoot.spaces.teams import Group, own_space
+from surefoot.policy.teams import AgentView, JointLayout, groups_of, own_layout
+from surefoot.spaces.observations import Observations
+from surefoot.spaces.teams import Group
 
 # An environment's state begins with whether its lineup has been drawn, whether its agents are not
 # told which they are, and each agent's player. The states of their cells follow.
@@ -70,7 +68,7 @@ class TeamActor(Actor):
         self.layout = layout = JointLayout(behaviour.policy, for_critics=for_critics)
         self.observations, self.actions = layout.observations, layout.actions
         self._count = count = len(layout.team.names)
-        self.lineups = behaviour.lineups or Lineups((), np.zeros((1, count), int), np.ones(1))
+        self.lineups = behaviour.lineups or Lineups.without_opponents(count)
         self.players: list[Rival] = [function or behaviour.policy, *self.lineups.opponents]
         self.cell_size = max(map(_state_size, self.players))
         self.state_size = PLAYERS_AT + count + count * self.cell_size
@@ -172,7 +170,7 @@ class TeamActor(Actor):
                 actor, view, not (rival.deterministic if player else self.lineups.likeliest)
             )
         state, group = layout.states[name], layout.team.groups[layout.team.group_of(name)]
-        own = ObservationLayout(own_space(group, state.observations.space), images=True)
+        own = own_layout(group, state)
         role = "opponent" if player else self._role
         actor = ControllerActor(_told_its_name(rival, name), own, state.actions, role)
         alone = Group(name, (name,), has_index=False, is_wrapped=False)
@@ -205,7 +203,6 @@ def _state_size(player: Rival) -> int:
 
 def _told_its_name(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """A function with an argument `agent` gets that."""
-    with suppress(ValueError):  # Some built-in functions have no signature.
-        if not isinstance(function, type) and "agent" in inspect.signature(function).parameters:
-            return partial(function, agent=name)
+    if not isinstance(function, type) and has_argument(function, "agent"):
+        return partial(function, agent=name)
     return function

@@ -59,7 +59,7 @@ def check_roster(policy: PolicyState, label: str, roster: Roster | None) -> None
     for group, state in zip(policy.team.groups, groups_of(policy), strict=True):
         for agent in group.agents:
             place = names.index(agent)
-            observed = _own_layout(group, state).accepts(roster.observation_spaces[place])
+            observed = own_layout(group, state).accepts(roster.observation_spaces[place])
             if not (observed and state.actions.accepts(roster.action_spaces[place])):
                 raise EnvError(
                     f"In {label}, {agent!r} has other spaces than the policy was trained with. Use "
@@ -67,18 +67,23 @@ def check_roster(policy: PolicyState, label: str, roster: Roster | None) -> None
                 )
 
 
-def _own_layout(group: Group, state: PolicyState) -> ObservationLayout:
+def own_layout(group: Group, state: PolicyState) -> ObservationLayout:
+    """That of one agent's observation, without what its network reads besides."""
     return ObservationLayout(own_space(group, state.observations.space), images=True)
 
 
-def group_for(team: Team, agent: object) -> int:
+def group_for(team: Team | None, agent: object) -> int:
     """The index of the network that acts for an `agent` argument."""
-    if agent is None and len(team.groups) > 1:
+    if agent is not None:
+        if team is None:
+            raise SettingError("This policy was trained with one agent, so leave out agent.")
+        return team.group_of(agent)
+    if team and len(team.groups) > 1:
         raise SettingError(
             f"This policy has {len(team.groups)} networks. Say whose it should be, as in "
             f"agent={team.names[0]!r}."
         )
-    return 0 if agent is None else team.group_of(agent)
+    return 0
 
 
 def network_observation(group: Group, state: PolicyState, observation: Any, agent: object) -> Any:

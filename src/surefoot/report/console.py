@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import statistics
 import sys
 from collections import deque
 from pathlib import Path
@@ -26,6 +25,7 @@ from surefoot.report.text import (
     task_figures,
 )
 from surefoot.rollout.evaluation import Evaluation
+from surefoot.rollout.matches import won_and_lost
 from surefoot.spaces.teams import Team
 from surefoot.training import hooks
 from surefoot.training.evaluator import BestPolicy
@@ -262,7 +262,7 @@ def _team_figures(evaluation: Evaluation) -> list[str]:
     groups = evaluation.groups if len(evaluation.groups) > 1 else {}
     texts = [f"{name} {number(mean)}" for name, mean in groups.items()]
     for opponent, by_side in evaluation.outcomes.items():
-        win, _, loss, _ = map(statistics.fmean, zip(*by_side.values(), strict=True))
+        win, loss = won_and_lost(by_side)
         texts.append(f"{win:.0%} won and {loss:.0%} lost against {opponent}")
     return texts
 

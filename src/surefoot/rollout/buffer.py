@@ -200,6 +200,11 @@ class RolloutBuffer:
         infos = {name: values[rows] for name, values in self.infos.items()}
         return replace(self, **arrays, n_segments=len(segments), infos=infos)
 
+    def info_or_zero(self, name: str) -> Array:
+        """One of the infos' numbers at each step, with 0 where the step lacks it."""
+        given = self.infos.get(name, np.zeros(len(self)))
+        return np.where(np.isnan(given), 0.0, given)
+
     def carried_in(self, by_seat: Array, at_start: float = 0) -> Array:
         """For each segment, its seat's row of `by_seat`, or `at_start` if it starts an episode."""
         rows: Array = by_seat[self.seats]

@@ -117,9 +117,7 @@ class GroupSteps:
         """The rewards and each cost, for each agent in turn at each joint step."""
         names = [[reward_key(agent) for agent in self._agents]]
         names += [[cost] * len(self._agents) for cost in self._costs]
-        absent = np.zeros(len(joint))
-        given = (np.concatenate([joint.infos.get(name, absent) for name in own]) for own in names)
-        return [np.where(np.isnan(values), 0.0, values) for values in given]
+        return [np.concatenate([joint.info_or_zero(name) for name in own]) for own in names]
 
     def _rows_at(self, joint: RolloutBuffer, members: Array, rows: Array) -> dict[str, Array]:
         """What these agents saw and did in these joint steps."""

@@ -1,7 +1,8 @@
 """Games of a policy against an opponent, from each side in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -76,6 +77,12 @@ def outcomes_by_side(episodes: Sequence[Episode]) -> dict[str, Outcomes]:
         win, draw, loss = (float(np.mean(points == x)) for x in (1, 0.5, 0))
         outcomes[side] = Outcomes(win, draw, loss, len(points))
     return outcomes
+
+
+def won_and_lost(by_side: Mapping[str, Outcomes]) -> tuple[float, float]:
+    """The two shares, as means over the sides."""
+    sides = by_side.values()
+    return fmean(side.win for side in sides), fmean(side.loss for side in sides)
 
 
 def group_returns(summaries: Summaries, team: Team) -> dict[str, float]:

@@ -99,8 +99,7 @@ class Cost:
 
     def _costs_in(self, buffer: RolloutBuffer) -> Array:
         """A step whose info lacks the number costs nothing."""
-        given = buffer.infos.get(self.name, np.zeros(len(buffer)))
-        costs = np.where(np.isnan(given), 0.0, given)
+        costs = buffer.info_or_zero(self.name)
         if len(rows := invalid_indices(costs)):
             raise EnvError(
                 f"info[{self.name!r}] is {costs[rows[0]]} in a step, and it has a limit. Make it "

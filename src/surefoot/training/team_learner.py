@@ -65,7 +65,7 @@ class TeamLearner:
         return 1 if self._team.in_turns else len(self._team.names)
 
     def behaviour(self) -> Behaviour:
-        everyone = Lineups((), np.zeros((1, len(self._team.names)), int), np.ones(1))
+        everyone = Lineups.without_opponents(len(self._team.names))
         lineups = self.league.lineups() if self.league else everyone
         if any(group.has_index for group in self._team.groups):
             lineups = lineups._replace(anonymous=ANONYMOUS_SHARE)

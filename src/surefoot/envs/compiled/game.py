@@ -67,10 +67,6 @@ class CompiledGame(gym.Wrapper[Any, Any, Any, Any], JointEnv):
         owners = np.tile(np.arange(len(sizes)), len(sizes[0])).repeat(np.transpose(sizes).ravel())
         return [np.flatnonzero(owners == agent) for agent in range(len(sizes))]
 
-    def tried_roster(self) -> Roster:
-        self.reset(seed=0)
-        return self.roster
-
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
