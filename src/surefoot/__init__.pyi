@@ -1,6 +1,7 @@
 from . import theory as theory
 from .algorithms import PPO as PPO
 from .algorithms import TRPO as TRPO
+from .algorithms import Pathwise as Pathwise
 from .algorithms import PolicyGradient as PolicyGradient
 from .api.imitate import imitate as imitate
 from .api.policies import evaluate as evaluate

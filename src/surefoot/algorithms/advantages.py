@@ -27,9 +27,10 @@ class RewardChannel(NamedTuple):
 
     critic: str  # the network that estimates its return
     rewards: Array  # scaled
-    old_values: Array  # V before the update
     discounting: Discounting
-    advantages: Array = np.empty(0)  # These two come from `compute_advantages`.
+    # These three come from the algorithm's `_estimate`.
+    old_values: Array = np.empty(0)  # V before the update
+    advantages: Array = np.empty(0)
     targets: Array = np.empty(0)
     multiplier: float = 0.0  # μ, for a cost
 
@@ -81,25 +82,33 @@ def unroll_segments(
     return Unrolled(outputs, states, after[ends - 1])
 
 
+def with_advantages(
+    channel: RewardChannel, values: Array, final_values: Array, ends: Array, critic_target: str
+) -> RewardChannel:
+    """Add Â and the critic's targets, from V at each step and after each segment's last one."""
+    gamma, gae_lambda, terminated = channel.discounting
+    next_values = np.roll(values, -1)
+    next_values[ends - 1] = final_values
+    with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
+        errors = td_errors(channel.rewards, values, next_values, terminated, gamma)
+        advantages = generalized_advantages(errors, ends, gamma * gae_lambda)
+        targets = values + (advantages if critic_target == "gae" else errors)
+        return channel._replace(
+            old_values=channel.old_values if len(channel.old_values) else values,
+            advantages=advantages.astype(values.dtype),
+            targets=targets.astype(values.dtype),
+        )
+
+
 def compute_advantages(
     engine: Engine, experience: Experience, passes: Mapping[str, Unrolled], critic_target: str
 ) -> Experience:
-    """Add Â and the critic's targets to each channel. `passes` are the critics' as they are now."""
+    """The same for each channel. `passes` are the critics' as they are now."""
     ends, channels = experience.segment_ends, {}
     for name, channel in experience.channels.items():
-        gamma, gae_lambda, terminated = channel.discounting
         outputs, _, final_states = passes[channel.critic]
         finals, _ = engine.forward(channel.critic, experience.final_observations, final_states)
-        values = outputs[:, 0]
-        next_values = np.roll(values, -1)
-        next_values[ends - 1] = finals[:, 0]
-        with np.errstate(invalid="ignore", over="ignore"):  # The engine skips non-finite steps.
-            errors = td_errors(channel.rewards, values, next_values, terminated, gamma)
-            advantages = generalized_advantages(errors, ends, gamma * gae_lambda)
-            targets = values + (advantages if critic_target == "gae" else errors)
-            channels[name] = channel._replace(
-                advantages=advantages.astype(np.float32), targets=targets.astype(np.float32)
-            )
+        channels[name] = with_advantages(channel, outputs[:, 0], finals[:, 0], ends, critic_target)
     return experience._replace(channels=channels)
 
 

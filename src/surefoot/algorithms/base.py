@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from surefoot.algorithms.advantages import Experience
+from surefoot.algorithms.advantages import Experience, Unrolled, compute_advantages
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, Settings, setting
 from surefoot.core.validators import SWITCH, choice, optional, or_auto, real, whole
@@ -15,6 +15,7 @@ from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule, optimizer_setting
 from surefoot.engines.protocol import Batch, Engine
+from surefoot.maths.bins import Bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
 
@@ -24,6 +25,7 @@ class AlgorithmState:
 
     rng: np.random.Generator
     coefficients: dict[str, float] = field(default_factory=dict)
+    bins: dict[str, Bins] = field(default_factory=dict)  # as in the policy, which stores them
 
     def stored(self) -> dict[str, Any]:
         """A copy, as entries of a checkpoint's header."""
@@ -37,10 +39,11 @@ class AlgorithmState:
 
 
 class Algorithm(Settings):
-    """The settings of an on-policy method. `_update` is its one step of learning."""
+    """The settings of a method. `_estimate` and then `_update` are its one step of learning."""
 
     _name: ClassVar[str]
     _report: ClassVar[type[Any]]  # a NamedTuple, whose fields are columns of metrics.csv
+    _has_action_critics: ClassVar[bool] = False
 
     n_steps: int | None = setting(
         default=None,
@@ -78,20 +81,6 @@ class Algorithm(Settings):
         help="Treat a time limit as the end of the task, with no value after it. With auto, only "
         "if a large reward is paid at the limit.",
     )
-    count_forced_steps: bool = setting(
-        default=FROM_PRESET,
-        validator=SWITCH,
-        help="Whether an update's mean KL includes the steps whose mask allows just one action. "
-        "They add 0, so they loosen any limit on it.",
-    )
-    critic_target: str = setting(
-        default="gae",
-        validator=choice("gae", "one_step"),
-        help="What the critic learns: advantage + V, or TD error + V.",
-    )
-    normalize_advantage: bool = setting(
-        default=True, validator=SWITCH, help="Standardise the advantages of each minibatch."
-    )
     max_std_ratio: float | Schedule | None = setting(
         default=FROM_PRESET,
         validator=optional(scheduled(real(0, above=True))),
@@ -109,12 +98,6 @@ class Algorithm(Settings):
         help="Correlate the noise of Box actions in time, so that its power falls as 1 / f to this "
         "power. 0 is white noise, and 1 is pink.",
     )
-    magnet_coef: float = setting(
-        default=0.0,
-        validator=real(0, 100),
-        help="Weight of a penalty on the KL from the running average of the policy, which keeps "
-        "self-play from going in circles.",
-    )
     optimizer: str = optimizer_setting(default=FROM_PRESET)
 
     def _check(self, network: Network) -> None:
@@ -123,6 +106,16 @@ class Algorithm(Settings):
     def _check_actor(self, architecture: Architecture) -> None:
         """The same, for what shows only once the network is built."""
 
+    def _estimate(
+        self,
+        engine: Engine,
+        experience: Experience,
+        passes: Mapping[str, Unrolled],
+        state: AlgorithmState,
+    ) -> Experience:
+        """Add values, advantages and targets. `passes` are of the networks that read no action."""
+        raise NotImplementedError
+
     def _update(
         self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
     ) -> Any:
@@ -130,7 +123,41 @@ class Algorithm(Settings):
         raise NotImplementedError
 
 
-def counted_share(algorithm: Algorithm, architecture: Architecture, batch: Batch) -> float:
+class OnPolicy(Algorithm):
+    """A method that learns from the latest rollout alone, by its advantages."""
+
+    count_forced_steps: bool = setting(
+        default=FROM_PRESET,
+        validator=SWITCH,
+        help="Whether an update's mean KL includes the steps whose mask allows just one action. "
+        "They add 0, so they loosen any limit on it.",
+    )
+    critic_target: str = setting(
+        default="gae",
+        validator=choice("gae", "one_step"),
+        help="What the critic learns: advantage + V, or TD error + V.",
+    )
+    normalize_advantage: bool = setting(
+        default=True, validator=SWITCH, help="Standardise the advantages of each minibatch."
+    )
+    magnet_coef: float = setting(
+        default=0.0,
+        validator=real(0, 100),
+        help="Weight of a penalty on the KL from the running average of the policy, which keeps "
+        "self-play from going in circles.",
+    )
+
+    def _estimate(
+        self,
+        engine: Engine,
+        experience: Experience,
+        passes: Mapping[str, Unrolled],
+        state: AlgorithmState,
+    ) -> Experience:
+        return compute_advantages(engine, experience, passes, self.critic_target)
+
+
+def counted_share(algorithm: OnPolicy, architecture: Architecture, batch: Batch) -> float:
     """The share of the steps that the mean KL is taken over. Divide the engine's mean by it."""
     masks = architecture.allowed_actions(batch.observations)
     if algorithm.count_forced_steps or architecture.gaussian_outputs or not masks.size:
@@ -165,7 +192,7 @@ def clamp_log_std(algorithm: Algorithm, engine: Engine, progress: float) -> None
 RATE = scheduled(real(0, 1e6))
 
 
-class FirstOrder(Algorithm):
+class FirstOrder(OnPolicy):
     """A method that takes gradient steps down one loss.
 
     Loss = -objective + vf_coef · value loss - ent_coef · entropy.

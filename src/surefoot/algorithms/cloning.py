@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.algorithms.advantages import Experience, recompute_advantages, value_losses
-from surefoot.algorithms.base import Algorithm, AlgorithmState
+from surefoot.algorithms.base import AlgorithmState, OnPolicy
 from surefoot.algorithms.epochs import minibatches_of
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, Architecture, DenseArchitecture
@@ -31,7 +31,7 @@ class FitReport(NamedTuple):
     skipped_steps: int
 
 
-class Cloning(Algorithm):
+class Cloning(OnPolicy):
     """Minimise KL(expert ‖ π), on a rollout whose actions are an expert's."""
 
     _name = "cloning"
@@ -60,7 +60,7 @@ def clone_actions(
     return engine.epoch(batch, [KL(weight=1.0)], minibatches, config)
 
 
-class PolicyEvaluation(Algorithm):
+class PolicyEvaluation(OnPolicy):
     """Fit the critic to the returns of an actor that stays as it is, with any shared trunk."""
 
     _name = "policy_evaluation"

@@ -9,9 +9,9 @@ import numpy as np
 from surefoot.algorithms.advantages import Experience, recompute_advantages, value_losses
 from surefoot.algorithms.base import (
     RATE,
-    Algorithm,
     AlgorithmState,
     FirstOrder,
+    OnPolicy,
     counted_share,
     log_std_range,
 )
@@ -65,7 +65,7 @@ class TRPOReport(NamedTuple):
     learning_rate: float
 
 
-class TRPO(Algorithm):
+class TRPO(OnPolicy):
     """The step that most raises mean(r Â) while the mean KL stays within δ."""
 
     _name = "trpo"

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from surefoot.config.memory import check_memory
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import ACTOR, CRITIC, Architecture
+from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC, Architecture
 from surefoot.engines.backend import initial_weights, make_architecture, observation_layout
+from surefoot.engines.networks import Network
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.probe import EnvInfo, check_spaces
 from surefoot.policy.env_spec import EnvName
@@ -31,8 +34,7 @@ def first_policy(
     """
     if start:
         check_spaces(start, factory.label, env_info)
-        start = _with_limits(start, config)
-        config.algorithm._check_actor(start.architecture)
+        start = _with_critics_of_run(start, config)
         check_memory(config, start.observations, start.architecture, env_info)
         actions = start.actions.with_masks(env_info.masked, env_info.mask_key)
         policy = replace(start, actions=actions, env=factory.name, wrapping=config.run.wrapping)
@@ -48,21 +50,46 @@ def first_policy(
     return policy
 
 
-def _with_limits(start: PolicyState, config: Config) -> PolicyState:
-    """With the run's limits, and new critics for them unless they are on the same costs."""
+def _architecture_for(
+    config: Config, network: Network, observations: ObservationLayout, actions: ActionLayout
+) -> Architecture:
+    """The model with the critics that this run needs, if its algorithm can train that."""
+    run, has_action_critics = config.run, config.algorithm._has_action_critics
+    architecture = make_architecture(
+        network, observations, actions, run.seed, len(run.limits), has_action_critics
+    )
+    config.algorithm._check_actor(architecture)
+    if has_action_critics and not np.isfinite(actions.sample_bounds).all():
+        raise SettingError(
+            f"The action space {actions.space} has no bound on some side. A critic of actions "
+            "knows nothing far from those that were tried, so the actor could follow its gradient "
+            "without end. Give the Box finite bounds, or use PPO."
+        )
+    return architecture
+
+
+def _with_critics_of_run(start: PolicyState, config: Config) -> PolicyState:
+    """With the run's limits. A critic is new if the run needs another kind, or has other costs."""
     run, old = config.run, start.architecture
-    if list(start.limits) == list(run.limits) and old.costs == len(run.limits):
+    has_same_kind = old.has_action_critics == config.algorithm._has_action_critics
+    if has_same_kind and list(start.limits) == list(run.limits) and old.costs == len(run.limits):
+        config.algorithm._check_actor(old)
         return replace(start, limits=run.limits)
-    spaces = start.observations, start.actions
-    architecture = make_architecture(old.network, *spaces, run.seed, len(run.limits))
+    architecture = _architecture_for(config, old.network, start.observations, start.actions)
     parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
-    kept = slice(old.spans[CRITIC].stop)  # The costs' critics come last.
-    parameters[kept] = start.parameters[kept]
+    kept = [ACTOR, CRITIC, SECOND_CRITIC] if has_same_kind else [ACTOR]
+    for name in old.spans.keys() & kept:
+        parameters[architecture.spans[name]] = start.parameters[old.spans[name]]
     for name in buffers:
-        if architecture.owner_of(name) in (ACTOR, CRITIC):
+        if architecture.owner_of(name) in kept:
             buffers[name] = start.buffers[name]
     return replace(
-        start, architecture=architecture, parameters=parameters, buffers=buffers, limits=run.limits
+        start,
+        architecture=architecture,
+        parameters=parameters,
+        buffers=buffers,
+        limits=run.limits,
+        bins={name: bins for name, bins in start.bins.items() if name in kept},
     )
 
 
@@ -72,8 +99,7 @@ def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) 
     observations = observation_layout(env_info.observation_space, network)
     actions = ActionLayout(env_info.action_space, rescale=run.rescale_actions)
     actions = actions.with_masks(env_info.masked, env_info.mask_key)
-    architecture = make_architecture(network, observations, actions, run.seed, len(run.limits))
-    config.algorithm._check_actor(architecture)
+    architecture = _architecture_for(config, network, observations, actions)
     check_memory(config, observations, architecture, env_info)
     normaliser = None
     if run.norm_obs and observations.continuous.any():

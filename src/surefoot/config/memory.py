@@ -1,6 +1,6 @@
 """How much memory a run will need, and refusing one that needs more than there is."""
 
-from surefoot.algorithms import TRPO
+from surefoot.algorithms import TRPO, Pathwise
 from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import SettingError
 from surefoot.core.machine import machine_memory, usable_cores
@@ -15,6 +15,23 @@ _PROCESS_BYTES = 100_000_000  # besides the libraries that all of them share
 # How often a compiled environment's state is held: as an instance, a record, a first state and a
 # rollout's start, and in training also in snapshots and in a checkpoint that is being written.
 _COPIES_IN_TRAINING, _COPIES_IN_EVALUATION = 10, 4
+
+MOST_REPLAY_ROWS, MOST_REPLAY_BYTES = 1_000_000, 2_000_000_000  # with a `buffer_size` of auto
+
+
+def replay_capacity(
+    algorithm: Pathwise, observations: ObservationLayout, architecture: Architecture
+) -> int:
+    """The most rows that a run's replay holds."""
+    if algorithm.buffer_size != "auto":
+        return algorithm.buffer_size
+    fitting = MOST_REPLAY_BYTES // _replay_row_bytes(observations, architecture)
+    return max(min(MOST_REPLAY_ROWS, fitting), 2)
+
+
+def _replay_row_bytes(observations: ObservationLayout, architecture: Architecture) -> int:
+    numbers = observations.size + 1 + architecture.costs
+    return 8 * numbers + observations.pixel_size + 4 * architecture.action_size + 1
 
 
 def check_memory(
@@ -72,7 +89,13 @@ def _estimate_memory(
     network, rows = config.network, agents * min(config.longest_rollout, run.steps)
     step = 8 * (12 * (network.hidden_size or 0) + observations.width)
     sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
-    return (sequences if network.cell else {}) | {
+    parts = sequences if network.cell else {}
+    if isinstance(algorithm, Pathwise):  # An episode of one step takes two rows.
+        held = min(replay_capacity(algorithm, observations, architecture), 2 * run.steps)
+        parts["the replay (buffer_size)"] = held * _replay_row_bytes(observations, architecture)
+        drawn = int(algorithm.replay_ratio * rows)
+        parts["an update's steps (replay_ratio × n_steps × n_envs)"] = drawn * row
+    return parts | {
         "rollouts (n_steps × n_envs)": rows * row,
         "the network": architecture.size * (56 + 16 * workers) + optimizer,
         "workers": _PROCESS_BYTES * (workers + (workers > 1)),

@@ -203,7 +203,12 @@ _ADAPTIVE_COMMON = {
 
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
-    rollout_steps={"ppo": _rollout_steps(2048), "trpo": _rollout_steps(2048), "pg": 64},
+    rollout_steps={
+        "ppo": _rollout_steps(2048),
+        "trpo": _rollout_steps(2048),
+        "pg": 64,
+        "pathwise": 512,
+    },
     common={
         **_PLAIN,
         "gamma": "auto",
@@ -232,6 +237,22 @@ _ADAPTIVE = Preset(
             "sub_sampling_factor": _SUB_SAMPLING,
         },
         "pg": {"learning_rate": Schedule(1e-3)},
+        "pathwise": {
+            "n_envs": 4,
+            "norm_reward": False,
+            "activation": "relu",
+            "log_std_init": -1.2,
+            "max_std_ratio": Schedule(1.0, 0.4),
+            "min_std_ratio": Schedule(1.0, 0.4),
+            "gae_lambda": 0.8,
+            "optimizer": "soap",
+            "replay_ratio": 16,
+            "batch_size": 256,
+            "desired_kl": 0.05,
+            "learning_rate": Schedule(1e-3, 1e-4),
+            "critic_learning_rate": Schedule(2e-3, 2e-4),
+            "weight_decay": 0.1,
+        },
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},

@@ -12,17 +12,24 @@ import numpy as np
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.engines.networks import CELLS, MLP, Entities, Network
+from surefoot.maths.bins import BINS
 from surefoot.maths.distributions import Head, HeadKind, spans
 from surefoot.maths.mirror import Symmetry
 from surefoot.spaces.observations import Observations
 
 ACTOR, CRITIC = "actor", "critic"
+SECOND_CRITIC = "second_critic"  # The reward has two critics of actions.
 
 MAX_PARAMETERS = 100_000_000
 
 HIDDEN_GAIN = math.sqrt(2)
 ACTOR_GAIN = 0.01  # The first policy then barely depends on the observation.
 CRITIC_GAIN = 1.0
+
+# A critic of actions reads the action times this, since a policy's noise is far smaller than 1.
+ACTION_GAIN = 4.0
+ACTION_CRITIC_LAYERS = (128, 128)  # in place of none, with which no action could be a best one
+NORM_EPSILON = 1e-4  # A normalised layer gives h / √(mean h² + this), with h = relu(W x + b).
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -49,6 +56,9 @@ class NetworkSpec(NamedTuple):
     layers: tuple[int, ...]  # the widths of the hidden ones
     outputs: int
     last_gain: float  # of the last layer's first weights
+    # If not 0, it is a critic of actions. Its dense layers read so many numbers of an action, its
+    # hidden ones are normalised, and its outputs are the logits of bins.
+    actions: int = 0
 
     @property
     def state_size(self) -> int:
@@ -67,6 +77,7 @@ class Architecture:
     network: Network  # the settings
     symmetry: Symmetry | None = None  # that setting, fitted to the spaces
     costs: int = 0  # Each has a critic of its own, like the reward's.
+    has_action_critics: bool = False  # whether the critics estimate Q(s, a), and not V(s)
     random_networks: frozenset[str] = frozenset()  # whose outputs vary by the call in training
     actor_has_auxiliary_loss: bool = False
 
@@ -87,6 +98,12 @@ class Architecture:
             sees_critic_only=True, layers=settings.critic_layers, outputs=1, last_gain=CRITIC_GAIN
         )
         critics = [CRITIC, *map(cost_critic, range(self.costs))]
+        if self.has_action_critics:
+            layers = settings.critic_layers or ACTION_CRITIC_LAYERS
+            critic = critic._replace(
+                layers=layers, outputs=BINS, last_gain=ACTOR_GAIN, actions=self.action_size
+            )
+            critics.insert(1, SECOND_CRITIC)
         return {ACTOR: actor} | dict.fromkeys(critics, critic)
 
     @cached_property
@@ -231,6 +248,8 @@ class Dense(NamedTuple):
     inputs: int
     outputs: int
     hidden: bool
+    normalised: bool = False  # If so, its activation is the one at `NORM_EPSILON`.
+    actions: int = 0  # how many of its last inputs are an action's
 
 
 class DenseNetwork(NamedTuple):
@@ -255,6 +274,7 @@ class DenseArchitecture(Architecture):
     critic_only_inputs: int = 0  # They are the last of the inputs.
     symmetry: Symmetry | None = field(default=None, compare=False)
     costs: int = 0
+    has_action_critics: bool = False
 
     def __post_init__(self) -> None:
         check_size(self.size)
@@ -283,7 +303,10 @@ class DenseArchitecture(Architecture):
             features -= self.critic_only_inputs
         widths = [*spec.layers, spec.outputs]
         if not spec.cell:
-            return DenseNetwork(encoder, [], chain(name, [features, *widths]))
+            head = chain(name, [features, *widths])
+            return DenseNetwork(
+                encoder, [], with_action(head, spec.actions) if spec.actions else head
+            )
         gates = CELLS[spec.cell].gates * spec.cell_size
         cell = [
             Dense(f"{name}.cell.input", features, gates, hidden=False),
@@ -308,6 +331,12 @@ def chain(part: str, widths: list[int], *, ends_linear: bool = True) -> list[Den
         Dense(f"{part}.{i}", widths[i], widths[i + 1], hidden=i < last or not ends_linear)
         for i in range(last + 1)
     ]
+
+
+def with_action(layers: list[Dense], actions: int) -> list[Dense]:
+    """A chain as a critic of actions has it. Its first layer reads so many more inputs."""
+    first, *others = (layer._replace(normalised=layer.hidden) for layer in layers)
+    return [first._replace(inputs=first.inputs + actions, actions=actions), *others]
 
 
 def _shapes(layers: list[Dense]) -> Shapes:

@@ -80,6 +80,7 @@ def make_architecture(
     actions: ActionLayout,
     seed: int = 0,
     costs: int = 0,
+    has_action_critics: bool = False,
 ) -> Architecture:
     """The network for these spaces, with a critic for each cost. `seed` is for lazy layers."""
     heads, hidden_from_actor = actions.heads, observations.width - observations.actor_width
@@ -92,17 +93,25 @@ def make_architecture(
             network=network,
             critic_only_inputs=hidden_from_actor,
             costs=costs,
+            has_action_critics=has_action_critics,
             rows=rows,
             row_actions=row_actions(actions, rows.count) if network.act_on_rows else None,
         )
     if isinstance(network, MLP):
         symmetry = network.symmetry and fit_symmetry(network.symmetry, observations, actions)
-        width = observations.width
-        return DenseArchitecture(width, heads, network, hidden_from_actor, symmetry, costs)
+        return DenseArchitecture(
+            observations.width,
+            heads,
+            network,
+            hidden_from_actor,
+            symmetry,
+            costs,
+            has_action_critics,
+        )
     _require_torch(network)
     from surefoot.engines.torch.assembly import ModuleArchitecture
 
-    return ModuleArchitecture(observations, heads, network, seed, costs)
+    return ModuleArchitecture(observations, heads, network, seed, costs, has_action_critics)
 
 
 def initial_weights(

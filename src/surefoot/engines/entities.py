@@ -8,6 +8,7 @@ arXiv 1703.06114):
 
 With no rows, the mean and the maximum are 0. The outputs are y, unless the actor acts on rows. Then
 y is a shift u followed by the logits of any further choices, and row i's outputs are each(e_i + u).
+A critic of actions reads the action after c. If it has a part for each row, only that row does.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from surefoot.engines.architecture import (
     DenseNetwork,
     NetworkSpec,
     chain,
+    with_action,
 )
 from surefoot.engines.networks import Entities
 from surefoot.maths.distributions import HeadKind
@@ -63,6 +65,9 @@ class EntityArchitecture(DenseArchitecture):
             each = chain(f"{name}.each", [width, width, self.row_actions.size])
         rows = chain(f"{name}.rows", [self.rows.features + context, *widths], ends_linear=False)
         pool = chain(f"{name}.pool", [2 * width + 1 + context, *spec.layers, outputs])
+        if spec.actions:
+            rows = with_action(rows, spec.actions // self.action_rows)
+            pool = with_action(pool, 0 if self.row_actions else spec.actions)
         return EntityNetwork(rows, pool, each, context)
 
     def _layers_of(self, name: str, spec: NetworkSpec) -> DenseNetwork:

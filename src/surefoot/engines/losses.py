@@ -2,7 +2,8 @@
 
 A term is a function of one number for each sample, which the engine finds and backpropagates
 through. Each is written twice in this file: `mean` is its formula for autograd, and its branch of
-`value_and_slope` has the derivative by hand, for the compiled engine.
+`value_and_slope` has the derivative by hand, for the compiled engine. The terms of a model with
+critics of actions have theirs in `compiled/through_critics.py`.
 """
 
 import math
@@ -12,9 +13,13 @@ from typing import Any, ClassVar
 from surefoot.core.arrays import Array
 from surefoot.core.jit import clamp, inlined
 from surefoot.engines.architecture import ACTOR
+from surefoot.maths.bins import POSITIONS, TARGET_STD
 
 # What a term can read: r = π(a|s) / π_old(a|s), KL(π_old ‖ π), π's entropy, or a network's output.
 READS = READS_RATIO, READS_KL, READS_ENTROPY, READS_OUTPUT = range(4)
+
+# With critics of actions, also: a critic's logits, its Q at an action that π draws, or π's means.
+READS_BINS, READS_ACTION_VALUE, READS_OVERSHOOT = range(len(READS), len(READS) + 3)
 
 SURROGATE, CLIP_FRACTION, IDENTITY, REGRESSION = range(4)  # the branches of `value_and_slope`
 
@@ -115,6 +120,48 @@ class Regression(Term):
         if self.clip_range < math.inf:
             x = old_values + (x - old_values).clamp(-self.clip_range, self.clip_range)
         return mse_loss(x, targets)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CrossEntropy(Term):
+    """-Σ t log p over the bins, where p is a critic's distribution for the batch's action.
+
+    t is a Gaussian around the target, which is a position among the bins.
+    """
+
+    reads = READS_BINS
+
+    targets: Array
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return (self.targets,)
+
+    def mean(self, x: Any, *arrays: Any) -> Any:
+        (targets,) = arrays
+        distances = (x.new_tensor(POSITIONS) - targets[:, None]) / TARGET_STD
+        return -((-distances.square() / 2).softmax(dim=1) * x.log_softmax(dim=1)).sum(dim=1).mean()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ActionValue(Term):
+    """A critic's Q(s, a), as a position, where a is μ + σ ε clipped to the bounds.
+
+    Its gradient reaches the actor through a, and does not train the critic.
+    """
+
+    reads = READS_ACTION_VALUE
+
+    critic: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Overshoot(Term):
+    """The squared distance from π's mean to the box of actions."""
+
+    reads = READS_OVERSHOOT
+
+    name: str = "overshoot"
 
 
 @inlined

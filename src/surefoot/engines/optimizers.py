@@ -43,6 +43,8 @@ class OptimizerConfig(NamedTuple):
 
     rules: Mapping[str, StepRule]
     max_grad_norm: float = math.inf
+    # SOAP's statistics take in one gradient of so many, and its refreshes are that much rarer.
+    soap_interval: int = 1
 
 
 class OptimizerState(NamedTuple):

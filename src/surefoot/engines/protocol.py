@@ -33,6 +33,9 @@ class Batch(NamedTuple):
     # A network with a cell runs through sequences, and each sequence starts from a stored state.
     starts: Array | None = None  # (N,) bool
     states: Mapping[str, Array] = {}  # (N, state_size) for each network: before each step
+    # The terms of a model with critics of actions need these two.
+    bounds: Array | None = None  # (2, action_size): the lowest and the highest sample that counts
+    noise: Array | None = None  # (N, action_size): the ε of each action μ + σ ε that a term draws
 
 
 class Minibatches(NamedTuple):
@@ -101,6 +104,9 @@ class Engine(Protocol):
         or from zeros. With `starts`, only row 0 and the rows that it marks do, and each of the
         others goes on from the row before it. Without a cell, states have no columns.
         """
+
+    def action_values(self, critic: str, observations: Observations, actions: Array) -> Array:
+        """Q(s, a) by a critic of actions, (N,). Each is a position among its bins."""
 
     def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
         """The terms over the whole batch."""

@@ -42,9 +42,11 @@ def _mirrors_of_layers(architecture: DenseArchitecture) -> dict[Dense, tuple[Mir
     for name, network in architecture.dense.items():
         cell_size = architecture.networks[name].cell_size
         for layer in network.layers:
-            inputs = swapped_in_pairs(layer.inputs)
+            inputs = swapped_in_pairs(layer.inputs - layer.actions)
             if layer == network.layers[0]:
-                inputs = symmetry.inputs.within(slice(0, layer.inputs))
+                inputs = symmetry.inputs.within(slice(0, layer.inputs - layer.actions))
+            if layer.actions:
+                inputs = concatenated([inputs, symmetry.actions])
             if layer in network.cell:
                 outputs = concatenated([swapped_in_pairs(cell_size)] * (layer.outputs // cell_size))
             elif layer.hidden:

@@ -57,6 +57,23 @@ def make_call(
         ) from None
 
 
+def may_change_task(calls: Sequence[EnvCall], index: int) -> bool:
+    """Whether one of a run's calls may have. Nothing shows that, so most are taken to.
+
+    A method named get_… is taken to only read. One named set_… is taken to change nothing if it
+    repeats its last call, and only such methods have been called since.
+    """
+    call = calls[index]
+    if not call.name.startswith("set_"):
+        return not call.name.startswith("get_")
+    for earlier in (calls[i] for i in reversed(range(index))):
+        if earlier.name == call.name:
+            return earlier.arguments != call.arguments or not any(from_json(call.arguments))
+        if not earlier.name.startswith(("get_", "set_")):
+            break
+    return True
+
+
 def call_env(env: Any, call: EnvCall) -> Any:
     """The result of the outermost wrapper's method of that name, or a `CallFailure`."""
     inner = getattr(env, "unwrapped", env)

@@ -67,7 +67,13 @@ def with_rows(state: PolicyState, count: int) -> PolicyState:
         state,
         observations=observations,
         actions=actions,
-        architecture=make_architecture(network, observations, actions, costs=old.costs),
+        architecture=make_architecture(
+            network,
+            observations,
+            actions,
+            costs=old.costs,
+            has_action_critics=old.has_action_critics,
+        ),
         normaliser=state.normaliser and _with_columns(state.normaliser, layout, observations),
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import Architecture
+from surefoot.maths.bins import Bins
 from surefoot.policy.env_spec import EnvName, WrapperSpec
 from surefoot.policy.normaliser import Normaliser, ObservationEncoder
 from surefoot.spaces.actions import ActionLayout
@@ -33,6 +34,7 @@ class PolicyState:
     longest_episode: int = 0  # that is known to have ended; evaluation's cap follows it
     # The most that the mean episode sum of each of these infos was to be, in the critics' order.
     limits: Mapping[str, float] = field(default_factory=dict)
+    bins: Mapping[str, Bins] = field(default_factory=dict)  # of critics of actions, once trained
     # With several agents, the fields above are the first group's. See policy/teams.py.
     team: Team | None = None
     other_groups: tuple["PolicyState", ...] = ()

@@ -82,6 +82,14 @@ class ActionLayout(SpaceLayout):
         return super()._accepts_leaf(leaf, space)
 
     @property
+    def sample_bounds(self) -> Array:
+        """(2, size): the samples that map to each number's low and high, or ±inf for no bound."""
+        bounds = np.stack([self.low, self.high])
+        bounds = np.where(np.abs(bounds) < _UNBOUNDED, bounds, np.copysign(np.inf, bounds))
+        samples: Array = ((bounds - self.offset) / self.scale).astype(np.float32)
+        return samples
+
+    @property
     def placeholder_bounds(self) -> tuple[float, float] | None:
         """A dimension's bounds that are rescaled to, but that look like a way to write "none"."""
         is_wide = (self.high - self.low >= 1e6) | (np.minimum(-self.low, self.high) >= 9999)

@@ -17,13 +17,14 @@ from surefoot.spaces import Observations
 
 
 class CarriedStates:
-    """For each network, its state in each environment after that one's latest step."""
+    """Each network's state in each environment, after its latest step. Q's critics have none."""
 
     def __init__(self, architecture: Architecture, n_envs: int) -> None:
         # The arrays are replaced, never changed. Without a cell they have no columns.
         self.by_network: dict[str, Array] = {
             name: np.zeros((n_envs, spec.state_size), np.float32)
             for name, spec in architecture.networks.items()
+            if not spec.actions
         }
 
     def unroll(

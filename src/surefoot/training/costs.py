@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from surefoot.algorithms.advantages import REWARD, Experience, RewardChannel, Unrolled
+from surefoot.algorithms.advantages import REWARD, Experience, RewardChannel
 from surefoot.algorithms.base import Algorithm
 from surefoot.core.arrays import Array, invalid_indices
 from surefoot.core.errors import EnvError
@@ -43,6 +43,7 @@ class Cost:
         self._evaluated: float | None = None  # the cost of the policy that collects next
         self._covariance = np.zeros((2, 2))  # of the reward's advantages and the cost's
         self._integral = self._multiplier = 0.0
+        self._rollout_steps = 1  # of the latest one
 
     def figures(self) -> dict[str, float]:
         """Of the latest update."""
@@ -62,6 +63,7 @@ class Cost:
     def observe(self, buffer: RolloutBuffer, gamma: float) -> None:
         """Include a rollout's costs in the statistics."""
         costs = self._costs_in(buffer)
+        self._rollout_steps = len(costs)
         self.timing.observe(buffer, costs)
         self._scaler.observe(buffer, costs, gamma)
         sums = np.add.reduceat(costs, buffer.segment_ends - buffer.segment_sizes)
@@ -89,7 +91,7 @@ class Cost:
         sums = self._sums if len(self._sums) else np.zeros(1)
         excess = relative_excess(sums, self._latest, self._target)
         rho = float(self._covariance[0, 1]) / (reward_spread * cost_spread)
-        delay = LATEST_EPISODES * self.timing.horizon.longest / len(advantages)
+        delay = LATEST_EPISODES * self.timing.horizon.longest / self._rollout_steps
         self._integral, self._multiplier = steered_multiplier(self._integral, excess, rho, delay)
         return self._multiplier * reward_spread / cost_spread
 
@@ -152,18 +154,13 @@ class Costs:
             cost.observe_evaluation(highest_means[cost.name])
 
     def channels(
-        self,
-        buffer: RolloutBuffer,
-        passes: Mapping[str, Unrolled],
-        algorithm: Algorithm,
-        box_actions: int,
+        self, buffer: RolloutBuffer, algorithm: Algorithm, box_actions: int
     ) -> dict[str, RewardChannel]:
         """By their critics' names. A cost is discounted as rewards are, or less if it is later."""
         return {
             critic: RewardChannel(
                 critic,
                 cost.scaled_costs(buffer),
-                passes[critic].outputs[:, 0],
                 discounting_for(algorithm, [self._of_rewards, cost.timing], buffer, box_actions),
             )
             for critic, cost in self._costs.items()

@@ -1,7 +1,7 @@
 """Turning rollouts into better policies."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +11,8 @@ from surefoot.algorithms.advantages import (
     Experience,
     RewardChannel,
     Unrolled,
-    compute_advantages,
 )
-from surefoot.algorithms.base import AlgorithmState
+from surefoot.algorithms.base import AlgorithmState, OnPolicy
 from surefoot.algorithms.epochs import sequence_starts
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.arrays import Array
@@ -22,6 +21,7 @@ from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import Backend, make_engine
 from surefoot.engines.optimizers import OptimizerState
 from surefoot.engines.protocol import Batch, Distribution, Engine
+from surefoot.envs.calls import EnvCall
 from surefoot.maths.horizon import Horizon
 from surefoot.maths.returns import explained_variance
 from surefoot.policy.container import StoredData, join_pieces
@@ -61,7 +61,8 @@ class Learner:
     ) -> None:
         seats = seats or config.run.n_envs
         self.algorithm, self._clip_reward = config.algorithm, config.run.clip_reward
-        self._algorithm_state = AlgorithmState(RandomStreams(config.run.seed).updates())
+        rng = RandomStreams(config.run.seed).updates()
+        self._algorithm_state = AlgorithmState(rng, bins=dict(policy.bins))
         self._backend, self._threads = backend, config.run.threads
         self.policy_state, self._engine = policy, self._make_engine(policy)
         self._timing, self._reward_scaler = Timing(seats, time_limit), None
@@ -70,7 +71,9 @@ class Learner:
         self._costs = Costs(config.run.limits, seats, self._timing, time_limit)
         self._carried = CarriedStates(policy.architecture, seats)
         self._new_columns: NewColumns | None = None
-        self._magnet = Magnet(self._make_engine(policy)) if self.algorithm.magnet_coef else None
+        self._magnet = None
+        if isinstance(self.algorithm, OnPolicy) and self.algorithm.magnet_coef:
+            self._magnet = Magnet(self._make_engine(policy), self.algorithm.magnet_coef)
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -114,7 +117,7 @@ class Learner:
     def prime(self, buffer: RolloutBuffer) -> None:
         """Take a first rollout's statistics, without learning from it."""
         buffer = _transitions_of(buffer)
-        _, reward_scale = self._observe_rewards(buffer)
+        reward_scale = self._observe_rewards(buffer)
         self.skip(buffer)
         self._publish_policy(buffer, reward_scale)
 
@@ -126,10 +129,10 @@ class Learner:
             self._new_columns, self.policy_state = new.observe(
                 self.policy_state, buffer.observations
             )
-        rewards, reward_scale = self._observe_rewards(buffer)
-        experience = self._costs.with_multipliers(self._make_experience(buffer, rewards))
+        reward_scale = self._observe_rewards(buffer)
+        experience = self._costs.with_multipliers(self._make_experience(buffer, reward_scale))
         if self._magnet:
-            experience = self._magnet.pull(experience, engine, algorithm.magnet_coef)
+            experience = self._magnet.pull(experience, engine)
         report = algorithm._update(engine, experience, self._algorithm_state, progress)
         engine.track_statistics(experience.batch.observations)
         self._publish_policy(buffer, reward_scale)
@@ -143,6 +146,9 @@ class Learner:
         fit = explained_variance(reward.old_values, reward.targets)
         figures = (*report, fit, reward.discounting.gamma, reward.discounting.gae_lambda)
         return dict(zip(self.metric_names, figures, strict=True)) | self._costs.metrics()
+
+    def observe_calls(self, calls: Sequence[EnvCall]) -> None:
+        """Before each rollout, see all that hooks have asked of the environments so far."""
 
     def observe_evaluation(self, highest_means: Mapping[str, float]) -> None:
         """Learn the most that each limited cost may be for the policy as it is deployed."""
@@ -200,11 +206,13 @@ class Learner:
         optimizer = self.algorithm.optimizer
         return make_engine(*weights, self._backend, optimizer=optimizer, threads=self._threads)
 
-    def _observe_rewards(self, buffer: RolloutBuffer) -> tuple[Array, float]:
-        """Add to the rewards' statistics. Returns them in the critic's unit, and that unit."""
-        rewards, scale = buffer.rewards, self.policy_state.value_scale
-        if self._clip_reward:
-            rewards = rewards.clip(-self._clip_reward, self._clip_reward)
+    def _rewards_in(self, buffer: RolloutBuffer) -> Array:
+        limit = self._clip_reward
+        return buffer.rewards.clip(-limit, limit) if limit else buffer.rewards
+
+    def _observe_rewards(self, buffer: RolloutBuffer) -> float:
+        """Add to the rewards' statistics. Returns the critic's unit."""
+        rewards, scale = self._rewards_in(buffer), self.policy_state.value_scale
         algorithm = self.algorithm
         has_auto = "auto" in (algorithm.gamma, algorithm.gae_lambda, algorithm.finite_horizon)
         if has_auto or algorithm.max_rollout_steps:
@@ -213,7 +221,7 @@ class Learner:
             self._reward_scaler.observe(buffer, rewards, self.gamma)
             scale = self._reward_scaler.scale
         self._costs.observe(buffer, algorithm)
-        return rewards / scale, scale
+        return scale
 
     def _encode(self, buffer: RolloutBuffer) -> tuple[Observations, Observations]:
         """Each step's observation and each segment's final one. The collector has checked them."""
@@ -223,7 +231,7 @@ class Learner:
         raw_final = Observations(buffer.final_observations, buffer.final_pixels, no_masks)
         return encoder.encode(raw)[0], encoder.encode(raw_final)[0]
 
-    def _make_experience(self, buffer: RolloutBuffer, rewards: Array) -> Experience:
+    def _make_experience(self, buffer: RolloutBuffer, reward_scale: float) -> Experience:
         """The buffer as the networks see it."""
         engine, ends = self._engine, buffer.segment_ends
         observations, final_observations = self._encode(buffer)
@@ -236,16 +244,16 @@ class Learner:
             old_parameters=engine.parameters(),
             starts=sequence_starts(ends, length) if length else None,
             states={name: unrolled.states for name, unrolled in passes.items()},
+            bounds=self.policy_state.actions.sample_bounds,
         )
         discounting = discounting_for(self.algorithm, [self._timing], buffer, self._box_actions)
-        channels = {
-            REWARD: RewardChannel(CRITIC, rewards, passes[CRITIC].outputs[:, 0], discounting)
-        }
-        channels |= self._costs.channels(buffer, passes, self.algorithm, self._box_actions)
+        rewards = self._rewards_in(buffer) / reward_scale
+        channels = {REWARD: RewardChannel(CRITIC, rewards, discounting)}
+        channels |= self._costs.channels(buffer, self.algorithm, self._box_actions)
         return self._add_advantages(Experience(batch, channels, ends, final_observations), passes)
 
     def _add_advantages(self, experience: Experience, passes: dict[str, Unrolled]) -> Experience:
-        return compute_advantages(self._engine, experience, passes, self.algorithm.critic_target)
+        return self.algorithm._estimate(self._engine, experience, passes, self._algorithm_state)
 
     def _publish_policy(self, buffer: RolloutBuffer, value_scale: float) -> None:
         old = self.policy_state
@@ -255,6 +263,7 @@ class Learner:
             buffers=self._engine.buffers(),
             normaliser=old.normaliser.merged(buffer.observations) if old.normaliser else None,
             value_scale=value_scale,
+            bins=dict(self._algorithm_state.bins),
         )
 
 

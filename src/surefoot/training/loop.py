@@ -121,6 +121,7 @@ class TrainingLoop:
         return self._stopped or self.progress.steps >= self._config.run.steps
 
     def _collect(self, steps: int, episodes: int | None) -> RolloutBuffer:
+        self._learner.observe_calls(self.progress.calls)
         began, shares = perf_counter(), split_steps(steps, self._config.run.n_envs)
         buffer = self._collector.collect(self._learner.behaviour(), Steps(shares, episodes))
         seconds = perf_counter() - began

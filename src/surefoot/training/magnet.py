@@ -17,10 +17,10 @@ RATE = 0.1  # at which the magnet's weights follow the actor's, in each update
 class Magnet:
     """`engine` is its own, and starts with the policy's weights."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, coef: float) -> None:
+        self._engine, self._coef = engine, coef
 
-    def pull(self, experience: Experience, policy: Engine, coef: float) -> Experience:
+    def pull(self, experience: Experience, policy: Engine) -> Experience:
         """Take coef · log(π_old / π_magnet) off each advantage, in their standard deviations."""
         own, batch = self._engine, experience.batch
         weights = own.parameters(ACTOR)
@@ -30,7 +30,8 @@ class Magnet:
         log_ratios = log_probabilities(heads, *batch.old, batch.actions)
         log_ratios -= log_probabilities(heads, outputs, own.log_std(), batch.actions)
         spread = experience.channels[REWARD].advantages.std()
-        return experience._replace(penalties=(coef * spread * log_ratios).astype(outputs.dtype))
+        penalties = self._coef * spread * log_ratios
+        return experience._replace(penalties=penalties.astype(outputs.dtype))
 
     def stored(self) -> StoredData:
         """Its piece of a checkpoint."""

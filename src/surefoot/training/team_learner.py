@@ -2,12 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from surefoot.algorithms import Pathwise
 from surefoot.config.plan import Plan
 from surefoot.core.arrays import Array
+from surefoot.envs.calls import EnvCall
 from surefoot.maths.horizon import Horizon
 from surefoot.policy.container import StoredData, inside, join_pieces, nested
 from surefoot.policy.file import PolicyFile
@@ -18,6 +20,7 @@ from surefoot.rollout.buffer import RolloutBuffer
 from surefoot.rollout.credit import GroupSteps
 from surefoot.training.league import League
 from surefoot.training.learner import Learner
+from surefoot.training.replay_learner import ReplayLearner
 
 # In this share of the episodes, agents are not told which they are. So a network that they share
 # also learns to act for a caller who gives no name.
@@ -105,6 +108,9 @@ class TeamLearner:
         buffers = (steps.take(transitions) for steps in self._steps)
         return [(learner, own) for learner, own in zip(self._learners, buffers, strict=True) if own]
 
+    def observe_calls(self, calls: Sequence[EnvCall]) -> None:
+        """Its learners keep no steps that a call could make stale."""
+
     def observe_evaluation(self, highest_means: Mapping[str, float]) -> None:
         for learner in self._learners:
             learner.observe_evaluation(highest_means)
@@ -141,4 +147,6 @@ def make_learner(plan: Plan, policy: PolicyState) -> Learner | TeamLearner:
     """The one for this policy."""
     if policy.team:
         return TeamLearner(plan, policy)
+    if isinstance(plan.config.algorithm, Pathwise):
+        return ReplayLearner(plan, policy)
     return Learner(plan.config, policy, plan.backend, time_limit=plan.time_limit)

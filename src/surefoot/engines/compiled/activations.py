@@ -1,11 +1,13 @@
 """Activations and their derivatives, written so that LLVM vectorises the loops."""
 
+import math
 from typing import Any
 
 from numpy import float32
 
 from surefoot.core.jit import clamp, inner
-from surefoot.engines.compiled.intrinsics import Pointer
+from surefoot.engines.architecture import NORM_EPSILON
+from surefoot.engines.compiled.intrinsics import Pointer, dot
 
 LINEAR, TANH, RELU, LEAKY_RELU, ELU = range(5)
 BY_NAME = {"tanh": TANH, "relu": RELU, "leaky_relu": LEAKY_RELU, "elu": ELU}
@@ -66,3 +68,22 @@ def multiply_by_slope(kind: int, values: Pointer, outputs: Pointer, count: int) 
     elif kind == ELU:
         for i in range(count):
             values[i] *= _ONE + min(outputs[i], _ZERO)
+
+
+@inner
+def normalise(h: Pointer, size: int, columns: int) -> float32:
+    """y = h / √(mean h² + ε), in place. Returns that factor. `columns` includes the padding."""
+    factor = _ONE / math.sqrt(dot(h, h, columns) / float32(size) + float32(NORM_EPSILON))
+    for j in range(columns):
+        h[j] *= factor
+    return float32(factor)
+
+
+@inner
+def backward_through_norm(
+    dy: Pointer, y: Pointer, factor: float32, size: int, columns: int
+) -> None:
+    """dh = factor (dy - y mean(y dy)), in place."""
+    along = dot(y, dy, columns) / float32(size)
+    for j in range(columns):
+        dy[j] = factor * (dy[j] - along * y[j])

@@ -7,7 +7,12 @@ from numpy import bool_
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import as_int, inlined, inner
-from surefoot.engines.compiled.activations import activate, multiply_by_slope
+from surefoot.engines.compiled.activations import (
+    activate,
+    backward_through_norm,
+    multiply_by_slope,
+    normalise,
+)
 from surefoot.engines.compiled.intrinsics import Pointer, at
 from surefoot.engines.compiled.layout import ADD, DISCARD, NetworkMemory, TableRow
 from surefoot.engines.compiled.matrix import (
@@ -85,6 +90,9 @@ def dense_forward(
         x, y = inputs_of(layer, block), outputs_of(layer, block)
         apply_weights(layer, y, bias_of(layer, parameters), x, parameters, rows)
         activate(layer.activation, y.data, rows * layer.pitch)
+        for i in range(rows if layer.normalised else 0):
+            h = at(y.data, i * layer.pitch)
+            block[layer.norms_at + i] = normalise(h, layer.outputs, layer.columns)
 
 
 @inner
@@ -103,7 +111,8 @@ def dense_backward(
 ) -> None:
     """From dY: dZ = f'(Z) dY, then dW = Xᵀ dZ, db = 1ᵀ dZ and dX = dZ Wᵀ.
 
-    dW and db replace the gradient, or with `accumulate` are added to it.
+    dW and db replace the gradient, or with `accumulate` are added to it. If `net.gradient` is
+    empty, they are left out.
     """
     deltas, zeros = at(net.deltas, 0), repeated(at(net.zeros, 0))
     ones = Matrix(at(net.one, 0), as_int(0), as_int(0))
@@ -111,15 +120,20 @@ def dense_backward(
         layer = net.layers[index]
         dz = outputs_of(layer, deltas)
         y = outputs_of(layer, block)
+        for i in range(rows if layer.normalised else 0):
+            dy_row, y_row = at(dz.data, i * layer.pitch), at(y.data, i * layer.pitch)
+            factor = block[layer.norms_at + i]
+            backward_through_norm(dy_row, y_row, factor, layer.outputs, layer.columns)
         multiply_by_slope(layer.activation, dz.data, y.data, rows * layer.pitch)
 
-        dw, db = weights_of(layer, net.gradient), bias_of(layer, net.gradient)
-        x, so_far = inputs_of(layer, block), dw if accumulate else zeros
-        if layer.narrow:
-            product(dw, so_far, transposed(dz), x, layer.outputs, layer.source_columns, rows)
-        else:
-            product(dw, so_far, transposed(x), dz, layer.inputs, layer.columns, rows)
-        product(db, db if accumulate else zeros, ones, dz, as_int(1), layer.columns, rows)
+        if len(net.gradient):
+            dw, db = weights_of(layer, net.gradient), bias_of(layer, net.gradient)
+            x, so_far = inputs_of(layer, block), dw if accumulate else zeros
+            if layer.narrow:
+                product(dw, so_far, transposed(dz), x, layer.outputs, layer.source_columns, rows)
+            else:
+                product(dw, so_far, transposed(x), dz, layer.inputs, layer.columns, rows)
+            product(db, db if accumulate else zeros, ones, dz, as_int(1), layer.columns, rows)
 
         if layer.input_gradient != DISCARD:
             dx, wt = inputs_of(layer, deltas), transposed_weights_of(layer, net)

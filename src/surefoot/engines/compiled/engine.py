@@ -10,6 +10,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.engines.architecture import ACTOR, DenseArchitecture
+from surefoot.engines.compiled.action_critics import action_values
 from surefoot.engines.compiled.epoch import (
     CHUNK,
     EPOCH_OVER,
@@ -32,6 +33,7 @@ from surefoot.engines.compiled.layout import (
 from surefoot.engines.compiled.loss import LossData, term_tables
 from surefoot.engines.compiled.optimizer import CompiledOptimizer
 from surefoot.engines.compiled.sets import forward_sets
+from surefoot.engines.compiled.through_critics import ActionData
 from surefoot.engines.compiled.through_sets import prepare_set_fisher, set_fisher_product
 from surefoot.engines.compiled.through_time import SequenceData, Trace, allocate_trace
 from surefoot.engines.compiled.ties import Ties, ties_of
@@ -153,10 +155,23 @@ class CompiledEngine:
                 samples = numbers[own], masks[own], outputs[own]
                 forward_sets(self._net.layers, plans, heads, self._net.parameters, block, *samples)
 
-        threads = self._threads if self._is_worth_sharing(count) and not times.any() else 1
-        pieces = [order[count * i // threads : count * (i + 1) // threads] for i in range(threads)]
-        self._run_all([partial(run, rows) for rows in pieces])
+        if times.any():
+            run(order)
+        else:
+            self._share_rows(run, order)
         return outputs, carried
+
+    def action_values(self, critic: str, observations: Observations, actions: Array) -> Array:
+        numbers = self._checked_observations(observations).numbers
+        count, index, sets = len(numbers), self._names.index(critic), self._layout.sets
+        actions = _contiguous(actions, np.float32, count, self.architecture.action_size)
+        values = np.empty(count, np.float32)
+
+        def run(rows: Array) -> None:
+            action_values(self._memory.net, sets, index, numbers, actions, rows, values)
+
+        self._share_rows(run, np.arange(count))
+        return values
 
     def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
         work, _ = self._run(batch, terms, _whole(batch), None, backward=False)
@@ -227,11 +242,13 @@ class CompiledEngine:
         cuts = _cut_into_shards(minibatches, most_shards, starts, longest)
         work = self._plan(self._loss_data(batch, terms), minibatches.order, cuts, config, backward)
 
+        sets, acting = self._layout.sets, self._action_data(batch)
+
         def run(place: float) -> int:
             own, sequences = self._memory, None
             if starts is not None:
                 sequences = SequenceData(starts, states, own.trace_for(longest))
-            return run_epoch(own.net, own.optimizer, sequences, self._layout.sets, work, place)
+            return run_epoch(own.net, own.optimizer, sequences, sets, acting, work, place)
 
         threads = 1
         if self._is_worth_sharing(len(minibatches.order) * (3 if backward else 1)):
@@ -279,6 +296,7 @@ class CompiledEngine:
             backward=backward,
             rules=rules,
             max_grad_norm=float(config.max_grad_norm) if config else math.inf,
+            soap_interval=config.soap_interval if config else 1,
             ties=self._ties,
             gradients=gradients,
             shard_means=np.empty((shards, len(data.terms))),
@@ -318,6 +336,13 @@ class CompiledEngine:
     def _is_worth_sharing(self, rows: int) -> bool:
         return rows * self.architecture.work >= LEAST_WORK_TO_SHARE
 
+    def _share_rows(self, run: Callable[[Array], None], order: Array) -> None:
+        """Call `run` on consecutive pieces of `order`, one for each thread that is worth it."""
+        count = len(order)
+        threads = self._threads if self._is_worth_sharing(count) else 1
+        pieces = [order[count * i // threads : count * (i + 1) // threads] for i in range(threads)]
+        self._run_all([partial(run, rows) for rows in pieces])
+
     def _run_all(self, tasks: list[Callable[[], None]]) -> None:
         """Offer all but the first to the helpers, and take back those that none has begun."""
         if self._threads == 1:
@@ -353,6 +378,16 @@ class CompiledEngine:
             _contiguous(batch.old.log_std, np.float32, outputs),
             *term_tables(terms, self._names, count),
         )
+
+    def _action_data(self, batch: Batch) -> ActionData | None:
+        if not self.architecture.has_action_critics:
+            return None
+        assert batch.bounds is not None
+        assert batch.noise is not None
+        size = self.architecture.action_size
+        bounds = _contiguous(batch.bounds, np.float32, 2, size)
+        noise = _contiguous(batch.noise, np.float32, len(batch.actions), size)
+        return ActionData(bounds, noise, self._layout.actions_at)
 
 
 def _whole(batch: Batch) -> Minibatches:

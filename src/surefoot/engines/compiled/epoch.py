@@ -23,6 +23,7 @@ from surefoot.engines.compiled.intrinsics import Pointer, at, raise_to, read, re
 from surefoot.engines.compiled.layout import ACTOR_INDEX, NetworkMemory, with_gradient
 from surefoot.engines.compiled.loss import LossData, loss_and_gradient, prepare_loss
 from surefoot.engines.compiled.optimizer import OptimizerMemory, step_layer
+from surefoot.engines.compiled.through_critics import ActionData, action_loss
 from surefoot.engines.compiled.through_sets import set_loss
 from surefoot.engines.compiled.through_time import SequenceData, sequence_loss
 from surefoot.engines.compiled.ties import Ties, symmetrise
@@ -51,6 +52,7 @@ class EpochWork(NamedTuple):
     backward: bool  # whether to find gradients at all
     rules: Array  # (networks, 3): each one's `StepRule`
     max_grad_norm: float
+    soap_interval: int
     ties: Ties
     gradients: Array  # one for each shard. The first gets their sum.
     shard_means: Array  # (shards, terms)
@@ -74,18 +76,21 @@ def find_gradient(
     net: NetworkMemory,
     sequences: SequenceData | None,
     sets: Array | None,
+    acting: ActionData | None,
     work: EpochWork,
     i: int,
     task: int,
 ) -> None:
-    """A task of minibatch i. Numba compiles no branch for `sequences` or `sets` of None."""
+    """A task of minibatch i. Numba compiles no branch for an argument that is None."""
     shards = len(work.shard_means)
     shard, count = task % shards, (work.networks[1] - work.networks[0]) * shards // work.tasks[0]
     first = work.networks[0] + task // shards * count
     networks, own = (first, first + count), with_gradient(net, work.gradients[shard])
     rows = work.order[work.cuts[i, shard] : work.cuts[i, shard + 1]]
     share, means = 1 / (work.cuts[i, shards] - work.cuts[i, 0]), work.shard_means[shard]
-    if sets is not None:
+    if acting is not None:
+        action_loss(own, work.data, sets, acting, rows, networks, share, work.backward, means)
+    elif sets is not None:
         set_loss(own, work.data, sets, rows, networks, share, work.backward, means)
     elif sequences is None:
         loss_and_gradient(own, work.data, rows, networks, share, work.backward, means)
@@ -121,7 +126,7 @@ def take_step(net: NetworkMemory, optimizer: OptimizerMemory, work: EpochWork, t
         network += 1
     rule = work.rules[network]
     step = StepSettings(rule[0], rule[1], rule[2], work.squares[len(work.squares) - 1])
-    step_layer(with_gradient(net, work.gradients[0]), optimizer, layer, step)
+    step_layer(with_gradient(net, work.gradients[0]), optimizer, layer, step, work.soap_interval)
     symmetrise(work.ties, at(net.parameters, 0), layer, layer + 1)
     transpose_weights(net, layer, layer + 1)
 
@@ -144,6 +149,7 @@ def take_tasks(
     optimizer: OptimizerMemory,
     sequences: SequenceData | None,
     sets: Array | None,
+    acting: ActionData | None,
     work: EpochWork,
     phase: int,
     place: float,
@@ -160,7 +166,7 @@ def take_tasks(
         flag = TAKEN + TASK_PITCH * task
         if read(work.phases, flag) < phase and raise_to(work.phases, flag, phase):
             if kind == GRADIENT:
-                find_gradient(net, sequences, sets, work, i, task)
+                find_gradient(net, sequences, sets, acting, work, i, task)
             elif kind == SUM:
                 sum_shards(net, work, task)
             else:
@@ -201,6 +207,7 @@ def run_epoch(
     optimizer: OptimizerMemory,
     sequences: SequenceData | None,
     sets: Array | None,
+    acting: ActionData | None,
     work: EpochWork,
     place: float,
 ) -> int:
@@ -214,13 +221,15 @@ def run_epoch(
         taken = phase = as_int(0)
         while phase < EPOCH_OVER:
             if phase:
-                taken += take_tasks(net, optimizer, sequences, sets, work, phase, place)
+                taken += take_tasks(net, optimizer, sequences, sets, acting, work, phase, place)
             wait_for(work.phases, as_int(OPEN), phase + 1)
             phase = read(work.phases, OPEN)
         return taken
 
-    if work.backward:
-        transpose_weights(net, work.layers[0], work.layers[1])
+    if work.backward:  # The actor's gradient may come through critics that are not stepped.
+        transpose_weights(
+            net, work.layers[0], work.layers[1] if acting is None else len(net.layers)
+        )
     for i in range(len(work.norms)):
         rows = work.order[work.cuts[i, 0] : work.cuts[i, len(work.shard_means)]]
         prepare_loss(net, work.data, rows, work.networks)
@@ -230,7 +239,7 @@ def run_epoch(
             if work.tasks[kind] and (kind != STEP or prepare_step(optimizer, work, i)):
                 phase = 3 * i + kind + 1
                 raise_to(work.phases, OPEN, phase)
-                take_tasks(net, optimizer, sequences, sets, work, phase, place)
+                take_tasks(net, optimizer, sequences, sets, acting, work, phase, place)
                 for task in range(work.tasks[kind]):
                     wait_for(work.phases, DONE + TASK_PITCH * task, phase)
     return len(work.norms)

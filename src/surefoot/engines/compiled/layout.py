@@ -13,7 +13,7 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.core.jit import inlined
-from surefoot.engines.architecture import ACTOR, Dense, DenseArchitecture
+from surefoot.engines.architecture import ACTOR, CRITIC, Dense, DenseArchitecture
 from surefoot.engines.compiled import activations
 from surefoot.engines.compiled.intrinsics import REGISTERS
 from surefoot.engines.entities import EntityArchitecture
@@ -41,6 +41,9 @@ _LAYER_FIELDS = (
     "inputs",
     "outputs",
     "activation",
+    "normalised",
+    "norms_at",  # in a block's activations: what each row of a normalised layer was multiplied by
+    "actions",  # as in `Dense`
     "columns",  # `outputs`, rounded up to whole vectors
     "pitch",  # floats from one row to the next, in the weights and in the outputs
     "narrow",  # whether it is a last layer with so few outputs that vectors run along its inputs
@@ -103,6 +106,7 @@ class Layout(NamedTuple):
     heads: Array  # each reads the actor's outputs [first, last)
     log_std_at: int  # in the parameters: one entry for each of the actor's outputs
     log_std_positions: Array  # the entry that each output uses, since rows share the first one's
+    actions_at: int  # in a block: (BLOCK, action_size), which critics of actions read
     positions: Array  # padded[positions] is the architecture's flat vector
     parameter_size: int
     transposed_size: int
@@ -148,7 +152,8 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
     ) -> dict[str, int]:
         for layer in chain:
             columns, pitch = row_sizes(layer.outputs)
-            activation = architecture.network.activation if layer.hidden else None
+            hidden = "relu" if layer.normalised else architecture.network.activation
+            activation = activations.BY_NAME[hidden] if layer.hidden else activations.LINEAR
             backward = input_gradient != DISCARD  # and so the inputs are padded
             is_last = not (layer.hidden or cell)
             narrow = backward and is_last and layer.outputs <= REGISTERS.lanes // 2
@@ -157,7 +162,10 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             source = {
                 "inputs": layer.inputs,
                 "outputs": layer.outputs,
-                "activation": activations.BY_NAME[activation] if activation else activations.LINEAR,
+                "activation": activation,
+                "normalised": layer.normalised,
+                "norms_at": block.take(height * layer.normalised),
+                "actions": layer.actions,
                 "columns": columns,
                 "pitch": pitch,
                 "narrow": narrow,
@@ -243,6 +251,8 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
             source, input_gradient = slot(size, size), WRITE
         if isinstance(architecture, EntityArchitecture):
             sets.append(add_set(architecture, name))
+        elif head[0].actions:  # It reads a copy of its source, with the action after it.
+            add(head, slot(head[0].inputs, head[0].inputs), WRITE if encoder else DISCARD)
         else:
             add(head, source, input_gradient)
         if name == ACTOR:
@@ -264,6 +274,7 @@ def layout_of(architecture: DenseArchitecture) -> Layout:
         heads=heads,
         log_std_at=log_std_at,
         log_std_positions=log_std_at + np.arange(len(offsets)) + offsets,
+        actions_at=block.take(BLOCK * architecture.networks[CRITIC].actions),
         positions=positions,
         parameter_size=parameters.size,
         transposed_size=transposed.size,

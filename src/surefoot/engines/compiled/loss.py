@@ -26,7 +26,7 @@ from surefoot.engines.losses import (
 )
 
 # `first` and `second` are rows of `LossData.arrays`. The first is used as (x - shift) · scale.
-_WHOLE_FIELDS = ("network", "reads", "branch", "first", "second", "standardise")
+_WHOLE_FIELDS = ("network", "reads", "branch", "first", "second", "standardise", "critic")
 _REAL_FIELDS = ("weight", "limit", "clip_range", "shift", "scale")
 TERM = np.dtype(
     [(name, np.intp) for name in _WHOLE_FIELDS] + [(name, float) for name in _REAL_FIELDS],
@@ -55,7 +55,8 @@ def term_tables(terms: Sequence[Term], networks: list[str], count: int) -> tuple
         first, second, *_ = (*range(len(arrays), len(arrays) + len(term.arrays)), 0, 0)
         arrays += term.arrays
         network = networks.index(term.network)
-        whole = network, term.reads, term.branch, first, second, term.standardise
+        critic = networks.index(getattr(term, "critic", term.network))
+        whole = network, term.reads, term.branch, first, second, term.standardise, critic
         records.append((*whole, term.weight, term.limit, term.clip_range, 0.0, 1.0))
     return np.array(records, TERM), np.array(arrays, np.float32)
 
@@ -141,7 +142,7 @@ def add_terms(
 
     for k in range(len(data.terms)):
         term = data.terms[k]
-        if term.network == network:
+        if term.network == network and term.reads < table.shape[1]:
             mean, weight, reads = means[k], share * term.weight, term.reads
             for i in range(len(rows)):
                 first = (data.arrays[term.first, rows[i]] - term.shift) * term.scale

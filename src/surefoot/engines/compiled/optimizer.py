@@ -89,12 +89,14 @@ class CompiledOptimizer:
 
 
 @inner
-def step_layer(net: NetworkMemory, memory: OptimizerMemory, index: int, step: StepSettings) -> None:
+def step_layer(
+    net: NetworkMemory, memory: OptimizerMemory, index: int, step: StepSettings, soap_interval: int
+) -> None:
     """Step a layer along its gradient. The actor's last takes log σ with it."""
     (moments, soap), layer, actor = memory, net.layers[index], net.networks[ACTOR_INDEX]
     start, end = layer.weights_at, layer.bias_at + layer.pitch
     if soap.sides[index, 0].size:
-        soap_step(net, moments, soap, index, step)
+        soap_step(net, moments, soap, index, step, soap_interval)
         start = layer.bias_at
     adam_step(at(net.parameters, start), at(net.gradient, start), moments, (start, end), step)
     if index == actor.last - 1:

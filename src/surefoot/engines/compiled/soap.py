@@ -187,7 +187,12 @@ def refresh_bases(
 
 @inner
 def soap_step(
-    net: NetworkMemory, moments: AdamMoments, soap: SoapMemory, index: int, step: StepSettings
+    net: NetworkMemory,
+    moments: AdamMoments,
+    soap: SoapMemory,
+    index: int,
+    step: StepSettings,
+    interval: int,
 ) -> None:
     """Step the weights of layer `index`. Their gradient is overwritten."""
     start, room = net.layers[index].weights_at, soap.scratch.shape[1]
@@ -198,7 +203,8 @@ def soap_step(
     count = left.size * right.q.row_step
 
     scale_by(gradient, count, step.norm_scale)
-    update_statistics(gradient, left, right, scratch)
+    if moments.steps[0] % interval == 0:
+        update_statistics(gradient, left, right, scratch)
     rotate(gradient, left, right, scratch)
     change = scratch.second  # Adam's step from 0, in the rotated coordinates
     fill_zeros(change, count)
@@ -214,5 +220,5 @@ def soap_step(
     for i in range(count):
         weights[i] = flushed(kept * weights[i] + change[i])
 
-    if moments.steps[0] % SOAP_REFRESH_STEPS == 0:
+    if moments.steps[0] % (SOAP_REFRESH_STEPS * interval) == 0:
         refresh_bases(at(moments.first, start), at(moments.second, start), left, right, scratch)

@@ -29,14 +29,21 @@ _ZERO = float32(0)
 
 
 @inner
-def run_block(net: NetworkMemory, plan: TableRow, observations: Array, order: Array) -> int:
-    """Run the network on as many samples of `order` as fit in a block. Returns how many."""
+def pack_block(net: NetworkMemory, plan: TableRow, observations: Array, order: Array) -> int:
+    """Pack as many samples of `order` as fit in a block. Returns how many."""
     block, samples = at(net.activations, 0), as_int(0)
     while samples < len(order):
         inputs = at(observations, order[samples] * plan.inputs)
         if not pack(net.layers, plan, block, inputs, samples):
             break
         samples += 1
+    return samples
+
+
+@inner
+def run_block(net: NetworkMemory, plan: TableRow, observations: Array, order: Array) -> int:
+    """The same, and run the network on them."""
+    block, samples = at(net.activations, 0), pack_block(net, plan, observations, order)
     run_packed(net.layers, plan, net.parameters, block, samples, at(block, plan.output_at))
     return samples
 

@@ -1,0 +1,242 @@
+"""A trust-region update whose gradient is taken through critics of actions.
+
+The objective is TRPO's: the mean of Q(s, a) over a ~ π, with π kept near π_old. PPO estimates its
+gradient from one noisy return for each action. Here a = clip(μ + σ ε), and Q is differentiated by
+a, as in REPPO (Voelcker et al. 2025, arXiv 2507.11019). The critics learn from a replay.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from surefoot.algorithms.advantages import REWARD, Experience, Unrolled, with_advantages
+from surefoot.algorithms.base import RATE, Algorithm, AlgorithmState, FirstOrder, clamp_log_std
+from surefoot.algorithms.epochs import minibatches_of
+from surefoot.core.arrays import Array
+from surefoot.core.errors import SettingError
+from surefoot.core.settings import FROM_PRESET, inherited, setting
+from surefoot.core.validators import or_auto, real, whole
+from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC, Architecture
+from surefoot.engines.losses import KL, ActionValue, CrossEntropy, Entropy, Overshoot, Term
+from surefoot.engines.networks import Network
+from surefoot.engines.optimizers import OptimizerConfig, StepRule
+from surefoot.engines.protocol import Engine
+from surefoot.maths.bins import BINS, Bins, logits_for_new_bins
+from surefoot.maths.schedules import Schedule, scheduled, value_at
+from surefoot.spaces import Observations
+
+FIRST_KL_COEF, MIN_KL_COEF, MAX_KL_COEF = 1.0, 1e-4, 1e4
+OVERSHOOT_COEF = 0.1  # Beyond a bound, Q has no gradient that would bring a mean back.
+RATE_RECOVERY = 1.1  # The actor of a trained policy starts slowly, and gains this in each update.
+EXTREMES_RATE = 0.02  # at which the bins forget a target that no later update has come near
+EPSILON = 1e-8  # of the optimiser
+SOAP_INTERVAL = 4
+
+
+class PathwiseReport(NamedTuple):
+    """One update. The figures of the loss are means over its minibatches."""
+
+    value_loss: float
+    auxiliary_loss: float
+    entropy: float
+    kl: float
+    grad_norm: float
+    gradient_steps: int
+    skipped_steps: int
+    learning_rate: float
+    kl_coef: float
+    lowest_bin: float
+    highest_bin: float
+
+
+def critics_like(critic: str) -> tuple[str, ...]:
+    """The networks that estimate the same return as this one. They share its bins."""
+    return (CRITIC, SECOND_CRITIC) if critic == CRITIC else (critic,)
+
+
+def state_values(
+    engine: Engine, critic: str, bins: Bins, observations: Observations, actions: Array
+) -> Array:
+    """V(s) from one action of π in each state: min(Q₁, Q₂)(s, a), or a cost's one Q."""
+    each = [engine.action_values(name, observations, actions) for name in critics_like(critic)]
+    return bins.returns_at(np.min(each, axis=0))
+
+
+def steered_kl_coef(beta: float, kl: float, desired: float) -> float:
+    """Multiply β by clip(√(KL / desired), 0.7, 1.5)."""
+    change = min(max(math.sqrt(max(kl, 0) / desired), 0.7), 1.5) if math.isfinite(kl) else 1.5
+    return min(max(beta * change, MIN_KL_COEF), MAX_KL_COEF)
+
+
+def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmState) -> None:
+    """Move a critic's bins if they do not suit the latest targets, and keep its estimates."""
+    lowest, highest = float(targets.min()), float(targets.max())
+    if not math.isfinite(highest - lowest):  # The engine will skip these steps.
+        return
+    known = state.coefficients
+    lowest -= (1 - EXTREMES_RATE) * max(lowest - known.get(f"{critic}.lowest", lowest), 0)
+    highest += (1 - EXTREMES_RATE) * max(known.get(f"{critic}.highest", highest) - highest, 0)
+    known |= {f"{critic}.lowest": lowest, f"{critic}.highest": highest}
+
+    old = state.bins[critic]
+    state.bins[critic] = new = old.covering(lowest, highest)
+    if new == old:
+        return
+    matrix, shift = logits_for_new_bins(old, new)
+    for name in critics_like(critic):
+        parameters, width = engine.parameters(name), engine.architecture.networks[name].layers[-1]
+        weight = parameters[-BINS * (width + 1) : -BINS].reshape(BINS, width)
+        bias = parameters[-BINS:]
+        weight[:] = matrix @ weight
+        bias[:] = matrix @ bias + shift
+        engine.set_parameters(name, parameters)
+
+
+class Pathwise(Algorithm):
+    """For bounded Box actions, where steps are dear: it needs far fewer of them than PPO."""
+
+    _name = "pathwise"
+    _report = PathwiseReport
+    _has_action_critics = True
+
+    replay_ratio: float = setting(
+        default=FROM_PRESET,
+        validator=real(0, 10**4, above=True),
+        help="How many steps an update draws from the replay, for each new one.",
+    )
+    buffer_size: int | Literal["auto"] = setting(
+        default="auto",
+        validator=or_auto(whole(2, 10**9)),
+        help="The most observations that the replay holds. With auto, a million, or as many as "
+        "fit in 2 GB.",
+    )
+    batch_size: int = setting(
+        default=FROM_PRESET, validator=whole(1, 10**9), help="Samples in a minibatch."
+    )
+    desired_kl: float | Schedule = setting(
+        default=FROM_PRESET,
+        validator=scheduled(real(0, above=True)),
+        help="After each update, raise or lower the weight of the KL penalty so that the KL comes "
+        "near this.",
+    )
+    learning_rate: float | Schedule = setting(
+        default=FROM_PRESET, validator=RATE, help="The step size of the actor and any trunk."
+    )
+    critic_learning_rate: float | Schedule = setting(
+        default=FROM_PRESET, validator=RATE, help="The step size of the critics."
+    )
+    weight_decay: float = inherited(FirstOrder, "weight_decay", default=FROM_PRESET)
+
+    def _check(self, network: Network) -> None:
+        if network.cell:
+            raise SettingError(
+                "Pathwise learns from a replay, and a recurrent cell's stored states would be "
+                "those of weights that it no longer has. Use frame_stack in place of the cell, or "
+                "use PPO."
+            )
+        if getattr(network, "critic", None) is not None:
+            raise SettingError(
+                "Pathwise needs critics that read the action, and your critic module reads only "
+                "the observation. Remove critic, and set its width with critic_layers."
+            )
+
+    def _check_actor(self, architecture: Architecture) -> None:
+        if len(architecture.gaussian_outputs) < architecture.outputs:
+            raise SettingError(
+                "Pathwise follows the gradient of Q by the action, and a discrete action has "
+                "none. Use PPO, or make every part of the action a Box."
+            )
+
+    def _estimate(
+        self,
+        engine: Engine,
+        experience: Experience,
+        passes: Mapping[str, Unrolled],
+        state: AlgorithmState,
+    ) -> Experience:
+        """Peng's Q(λ): G_t = reward_t + γ (1 - terminated_t) [(1 - λ) V(s_{t+1}) + λ G_{t+1}].
+
+        That is Â + V. The targets stay as they are for this update, so no target network is needed.
+        """
+        batch, finals = experience.batch, experience.final_observations
+        assert batch.bounds is not None
+        (low, high), std = batch.bounds, np.exp(batch.old.log_std)
+
+        def draw_actions(means: Array) -> Array:
+            drawn: Array = means + std * state.rng.standard_normal(means.shape, np.float32)
+            return drawn.clip(low, high)
+
+        actions = draw_actions(passes[ACTOR].outputs)
+        final_actions = draw_actions(engine.forward(ACTOR, finals)[0])
+        channels = {}
+        for name, channel in experience.channels.items():
+            critic, ends = channel.critic, experience.segment_ends
+            bins = state.bins.setdefault(critic, Bins())
+            values = state_values(engine, critic, bins, batch.observations, actions)
+            final_values = state_values(engine, critic, bins, finals, final_actions)
+            channels[name] = with_advantages(channel, values, final_values, ends, "gae")
+        noise = state.rng.standard_normal(batch.actions.shape, np.float32)
+        batch = batch._replace(actions=batch.actions.clip(low, high), noise=noise)
+        return experience._replace(batch=batch, channels=channels)
+
+    def _loss(self, experience: Experience, bins: Mapping[str, Bins], beta: float) -> list[Term]:
+        """-(mean(Q₁, Q₂) - Σ μ Q_cost) / (1 + Σ μ) + β KL, and each critic's cross-entropy.
+
+        Q is measured in standard deviations of the advantages, so β does not depend on its scale.
+        """
+        terms: list[Term] = [KL(weight=beta), Overshoot(weight=OVERSHOOT_COEF), Entropy()]
+        multipliers = sum(channel.multiplier for channel in experience.channels.values())
+        unit = (1 + multipliers) * float(experience.advantages.std()) or math.inf
+        for name, channel in experience.channels.items():
+            own, critics = bins[channel.critic], critics_like(channel.critic)
+            on_return = -1.0 if name == REWARD else channel.multiplier
+            weight = on_return * own.radius / unit / len(critics)
+            targets = own.positions_of(channel.targets)
+            for critic in critics:
+                terms.append(ActionValue(name=f"q_{critic}", critic=critic, weight=weight))
+                terms.append(CrossEntropy(name=critic, network=critic, weight=1, targets=targets))
+        return terms
+
+    def _update(
+        self, engine: Engine, experience: Experience, state: AlgorithmState, progress: float
+    ) -> PathwiseReport:
+        for channel in experience.channels.values():
+            cover_targets(engine, channel.critic, channel.targets, state)
+        coefficients = state.coefficients
+        beta = coefficients.get("kl_coef", FIRST_KL_COEF)
+        rate_factor = coefficients.get("rate_factor", 1.0)
+        config = self._optimizer_config(engine.architecture, progress, rate_factor)
+
+        minibatches = minibatches_of(experience.batch, self.batch_size, state.rng)
+        terms = self._loss(experience, state.bins, beta)
+        report = engine.epoch(experience.batch, terms, minibatches, config)
+
+        desired = rate_factor**2 * value_at(self.desired_kl, progress)
+        coefficients["kl_coef"] = steered_kl_coef(beta, report.means["kl"], desired)
+        coefficients["rate_factor"] = min(RATE_RECOVERY * rate_factor, 1.0)
+        clamp_log_std(self, engine, progress)
+
+        centre, radius = state.bins[CRITIC]
+        return PathwiseReport(
+            value_loss=(report.means[CRITIC] + report.means[SECOND_CRITIC]) / 2,
+            auxiliary_loss=report.auxiliary_loss,
+            entropy=report.means["entropy"],
+            kl=report.means["kl"],
+            grad_norm=report.grad_norm,
+            gradient_steps=report.steps,
+            skipped_steps=report.skipped,
+            learning_rate=config.rules[ACTOR].rate,
+            kl_coef=beta,
+            lowest_bin=centre - radius,
+            highest_bin=centre + radius,
+        )
+
+    def _optimizer_config(
+        self, architecture: Architecture, progress: float, rate_factor: float
+    ) -> OptimizerConfig:
+        critic = StepRule(value_at(self.critic_learning_rate, progress), self.weight_decay, EPSILON)
+        actor = critic._replace(rate=rate_factor * value_at(self.learning_rate, progress))
+        rules = dict.fromkeys(architecture.networks, critic) | {ACTOR: actor}
+        return OptimizerConfig(rules, soap_interval=SOAP_INTERVAL)
