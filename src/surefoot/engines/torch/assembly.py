@@ -30,6 +30,7 @@ from surefoot.engines.torch.devices import seeded
 from surefoot.engines.torch.entities import EntityModule
 from surefoot.engines.torch.modules import (
     ActorCritic,
+    AfterTrunk,
     DenseLayers,
     auxiliary_layers,
     flattened,
@@ -53,8 +54,10 @@ class ModuleArchitecture(Architecture):
         network: Network,
         seed: int,
         costs: int = 0,
+        has_action_critics: bool = False,
     ) -> None:
         self.layout, self.heads, self.network, self.costs = layout, heads, network, costs
+        self.has_action_critics = has_action_critics
         self.actor_layout = ObservationLayout(layout.without_critic_only(layout.space), images=True)
         with seeded(seed), torch.no_grad():
             self.template = self._cnn(network) if isinstance(network, CNN) else self._users(network)
@@ -147,7 +150,7 @@ def module_of(architecture: Architecture) -> ActorCritic:
             if isinstance(architecture, EntityArchitecture):
                 networks[name] = EntityModule(architecture, name)
             else:
-                features = (cell or head)[0].inputs
+                features = (cell or head)[0].inputs - head[0].actions
                 networks[name] = _network(architecture, architecture.networks[name], features)
     return ActorCritic(architecture, trunk, networks, architecture.critic_only_inputs).eval()
 
@@ -161,13 +164,13 @@ def _network(
 ) -> nn.Module:
     """Any trunk of its own, any cell, and a user's `end` or else dense layers."""
     if end is None:
-        widths = [spec.cell_size or features, *spec.layers, spec.outputs]
-        activation = architecture.network.activation
-        end = _within_limit(lambda: DenseLayers(widths, activation, spec.last_gain))
+        widths = [(spec.cell_size or features) + spec.actions, *spec.layers, spec.outputs]
+        activation, normalised = architecture.network.activation, spec.actions > 0
+        end = _within_limit(lambda: DenseLayers(widths, activation, spec.last_gain, normalised))
     if kind := spec.cell:
         cell: Any = _within_limit(lambda: Cell(kind, features, spec.cell_size))
         return RecurrentPart(nn.Identity() if trunk is None else trunk, cell, end)
-    return end if trunk is None else nn.Sequential(trunk, end)
+    return end if trunk is None else AfterTrunk(trunk, end)
 
 
 def _actors_own_trunk(layout: ObservationLayout, width: int) -> nn.Module:

@@ -109,6 +109,15 @@ class TorchEngine:
         return to_numpy(outputs), after if carried is None else to_numpy(carried)
 
     @torch.no_grad()
+    def action_values(self, critic: str, observations: Observations, actions: Array) -> Array:
+        model = self._model
+        inputs, read, parts = model.inputs(observations), model.tensor(actions), []
+        for rows, _ in _blocks(inputs):
+            outputs, _ = model.run([critic], inputs.rows(rows), read[rows])
+            parts.append(modules.mean_position(outputs[critic]))
+        return to_numpy(torch.cat(parts)) if parts else np.zeros(0, np.float32)
+
+    @torch.no_grad()
     def measure(self, batch: Batch, terms: Sequence[Term]) -> Means:
         loss = TorchLoss(self._upload(batch.observations), batch, terms)
         means = [torch.stack(loss.of_block(rows)[1]) for rows, _ in _blocks(loss.inputs)]

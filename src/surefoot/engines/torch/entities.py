@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from surefoot.engines.architecture import Dense
+from surefoot.engines.architecture import ACTION_GAIN, Dense
 from surefoot.engines.entities import EntityArchitecture
 from surefoot.engines.torch.modules import DenseLayers
 from surefoot.maths.distributions import ABSENT
@@ -19,19 +19,24 @@ class EntityModule(nn.Module):
         rows, pool, each, _ = architecture.chains[name]
         activation, gain = architecture.network.activation, architecture.networks[name].last_gain
         self.inputs, self.actions = architecture.rows, architecture.row_actions
-        self.rows = DenseLayers(_widths(rows), activation, None)
-        self.pool = DenseLayers(_widths(pool), activation, gain)
+        self.rows = DenseLayers(_widths(rows), activation, None, rows[0].normalised)
+        self.pool = DenseLayers(_widths(pool), activation, gain, rows[0].normalised)
         self.each = DenseLayers(_widths(each), activation, gain) if each else None
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """From (N, inputs) to (N, outputs)."""
+    def forward(self, inputs: Tensor, actions: Tensor | None = None) -> Tensor:
+        """From (N, inputs) to (N, outputs). A critic of actions also takes (N, action_size)."""
         samples, (count, features, _, context_at) = len(inputs), self.inputs
         flags = self.inputs.present(inputs)
         if flags is None:
             flags = inputs.new_ones((samples, count), dtype=torch.bool)
         present, context = flags[..., None], inputs[:, context_at:]
         rows = inputs[:, : count * features].reshape(samples, count, features).where(present, 0)
-        rows = torch.cat([rows, context[:, None].expand(-1, count, -1)], dim=2)
+        own_parts = []
+        if actions is not None and self.actions:
+            own_parts.append(ACTION_GAIN * actions.reshape(samples, count, -1).where(present, 0))
+        elif actions is not None:
+            context = torch.cat([context, ACTION_GAIN * actions], dim=1)
+        rows = torch.cat([rows, context[:, None].expand(-1, count, -1), *own_parts], dim=2)
         encoded = self.rows(rows.flatten(0, 1)).unflatten(0, (samples, count))
 
         n = present.sum(dim=1).to(inputs.dtype)

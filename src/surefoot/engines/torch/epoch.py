@@ -38,7 +38,8 @@ class Epoch:
         minibatches: Minibatches,
         config: OptimizerConfig,
     ) -> None:
-        self._loss, self._optimizer, self._max_norm = loss, optimizer, config.max_grad_norm
+        self._loss, self._optimizer = loss, optimizer
+        self._max_norm, self._soap_interval = config.max_grad_norm, config.soap_interval
         self._rules = {name: config.rules[name] for name in loss.networks}
         self._limits = np.array([term.limit for term in loss.terms])
         order, edges = minibatches
@@ -104,7 +105,7 @@ class Epoch:
             norm = norm if norm.is_mps else norm.double()  # Apple's GPUs have no float64.
             gradient *= torch.div(self._max_norm, norm + 1e-6).clamp_(max=1.0)
         # Until such a step is undone, NaN weights could make a user's module raise an error.
-        self._optimizer.step(gradient.nan_to_num_(0.0, 0.0, 0.0), self._rules)
+        self._optimizer.step(gradient.nan_to_num_(0.0, 0.0, 0.0), self._rules, self._soap_interval)
         self._loss.model.symmetrise(self._loss.networks)
         if ACTOR in self._rules:
             self._loss.model.bound_log_std()

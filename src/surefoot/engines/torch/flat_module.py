@@ -89,16 +89,33 @@ class FlatModule:
         numbers, pixels, masks = (torch.as_tensor(x, device=self.device) for x in observations)
         return Inputs(numbers, pixels, masks, None, {})
 
-    def run(self, networks: Sequence[str], inputs: Inputs) -> tuple[dict[str, Tensor], ...]:
-        """These networks' outputs, and each cell's state after each row."""
+    def seen_by_networks(self, inputs: Inputs) -> dict[str, Any]:
+        """What each network reads: the observations, or a shared trunk's features."""
         observation: Any = inputs.numbers
         if isinstance(self.architecture, ModuleArchitecture):
             layout, own = self.architecture.layout, isinstance(self.architecture.network, CNN)
             observation = structured(layout, inputs.numbers, inputs.pixels, scaled=not own)
-        seen, rows = self.module.inputs_of(observation), len(inputs.numbers)
+        return self.module.inputs_of(observation)
+
+    def run(
+        self,
+        networks: Sequence[str],
+        inputs: Inputs,
+        actions: Tensor | None = None,
+        seen: Mapping[str, Any] | None = None,
+    ) -> tuple[dict[str, Tensor], ...]:
+        """These networks' outputs, and each cell's state after each row.
+
+        Critics of actions read `actions`, or else zeros. `seen` saves running a trunk again.
+        """
+        seen, rows = seen or self.seen_by_networks(inputs), len(inputs.numbers)
         outputs, next_states = {}, {}
         for name in networks:
             network, spec = self.module.get_submodule(name), self.architecture.networks[name]
+            if spec.actions:
+                read = inputs.numbers.new_zeros(rows, spec.actions) if actions is None else actions
+                outputs[name] = network(seen[name], read)
+                continue
             if not spec.cell:
                 outputs[name] = network(seen[name]).reshape(rows, -1)
                 continue

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.engines.architecture import ACTOR, CRITIC, HIDDEN_GAIN, Architecture
+from surefoot.engines.architecture import (
+    ACTION_GAIN,
+    ACTOR,
+    CRITIC,
+    HIDDEN_GAIN,
+    NORM_EPSILON,
+    Architecture,
+)
+from surefoot.maths.bins import POSITIONS
 from surefoot.spaces.observations import ObservationLayout
 from surefoot.spaces.tree import nest
 
@@ -36,9 +44,13 @@ class ActorCritic(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(noisy)) if noisy else None
 
     def forward(self, observation: Any) -> tuple[Tensor, Tensor]:
-        """The means and logits, and the values."""
+        """The means and logits, and the values. A critic of actions gives that of the means."""
         inputs = self.inputs_of(observation)
-        return self.actor(inputs[ACTOR]), self.critic(inputs[CRITIC]).reshape(-1)
+        outputs = self.actor(inputs[ACTOR])
+        if self.specs[CRITIC].actions:
+            means = outputs.reshape(len(outputs), -1)
+            return outputs, mean_position(self.critic(inputs[CRITIC], means))
+        return outputs, self.critic(inputs[CRITIC]).reshape(-1)
 
     def inputs_of(self, observation: Any) -> dict[str, Any]:
         """What each network reads. The trunk is run once for all."""
@@ -95,19 +107,42 @@ def with_gain(layer: nn.Module, gain: float) -> nn.Module:
 class DenseLayers(nn.ModuleList):
     """Dense layers, named as the compiled engine's. With a `last_gain`, the last is linear."""
 
-    def __init__(self, widths: Sequence[int], activation: str, last_gain: float | None) -> None:
+    def __init__(
+        self,
+        widths: Sequence[int],
+        activation: str,
+        last_gain: float | None,
+        normalised: bool = False,
+    ) -> None:
         count = len(widths) - 1
         self.hidden, self.activation = count - (last_gain is not None), activation
+        self.normalised = normalised
         gains = [HIDDEN_GAIN] * self.hidden + [last_gain or 0.0]
         super().__init__(map(with_gain, map(nn.Linear, widths, widths[1:]), gains))
 
-    def forward(self, inputs: Any) -> Tensor:
-        x = flattened(inputs)
+    def forward(self, inputs: Any, actions: Tensor | None = None) -> Tensor:
+        x = flattened(inputs if actions is None else (inputs, ACTION_GAIN * actions))
         for index, layer in enumerate(self):
             x = layer(x)
-            if index < self.hidden:
+            if index < self.hidden and self.normalised:
+                x = x.relu()
+                x = x * (x.square().mean(dim=1, keepdim=True) + NORM_EPSILON).rsqrt()
+            elif index < self.hidden:
                 x = getattr(nn.functional, self.activation)(x)
         return x
+
+
+class AfterTrunk(nn.Sequential):
+    """A network's own trunk, and the rest of it. Any action goes only to the rest."""
+
+    def forward(self, observation: Any, *actions: Tensor) -> Any:
+        trunk, rest = self
+        return rest(trunk(observation), *actions)
+
+
+def mean_position(logits: Tensor) -> Tensor:
+    """Q, from the logits of a critic of actions."""
+    return logits.softmax(dim=1) @ logits.new_tensor(POSITIONS)
 
 
 def tensors_in(nested: Any) -> Iterator[Tensor]:

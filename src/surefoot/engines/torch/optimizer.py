@@ -104,19 +104,20 @@ class TorchOptimizer:
                 changed += outputs.statistic, outputs.q, inputs.statistic, inputs.q
         return changed
 
-    def step(self, gradient: Tensor, rules: Mapping[str, StepRule]) -> None:
+    def step(self, gradient: Tensor, rules: Mapping[str, StepRule], soap_interval: int = 1) -> None:
         """Step neighbouring networks, which `gradient` covers together. It is overwritten."""
         beta1, beta2 = ADAM_BETAS
         groups = self._groups(rules)
         start, stop = groups[0][0].start, groups[-1][0].stop
         matrices = [matrix for matrix in self._matrices if start <= matrix.start < stop]
+        self.steps += 1
         for matrix in matrices:
             g = matrix.view(gradient, start)
-            matrix.outputs.add(g)
-            matrix.inputs.add(g.T)
+            if self.steps % soap_interval == 0:
+                matrix.outputs.add(g)
+                matrix.inputs.add(g.T)
             g.copy_(matrix.rotated(g))
 
-        self.steps += 1
         first = self._first[start:stop].lerp_(gradient, 1 - beta1).clone()
         second = self._second[start:stop].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         correction = math.sqrt(1 - beta2**self.steps)
@@ -134,7 +135,7 @@ class TorchOptimizer:
             size = rate * correction / (1 - beta1**self.steps)
             self._parameters[part].addcdiv_(first[own], spread[own], value=-size)
 
-        if self.steps % SOAP_REFRESH_STEPS == 0:
+        if self.steps % (SOAP_REFRESH_STEPS * soap_interval) == 0:
             for matrix in matrices:
                 self._refresh(matrix)
 
