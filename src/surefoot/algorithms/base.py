@@ -15,6 +15,7 @@ from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule, optimizer_setting
 from surefoot.engines.protocol import Batch, Engine
+from surefoot.envs.probe import EnvInfo
 from surefoot.maths.bins import Bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
@@ -102,6 +103,9 @@ class Algorithm(Settings):
 
     def _check(self, network: Network) -> None:
         """Raise a `SettingError` if these settings cannot train such a network."""
+
+    def _check_env(self, env: EnvInfo) -> None:
+        """The same for such an environment."""
 
     def _check_actor(self, architecture: Architecture) -> None:
         """The same, for what shows only once the network is built."""

@@ -23,14 +23,16 @@ from surefoot.engines.losses import KL, ActionValue, CrossEntropy, Entropy, Over
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule
 from surefoot.engines.protocol import Engine
+from surefoot.envs.probe import EnvInfo
 from surefoot.maths.bins import BINS, Bins, logits_for_new_bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
-from surefoot.spaces import Observations
+from surefoot.spaces import ActionLayout, Observations
 
 FIRST_KL_COEF, MIN_KL_COEF, MAX_KL_COEF = 1.0, 1e-4, 1e4
 OVERSHOOT_COEF = 0.1  # Beyond a bound, Q has no gradient that would bring a mean back.
 RATE_RECOVERY = 1.1  # The actor of a trained policy starts slowly, and gains this in each update.
 EXTREMES_RATE = 0.02  # at which the bins forget a target that no later update has come near
+SPREAD_RATE = 0.1  # of the running mean of the advantages' standard deviation
 EPSILON = 1e-8  # of the optimiser
 SOAP_INTERVAL = 4
 
@@ -59,9 +61,13 @@ def critics_like(critic: str) -> tuple[str, ...]:
 def state_values(
     engine: Engine, critic: str, bins: Bins, observations: Observations, actions: Array
 ) -> Array:
-    """V(s) from one action of π in each state: min(Q₁, Q₂)(s, a), or a cost's one Q."""
+    """V(s) from one action of π in each state: (Q₁ + Q₂)(s, a) / 2, or a cost's one Q.
+
+    The lower of the two would make every further step look worse than it is, and so favour ending
+    an episode or staying in known states.
+    """
     each = [engine.action_values(name, observations, actions) for name in critics_like(critic)]
-    return bins.returns_at(np.min(each, axis=0))
+    return bins.returns_at(np.mean(each, axis=0))
 
 
 def steered_kl_coef(beta: float, kl: float, desired: float) -> float:
@@ -70,8 +76,22 @@ def steered_kl_coef(beta: float, kl: float, desired: float) -> float:
     return min(max(beta * change, MIN_KL_COEF), MAX_KL_COEF)
 
 
+def running_spread(experience: Experience, state: AlgorithmState) -> float:
+    """The advantages' standard deviation over the latest updates, with this one included."""
+    latest = float(experience.advantages.std())
+    spread = state.coefficients.get("spread") or latest
+    if math.isfinite(latest):
+        state.coefficients["spread"] = spread = spread + SPREAD_RATE * (latest - spread)
+    return spread
+
+
 def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmState) -> None:
-    """Move a critic's bins if they do not suit the latest targets, and keep its estimates."""
+    """Fit a critic's bins to its recent targets.
+
+    A small change stretches its estimates, which is mostly the way that they have to go. To keep
+    them would leave it to learn bins that it has never used, which is slow. A large change would
+    spoil them, so then its last layer is converted.
+    """
     lowest, highest = float(targets.min()), float(targets.max())
     if not math.isfinite(highest - lowest):  # The engine will skip these steps.
         return
@@ -81,8 +101,8 @@ def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmS
     known |= {f"{critic}.lowest": lowest, f"{critic}.highest": highest}
 
     old = state.bins[critic]
-    state.bins[critic] = new = old.covering(lowest, highest)
-    if new == old:
+    state.bins[critic] = new = Bins.covering(lowest, highest)
+    if old.is_near(new):
         return
     matrix, shift = logits_for_new_bins(old, new)
     for name in critics_like(critic):
@@ -142,11 +162,23 @@ class Pathwise(Algorithm):
                 "the observation. Remove critic, and set its width with critic_layers."
             )
 
-    def _check_actor(self, architecture: Architecture) -> None:
-        if len(architecture.gaussian_outputs) < architecture.outputs:
+    def _check_env(self, env: EnvInfo) -> None:
+        if env.roster:
             raise SettingError(
-                "Pathwise follows the gradient of Q by the action, and a discrete action has "
-                "none. Use PPO, or make every part of the action a Box."
+                "Pathwise learns from a replay, and with several agents its steps would show the "
+                "others as they no longer act. Use PPO."
+            )
+        actions = ActionLayout(env.action_space, rescale=True)
+        if actions.mask_size:
+            raise SettingError(
+                f"Pathwise follows the gradient of Q by the action, and {env.action_space} has a "
+                "discrete part, which has no such gradient. Use PPO."
+            )
+        if not np.isfinite(actions.sample_bounds).all():
+            raise SettingError(
+                f"Pathwise needs bounded actions, not {env.action_space}: its critics know nothing "
+                "far from the actions that were tried, and the actor could follow their gradient "
+                "without end. Give the Box finite bounds, or use PPO."
             )
 
     def _estimate(
@@ -181,14 +213,16 @@ class Pathwise(Algorithm):
         batch = batch._replace(actions=batch.actions.clip(low, high), noise=noise)
         return experience._replace(batch=batch, channels=channels)
 
-    def _loss(self, experience: Experience, bins: Mapping[str, Bins], beta: float) -> list[Term]:
+    def _loss(
+        self, experience: Experience, bins: Mapping[str, Bins], beta: float, spread: float
+    ) -> list[Term]:
         """-(mean(Q₁, Q₂) - Σ μ Q_cost) / (1 + Σ μ) + β KL, and each critic's cross-entropy.
 
-        Q is measured in standard deviations of the advantages, so β does not depend on its scale.
+        Q is divided by the advantages' `spread`, so β does not depend on its scale.
         """
         terms: list[Term] = [KL(weight=beta), Overshoot(weight=OVERSHOOT_COEF), Entropy()]
         multipliers = sum(channel.multiplier for channel in experience.channels.values())
-        unit = (1 + multipliers) * float(experience.advantages.std()) or math.inf
+        unit = (1 + multipliers) * spread or math.inf
         for name, channel in experience.channels.items():
             own, critics = bins[channel.critic], critics_like(channel.critic)
             on_return = -1.0 if name == REWARD else channel.multiplier
@@ -210,7 +244,7 @@ class Pathwise(Algorithm):
         config = self._optimizer_config(engine.architecture, progress, rate_factor)
 
         minibatches = minibatches_of(experience.batch, self.batch_size, state.rng)
-        terms = self._loss(experience, state.bins, beta)
+        terms = self._loss(experience, state.bins, beta, running_spread(experience, state))
         report = engine.epoch(experience.batch, terms, minibatches, config)
 
         desired = rate_factor**2 * value_at(self.desired_kl, progress)

@@ -17,7 +17,7 @@ from surefoot.engines.networks import Modules
 from surefoot.policy.container import as_file_error
 from surefoot.policy.policy import Policy, state_of
 from surefoot.report.console import SAMPLES, ConsoleReport
-from surefoot.report.notices import Notices, warn_of_broken_limits
+from surefoot.report.notices import Notices, SlowEnvHint, warn_of_broken_limits
 from surefoot.report.output import say
 from surefoot.report.tensorboard import MetricsMirror
 from surefoot.report.text import printable
@@ -29,6 +29,8 @@ from surefoot.training.hooks import Hook
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.metrics_log import MetricsLog
 from surefoot.training.progress import Progress
+from surefoot.training.replay_files import ReplayFiles
+from surefoot.training.replay_learner import ReplayLearner
 from surefoot.training.signals import SignalHandler
 from surefoot.training.team_learner import make_learner
 from surefoot.training.workers import start_workers
@@ -86,6 +88,10 @@ def run_training(
         elif plan.has_trained_policy:
             learner.adopt_trained_policy()
             start = start._replace(learner=learner.to_file())  # for the first checkpoint
+        replay = None
+        if folder and isinstance(learner, ReplayLearner):
+            replay = ReplayFiles(folder, learner.replay)
+            replay.read()
         warm_up(plan.policy, plan.factory, plan.validation.factory)
         if start.env_snapshots:
             _restore_envs(workers, plan, start)
@@ -95,12 +101,12 @@ def run_training(
         if folder:
             mirror = MetricsMirror(folder, start.progress.steps)
             log = MetricsLog(folder, learner.metric_names, start.progress, mirror)
-            saver = CheckpointSaver(folder, start, learner, workers, user_hooks, log.sync)
+            saver = CheckpointSaver(folder, start, learner, workers, user_hooks, log.sync, replay)
             saver.begin()
             hooks += [log, saver]  # Each row is written before the checkpoint that follows it.
             stack.push(lambda kind, *_: _tell_to_resume(plan, folder, saver, ray) if kind else None)
         if verbose:
-            hooks.append(ConsoleReport(plan, workers.size, folder))
+            hooks += [ConsoleReport(plan, workers.size, folder), SlowEnvHint(plan)]
         hooks += [Notices(config.run), *user_hooks, signals]
         loop = TrainingLoop(
             config, learner, workers, workers, hooks, start.progress, best, plan.validation

@@ -50,7 +50,7 @@ def train(
 
     Args:
         env: A Gymnasium id such as Walker2d-v5 or package:Name-v0, or a class as in arm.py:Arm.
-        algo: The algorithm: ppo, trpo or pg. [default: ppo]
+        algo: The algorithm: ppo, trpo, pg or pathwise. [default: ppo]
         network: mlp, cnn, entities, recurrent or auto.
             auto is a CNN for images of at least 16 by 16 pixels, and otherwise an MLP.
             recurrent adds a GRU cell to that. entities is for a set: see --rows. [default: auto]

@@ -87,11 +87,14 @@ def with_critic_entries(
 
     fresh = make_initial_policy(config, env_info._replace(observation_space=space), None)
     kept = _kept_parts(start, fresh)
+    # Critics of actions are refitted from the start, and so is one that takes their place.
+    are_new = start.architecture.has_action_critics or fresh.architecture.has_action_critics
     return replace(
         start,
+        bins={},
         observations=fresh.observations,
         architecture=fresh.architecture,
-        parameters=_carry_parameters(start, fresh, kept),
+        parameters=_carry_actor(start, fresh) if are_new else _carry_parameters(start, fresh, kept),
         buffers=_trained_or_fresh(start.buffers, fresh.buffers),
         normaliser=_carry_normaliser(start.normaliser, fresh.normaliser, kept),
     )
@@ -121,6 +124,11 @@ def _kept_parts(start: PolicyState, fresh: PolicyState) -> KeptParts:
     old = {identity(part): part for part in start.observations.parts if not part.in_pixels}
     new = {identity(part): part for part in fresh.observations.parts if not part.in_pixels}
     return [(old[key], part) for key, part in new.items() if key in old]
+
+
+def _carry_actor(start: PolicyState, fresh: PolicyState) -> Array:
+    actor = start.architecture.spans[ACTOR]
+    return np.concatenate([start.parameters[actor], fresh.parameters[actor.stop :]])
 
 
 def _carry_parameters(start: PolicyState, fresh: PolicyState, kept: KeptParts) -> Array:

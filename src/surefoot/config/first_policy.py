@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from surefoot.config.memory import check_memory
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.errors import SettingError
@@ -59,12 +57,6 @@ def _architecture_for(
         network, observations, actions, run.seed, len(run.limits), has_action_critics
     )
     config.algorithm._check_actor(architecture)
-    if has_action_critics and not np.isfinite(actions.sample_bounds).all():
-        raise SettingError(
-            f"The action space {actions.space} has no bound on some side. A critic of actions "
-            "knows nothing far from those that were tried, so the actor could follow its gradient "
-            "without end. Give the Box finite bounds, or use PPO."
-        )
     return architecture
 
 

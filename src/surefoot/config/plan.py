@@ -28,6 +28,7 @@ from surefoot.envs.probe import EnvInfo
 from surefoot.envs.scenario_files import Row
 from surefoot.envs.vec_env import CRITIC_GROUP
 from surefoot.policy.any_rows import fitted_to_rows, with_rows
+from surefoot.policy.env_spec import parse
 from surefoot.policy.state import PolicyState
 from surefoot.policy.teams import check_roster
 from surefoot.spaces.observations import height_and_width, is_image
@@ -52,6 +53,8 @@ class Plan(NamedTuple):
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
     env_title: str  # what tells its environment from another run's, in a plot
     opponents: Opponents
+    env_info: EnvInfo
+    task: tuple[Any, ...]  # what decides its environment's behaviour, for `digest_of`
 
 
 def as_network(network: object) -> Network:
@@ -97,6 +100,7 @@ def make_plan(
     given = with_episode_count(given, scenarios)
     is_unevaluated = "eval_every" in given and not RunSettings(**given).eval_every
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
+    algorithm._check_env(env_info)
     given, opponents = settle_opponents(given, opponents, env_info, factory)
     factory = with_code_of(opponents, factory)
     if baseline and RunSettings(**given).has_opponents:
@@ -160,6 +164,8 @@ def make_plan(
         has_tasks_gamma=has_tasks_gamma,
         env_title=_title_of(factory, env_info),
         opponents=opponents,
+        env_info=env_info,
+        task=_task_of(env, factory, env_info),
     )
 
 
@@ -216,3 +222,19 @@ def _title_of(factory: EnvFactory, env_info: EnvInfo) -> str:
     if factory.is_instance or factory.label == env_info.kind:
         return env_info.kind
     return factory.env_id or f"{env_info.kind} from {factory.label}"
+
+
+def _task_of(env: EnvLike, factory: EnvFactory, env_info: EnvInfo) -> tuple[Any, ...]:
+    """A file may be named by another path, so only its code counts."""
+    maker = None if factory.env_id or factory.is_instance else env
+    names = [own.__name__ for own in env_info.classes if not own.__module__.startswith("surefoot.")]
+    wrappers = [text for text in factory.wrapping.wrappers if not parse(text).module]
+    return (
+        env_info.kind,
+        env_info.classes,
+        maker,
+        names,
+        wrappers,
+        factory.kwargs,
+        env_info.time_limit,
+    )

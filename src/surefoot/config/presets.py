@@ -111,6 +111,19 @@ _DESIRED_KL = _by_actions(
 _CG_DAMPING = _by_actions("0.1 n, at most 0.8", lambda n: _within(0.1 * n, 0.1, 0.8))
 
 
+def _pathwise_std(actions: int) -> float:
+    return _within(0.6 / math.sqrt(actions), 0.15, 0.6)
+
+
+_PATHWISE_LOG_STD = _by_actions(
+    "log(0.6 / √n), at least log 0.15", lambda n: round(math.log(_pathwise_std(n)), 3)
+)
+_PATHWISE_STD_RATIO = _by_actions(
+    "1, falling to what leaves a standard deviation of 0.1",
+    lambda n: Schedule(1.0, round(0.1 / _pathwise_std(n), 3)),
+)
+
+
 def _trust_region(actions: int) -> Schedule:
     delta = _within(0.021 + 0.004 * actions, 0.025, 0.053)
     return Schedule(delta, round(0.3 * delta, 4))
@@ -207,7 +220,7 @@ _ADAPTIVE = Preset(
         "ppo": _rollout_steps(2048),
         "trpo": _rollout_steps(2048),
         "pg": 64,
-        "pathwise": 512,
+        "pathwise": 256,
     },
     common={
         **_PLAIN,
@@ -241,14 +254,15 @@ _ADAPTIVE = Preset(
             "n_envs": 4,
             "norm_reward": False,
             "activation": "relu",
-            "log_std_init": -1.2,
-            "max_std_ratio": Schedule(1.0, 0.4),
-            "min_std_ratio": Schedule(1.0, 0.4),
-            "gae_lambda": 0.8,
+            "log_std_init": _PATHWISE_LOG_STD,
+            "max_std_ratio": _PATHWISE_STD_RATIO,
+            "min_std_ratio": _PATHWISE_STD_RATIO,
+            "noise_exponent": _NOISE_EXPONENT,
+            "gae_lambda": 0.9,
             "optimizer": "soap",
             "replay_ratio": 16,
             "batch_size": 256,
-            "desired_kl": 0.05,
+            "desired_kl": 0.1,
             "learning_rate": Schedule(1e-3, 1e-4),
             "critic_learning_rate": Schedule(2e-3, 2e-4),
             "weight_decay": 0.1,

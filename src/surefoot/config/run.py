@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from surefoot.algorithms import TRPO, Algorithm
+from surefoot.algorithms import PPO, TRPO, Algorithm
+from surefoot.algorithms.base import OnPolicy
 from surefoot.config.criterion import BEST_BY, Criterion, parse_criterion
 from surefoot.config.presets import (
     DEFAULT_PRESET,
@@ -374,13 +375,19 @@ def resolve(
     if network.cell:
         mixed |= preset.with_cell
     if network._has_trunk:
-        mixed |= WITH_TRUNK
+        mixed |= WITH_TRUNK if isinstance(algorithm, OnPolicy) else {"actor_layers": ()}
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
         mixed["share_trunk"] = False
-    if _sets_own_step_size(given):
+    if isinstance(algorithm, PPO) and _sets_own_step_size(given):
         mixed["desired_kl"] = None
     if _sets_own_rollout(given):
         mixed["max_rollout_steps"] = None
+    unset = (name for name, value in settings.values(algorithm).items() if value is FROM_PRESET)
+    if missing := [name for name in unset if name not in mixed]:
+        raise SettingError(
+            f"The preset {resolved_run.preset} has no {missing[0]} for {algorithm._name}. Leave "
+            f"the preset out, to get {DEFAULT_PRESET}."
+        )
     mixed |= given | settings.given(network) | {"n_steps": n_steps}
     config = Config(
         resolved_run,

@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from surefoot.core.errors import EnvError
 from surefoot.envs.checks import FAILURES, env_failure
+from surefoot.envs.code_digest import classes_of
 from surefoot.envs.compiled.base import CompiledEnv, state_bytes
 from surefoot.envs.compiled.physics.objects import refuse_sharing, structs_of
 from surefoot.envs.compiled.twins.lookup import has_twin
@@ -39,6 +40,7 @@ class EnvInfo(NamedTuple):
     is_vec_env: bool = False  # whether it has rsl_rl's interface
     device: str = "cpu"  # where its tensors are, if it has tensors and says where
     symmetry: Mapping[str, Any] | None = None  # as it declares it, not yet checked
+    classes: tuple[type, ...] = ()  # of its wrappers, and its own
     roster: Roster | None = None  # With several agents, the spaces above are those of one.
 
 
@@ -79,7 +81,7 @@ def probe(
             observations, actions, masked, size, module, may_compile, limit, mask_key, state, kind
         )
         device = _device_of(env, observations, factory) if size else "cpu"
-        info = info._replace(symmetry=_declared_symmetry(env))
+        info = info._replace(symmetry=_declared_symmetry(env), classes=tuple(classes_of(env)))
         return info._replace(is_vec_env=isinstance(env, VecEnvAdapter), device=device)
 
 

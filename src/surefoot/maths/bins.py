@@ -19,8 +19,6 @@ TARGET_STD = 0.8 * SPACING
 # Within ± this position, the ends cut off too little of a target's Gaussian to move its mean.
 USABLE = 1 - 3 * SPACING
 
-HEADROOM = 1.2  # New bins have room for returns that are this many times as far apart.
-LEAST_USED_SHARE = 0.4  # of that room, below which the bins are narrowed
 OUTSIDE_LOGIT = -4.0  # of a bin far outside the old ones, relative to the nearest of those
 
 
@@ -39,13 +37,14 @@ class Bins(NamedTuple):
         positions: Array = (returns.astype(np.float64) - self.centre) / (self.radius or np.inf)
         return positions
 
-    def covering(self, lowest: float, highest: float) -> "Bins":
-        """These bins if they suit such returns, and otherwise new ones that do."""
-        room, needed = USABLE * self.radius, (highest - lowest) / 2
-        has_room = self.centre - room <= lowest and highest <= self.centre + room
-        if has_room and needed >= LEAST_USED_SHARE * room:
-            return self
-        return Bins(lowest + needed, HEADROOM * needed / USABLE)
+    @classmethod
+    def covering(cls, lowest: float, highest: float) -> "Bins":
+        """The narrowest bins that have room for such targets."""
+        return cls((lowest + highest) / 2, (highest - lowest) / 2 / USABLE)
+
+    def is_near(self, other: "Bins") -> bool:
+        """Whether each end of the other bins is within this radius of the same end of these."""
+        return abs(other.centre - self.centre) + abs(other.radius - self.radius) < self.radius
 
 
 def logits_for_new_bins(old: Bins, new: Bins) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import FileError, SurefootError
 
 # That of every file that is written. Each earlier one is still read.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _KEY = "surefoot"
 
 

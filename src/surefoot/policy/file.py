@@ -19,6 +19,7 @@ from surefoot.core.settings import storable_values
 from surefoot.engines.architecture import Architecture
 from surefoot.engines.backend import choose_backend, make_architecture, observation_layout
 from surefoot.engines.networks import NETWORKS, Modules, Network
+from surefoot.maths.bins import Bins
 from surefoot.policy.container import (
     FORMAT_VERSION,
     StoredData,
@@ -103,6 +104,7 @@ def stored_policy(state: PolicyState) -> StoredData:
         "normaliser": None,
         "shared_statistics": state.normaliser is not None and state.normaliser.groups is not None,
         "value_scale": state.value_scale,
+        "bins": dict(state.bins) if state.architecture.has_action_critics else None,
         **env_entries(state.env),
         "longest_episode": state.longest_episode,
         "limits": dict(state.limits),
@@ -160,9 +162,12 @@ def parse_policy(path: Path, stored: StoredData, given: Network | None) -> Polic
         actions = _actions(stored, action_space)
         mask_columns(observations, actions)  # which refuses a key that holds no mask
         limits = LIMITS.read("limits", header["limits"] if header["format_version"] >= 5 else {})
+        bins = _bins(header["bins"] if header["format_version"] >= 6 else None)
     choose_backend(network, "auto", "cpu")  # A missing PyTorch is not the file's fault.
     with nullcontext() if isinstance(network, Modules) else as_file_error(path):
-        architecture = make_architecture(network, observations, actions, costs=len(limits))
+        architecture = make_architecture(
+            network, observations, actions, costs=len(limits), has_action_critics=bins is not None
+        )
     if isinstance(network, Modules):
         _check_modules(path, architecture, stored)
 
@@ -189,6 +194,7 @@ def parse_policy(path: Path, stored: StoredData, given: Network | None) -> Polic
             deterministic=bool(header["deterministic"]),
             longest_episode=longest_episode,
             limits=limits,
+            bins=bins or {},
         )
         if "team" not in header:
             return state
@@ -221,6 +227,18 @@ def _tensor(stored: StoredData, name: str, shape: tuple[int, ...]) -> Array:
     if found.shape != shape or not np.isfinite(found).all():
         raise ValueError(f"{name} should be finite and of shape {shape}")
     return found.ravel()
+
+
+def _bins(stored: dict[str, list[float]] | None) -> dict[str, Bins] | None:
+    """None stands for critics that read no action."""
+    if stored is None:
+        return None
+    bins = {name: Bins(float(centre), float(radius)) for name, (centre, radius) in stored.items()}
+    if not all(
+        math.isfinite(centre) and 0 <= radius < math.inf for centre, radius in bins.values()
+    ):
+        raise ValueError("bins are out of range")
+    return bins
 
 
 def _actions(stored: StoredData, space: Space[Any]) -> ActionLayout:

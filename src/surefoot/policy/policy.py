@@ -14,8 +14,9 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, SettingError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import NOT_GIVEN
-from surefoot.engines.architecture import ACTOR, CRITIC
+from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
+from surefoot.maths.bins import Bins
 from surefoot.maths.distributions import ABSENT, log_probabilities
 from surefoot.policy.actor import Actor
 from surefoot.policy.any_rows import fitted_to_rows, with_rows
@@ -134,6 +135,8 @@ class Policy:
     ) -> Any:
         """The critic's estimate of the discounted return, in the environment's reward units.
 
+        Critics of actions give their mean Q at the likeliest action.
+
         Given a `critic_state`, it returns the value and the next such state. That works as the
         state of `step` does, but is another array, since the critic has a cell of its own.
         """
@@ -152,8 +155,15 @@ class Policy:
             return own.value(observation, critic_state=critic_state)
         raw, single = self._state.observations.read(observation)
         states = self._read_state(CRITIC, critic_state, len(raw.numbers), single)
-        outputs, states = self._critic.engine.forward(CRITIC, self._critic.inputs(raw), states)
-        values = outputs[:, 0].astype(np.float64) * self._state.value_scale
+        engine, inputs = self._critic.engine, self._critic.inputs(raw)
+        if engine.architecture.has_action_critics:
+            likeliest = engine.forward(ACTOR, inputs)[0].clip(*self._state.actions.sample_bounds)
+            each = [engine.action_values(one, inputs, likeliest) for one in (CRITIC, SECOND_CRITIC)]
+            estimates = self._state.bins.get(CRITIC, Bins()).returns_at(np.mean(each, axis=0))
+        else:
+            outputs, states = engine.forward(CRITIC, inputs, states)
+            estimates = outputs[:, 0].astype(np.float64)
+        values = estimates * self._state.value_scale
         return (float(values[0]), states[0]) if single else (values, states)
 
     def log_prob(

@@ -1,20 +1,26 @@
-"""The hook that points out what a run's figures suggest is amiss."""
+"""The hooks that point out what a run's figures suggest is amiss."""
 
 import warnings
 from collections.abc import Iterable, Mapping
 
+from surefoot.algorithms import PPO, Pathwise
 from surefoot.config.criterion import excesses
 from surefoot.config.info_trial import HOW_TO_GIVE_A_COST
+from surefoot.config.plan import Plan
 from surefoot.config.run import RunSettings
 from surefoot.core.errors import SettingError
 from surefoot.envs.infos import absent_keys
-from surefoot.report.text import number
+from surefoot.report.output import say
+from surefoot.report.text import number, percentage
 from surefoot.rollout.estimates import LimitCheck
 from surefoot.rollout.summaries import MOST_NAMES
 from surefoot.training import hooks
 from surefoot.training.progress import Progress
 
 _ENOUGH_EPISODES = 10
+
+# Steps are dear if they have taken this share of a run's time, and at least so many seconds.
+DEAR_SHARE, DEAR_SECONDS = 0.9, 30.0
 
 
 class Notices(hooks.Hook):
@@ -73,6 +79,39 @@ class Notices(hooks.Hook):
                     f"best policy. Name a number in it, as in info/{key}.KEY_mean.",
                     stacklevel=1,
                 )
+
+
+class SlowEnvHint(hooks.Hook):
+    """Tells a new PPO run whose steps are dear, once, of the algorithm that needs fewer."""
+
+    def __init__(self, plan: Plan) -> None:
+        algorithm, self._rollouts = plan.config.algorithm, 0
+        self._stepping = self._updating = 0.0  # seconds
+        self._is_due = isinstance(algorithm, PPO)
+        try:
+            Pathwise()._check_env(plan.env_info)
+            Pathwise()._check(plan.config.network)
+        except SettingError:
+            self._is_due = False
+
+    def on_start(self, event: hooks.StartEvent) -> None:
+        self._is_due &= not event.steps
+
+    def on_rollout(self, event: hooks.RolloutEvent) -> None:
+        self._rollouts += 1
+        if self._rollouts > 1:  # The first one includes starting the workers.
+            self._stepping += event.seconds
+
+    def on_update(self, event: hooks.UpdateEvent) -> None:
+        self._updating += event.seconds
+        share = self._stepping / (self._stepping + self._updating)
+        if self._is_due and self._stepping >= DEAR_SECONDS and share >= DEAR_SHARE:
+            self._is_due = False
+            say(
+                f"This run spends {percentage(share)} of its time in the environment. --algo "
+                "pathwise (surefoot.Pathwise) computes more for each step, and often needs far "
+                "fewer of them."
+            )
 
 
 def warn_of_absent_keys(keys: Iterable[str], names: Iterable[str]) -> None:

@@ -226,6 +226,12 @@ def _describe_lost(lost: dict[str, str]) -> str:
 
 
 def _check_class(cls: Any, saved: SavedModel) -> None:
+    if saved.ready and saved.ready.policy_state.architecture.has_action_critics:
+        raise SettingError(
+            f"{saved.path} was trained by Pathwise, and has no critic of the kind that "
+            f"{cls.__name__} needs. Load it with surefoot.load, or give it to surefoot.train as "
+            "start_from."
+        )
     if saved.algo is None and saved.ready:
         state = saved.ready.policy_state
         networks.check_cell(saved.path, state.architecture.network, cls._cell)

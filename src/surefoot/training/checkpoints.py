@@ -25,6 +25,7 @@ from surefoot.training.hook_states import HookState, TrackedHook, read_hook_stat
 from surefoot.training.hooks import EndEvent, EvaluationEvent, Hook, RoundEvent
 from surefoot.training.learner import Learner
 from surefoot.training.progress import Progress, read_progress
+from surefoot.training.replay_files import ReplayFiles
 from surefoot.training.run_folder import BEST, CONFIG, LAST
 from surefoot.training.team_learner import TeamLearner
 from surefoot.workers.pool import Workers
@@ -138,10 +139,11 @@ class CheckpointSaver(Hook):
         workers: Workers,
         user_hooks: Sequence[TrackedHook],
         before_saving: Callable[[], None],
+        replay: ReplayFiles | None = None,
     ) -> None:
         self._folder, self._learner, self._workers = folder, learner, workers
         self._latest, self._before_saving, self._due_at = start, before_saving, 0.0
-        self._user_hooks = user_hooks
+        self._user_hooks, self._replay = user_hooks, replay
         self.saved: TrainState | None = None
 
     def begin(self) -> None:
@@ -155,13 +157,16 @@ class CheckpointSaver(Hook):
             write_policy_file(self._folder / BEST, event._new_best.to_file())
 
     def _on_round(self, event: RoundEvent) -> None:
-        self._latest = TrainState(
+        latest = TrainState(
             learner=self._learner.to_file(),
             progress=event.progress,
             env_snapshots=self._workers.snapshots(),
             origin=self._latest.origin,
             hooks=[hook.state() for hook in self._user_hooks],
         )
+        if self._replay:
+            self._replay.note()
+        self._latest = latest
         if perf_counter() >= self._due_at:
             self._save()
 
@@ -170,6 +175,8 @@ class CheckpointSaver(Hook):
             self._save()
 
     def _save(self) -> None:
+        if self._replay:  # Each row is written once, so saving less often would spare none of this.
+            self._replay.write()
         began = perf_counter()
         if self.saved:
             self._before_saving()
@@ -177,3 +184,5 @@ class CheckpointSaver(Hook):
         self.saved, ended = self._latest, perf_counter()
         gap = max(SECONDS_BETWEEN_SAVES, LEAST_TRAINING_PER_SAVE * (ended - began))
         self._due_at = ended + min(gap, MOST_SECONDS_BETWEEN_SAVES)
+        if self._replay:
+            self._replay.delete_unneeded()

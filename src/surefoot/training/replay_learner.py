@@ -10,6 +10,7 @@ from surefoot.algorithms.advantages import Experience
 from surefoot.config.memory import replay_capacity
 from surefoot.config.plan import Plan
 from surefoot.envs.calls import EnvCall, may_change_task
+from surefoot.envs.code_digest import digest_of
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.state import PolicyState
@@ -34,7 +35,7 @@ class ReplayLearner(Learner):
         # A change often takes effect only with the next episode. So the replay is emptied once
         # more, when the environments in this list have all begun one.
         self._in_old_episodes: list[int] | None = None
-        self._n_envs = plan.config.run.n_envs
+        self._n_envs, self._task = plan.config.run.n_envs, digest_of(*plan.task)
 
     def observe_calls(self, calls: Sequence[EnvCall]) -> None:
         new = range(self._calls_seen, len(calls))
@@ -61,7 +62,7 @@ class ReplayLearner(Learner):
 
     def to_file(self) -> PolicyFile:
         own = {"first": self.replay.first, "end": self.replay.end, "calls_seen": self._calls_seen}
-        header = {"replay": own | {"in_old_episodes": self._in_old_episodes}}
+        header = {"replay": own | {"in_old_episodes": self._in_old_episodes, "task": self._task}}
         return super().to_file().adding(header, {})
 
     def restore(self, training: StoredData) -> None:
@@ -70,6 +71,13 @@ class ReplayLearner(Learner):
         replay.end = int(own["end"])
         replay.first = max(int(own["first"]), replay.end - replay.capacity)
         self._calls_seen, self._in_old_episodes = int(own["calls_seen"]), own["in_old_episodes"]
+        if own["task"] != self._task and replay.end > replay.first:
+            warnings.warn(
+                "The environment's code or arguments have changed, so the replay's steps may be of "
+                "another task. The run goes on with an empty replay.",
+                stacklevel=1,
+            )
+            replay.clear()
 
     def _keep(self, buffer: RolloutBuffer) -> None:
         self.replay.add(buffer)

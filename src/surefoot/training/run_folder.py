@@ -17,6 +17,7 @@ EARLIER_BEST = "best-until-*.safetensors"
 LAST = "last.safetensors"
 EVENTS = "events.out.tfevents.*.surefoot-*"
 LOCK = ".lock"
+REPLAY, REPLAY_ROWS = "replay", "rows-until-*.safetensors"  # a folder, and the files in it
 _RUN_FILES = (LAST, CONFIG, METRICS, BEST)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -57,7 +58,7 @@ def locked(folder: Path) -> Iterator[None]:
             )
     try:
         with writing(folder):
-            for left_by_a_kill in folder.glob(TEMPORARY):
+            for left_by_a_kill in (*folder.glob(TEMPORARY), *(folder / REPLAY).glob(TEMPORARY)):
                 left_by_a_kill.unlink()
         yield
     finally:
@@ -67,7 +68,11 @@ def locked(folder: Path) -> Iterator[None]:
 def clear(folder: Path) -> None:
     """Remove a run's files, and no others."""
     with writing(folder):
-        others = [*folder.glob(EVENTS), *folder.glob(EARLIER_BEST)]
+        others = [
+            *folder.glob(EVENTS),
+            *folder.glob(EARLIER_BEST),
+            *(folder / REPLAY).glob(REPLAY_ROWS),
+        ]
         for path in (*(folder / name for name in _RUN_FILES), *others):
             path.unlink(missing_ok=True)
 

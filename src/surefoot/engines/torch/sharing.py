@@ -156,9 +156,9 @@ def _first_layers(
     outputs = []
     with recorder:
         for name, seen in network.inputs_of(observation).items():
-            size = network.specs[name].state_size
-            states = [torch.zeros(trial.ROWS, size)] if size else []
-            outputs.append(network.get_submodule(name)(seen, *states))
+            size = network.specs[name].state_size or network.specs[name].actions
+            state_or_action = [torch.zeros(trial.ROWS, size)] if size else []
+            outputs.append(network.get_submodule(name)(seen, *state_or_action))
 
     inputs = recorder.inputs
     has_gradient = np.zeros(layout.size, bool)
