@@ -28,9 +28,9 @@ from surefoot.maths.bins import BINS, Bins, logits_for_new_bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 from surefoot.spaces import ActionLayout, Observations
 
-FIRST_KL_COEF, MIN_KL_COEF, MAX_KL_COEF = 1.0, 1e-4, 1e4
+MIN_KL_COEF, MAX_KL_COEF = 1e-3, 1.0  # β starts at its most.
+MIN_RATE_FACTOR, RATE_RECOVERY = 1e-3, 1.1
 OVERSHOOT_COEF = 0.1  # Beyond a bound, Q has no gradient that would bring a mean back.
-RATE_RECOVERY = 1.1  # The actor of a trained policy starts slowly, and gains this in each update.
 EXTREMES_RATE = 0.02  # at which the bins forget a target that no later update has come near
 SPREAD_RATE = 0.1  # of the running mean of the advantages' standard deviation
 EPSILON = 1e-8  # of the optimiser
@@ -58,22 +58,23 @@ def critics_like(critic: str) -> tuple[str, ...]:
     return (CRITIC, SECOND_CRITIC) if critic == CRITIC else (critic,)
 
 
-def state_values(
-    engine: Engine, critic: str, bins: Bins, observations: Observations, actions: Array
-) -> Array:
-    """V(s) from one action of π in each state: (Q₁ + Q₂)(s, a) / 2, or a cost's one Q.
+def state_values(each_q: Array, pessimism: float) -> Array:
+    """V(s) from each critic's Q(s, a) for one action of π: between their mean and their minimum."""
+    values: Array = (1 - pessimism) * each_q.mean(axis=0) + pessimism * each_q.min(axis=0)
+    return values
 
-    The lower of the two would make every further step look worse than it is, and so favour ending
-    an episode or staying in known states.
+
+def steer(beta: float, rate_factor: float, kl: float, desired: float) -> tuple[float, float]:
+    """Multiply β by clip(√(KL / desired), 0.7, 1.5), or at its most divide the rate by that.
+
+    A KL that the largest β does not hold is the optimiser's own noise, and a larger one would only
+    drown Q's gradient. The rate comes back slowly, so a trained actor waits for new critics.
     """
-    each = [engine.action_values(name, observations, actions) for name in critics_like(critic)]
-    return bins.returns_at(np.mean(each, axis=0))
-
-
-def steered_kl_coef(beta: float, kl: float, desired: float) -> float:
-    """Multiply β by clip(√(KL / desired), 0.7, 1.5)."""
     change = min(max(math.sqrt(max(kl, 0) / desired), 0.7), 1.5) if math.isfinite(kl) else 1.5
-    return min(max(beta * change, MIN_KL_COEF), MAX_KL_COEF)
+    if rate_factor == 1 and beta * change <= MAX_KL_COEF:
+        return max(beta * change, MIN_KL_COEF), 1.0
+    rate_factor *= min(1 / change, RATE_RECOVERY)
+    return MAX_KL_COEF, min(max(rate_factor, MIN_RATE_FACTOR), 1.0)
 
 
 def running_spread(experience: Experience, state: AlgorithmState) -> float:
@@ -131,6 +132,12 @@ class Pathwise(Algorithm):
         validator=or_auto(whole(2, 10**9)),
         help="The most observations that the replay holds. With auto, a million, or as many as "
         "fit in 2 GB.",
+    )
+    pessimism: float = setting(
+        default=FROM_PRESET,
+        validator=real(0, 1),
+        help="Which value a target takes from the reward's two critics: 0 is their mean, and 1 is "
+        "the lower.",
     )
     batch_size: int = setting(
         default=FROM_PRESET, validator=whole(1, 10**9), help="Samples in a minibatch."
@@ -200,14 +207,19 @@ class Pathwise(Algorithm):
             drawn: Array = means + std * state.rng.standard_normal(means.shape, np.float32)
             return drawn.clip(low, high)
 
+        def values_of(critic: str, observations: Observations, actions: Array) -> Array:
+            each = [
+                engine.action_values(one, observations, actions) for one in critics_like(critic)
+            ]
+            bins = state.bins.setdefault(critic, Bins())
+            return state_values(bins.returns_at(np.array(each)), self.pessimism)
+
         actions = draw_actions(passes[ACTOR].outputs)
         final_actions = draw_actions(engine.forward(ACTOR, finals)[0])
-        channels = {}
+        channels, ends = {}, experience.segment_ends
         for name, channel in experience.channels.items():
-            critic, ends = channel.critic, experience.segment_ends
-            bins = state.bins.setdefault(critic, Bins())
-            values = state_values(engine, critic, bins, batch.observations, actions)
-            final_values = state_values(engine, critic, bins, finals, final_actions)
+            values = values_of(channel.critic, batch.observations, actions)
+            final_values = values_of(channel.critic, finals, final_actions)
             channels[name] = with_advantages(channel, values, final_values, ends, "gae")
         noise = state.rng.standard_normal(batch.actions.shape, np.float32)
         batch = batch._replace(actions=batch.actions.clip(low, high), noise=noise)
@@ -239,7 +251,7 @@ class Pathwise(Algorithm):
         for channel in experience.channels.values():
             cover_targets(engine, channel.critic, channel.targets, state)
         coefficients = state.coefficients
-        beta = coefficients.get("kl_coef", FIRST_KL_COEF)
+        beta = coefficients.get("kl_coef", MAX_KL_COEF)
         rate_factor = coefficients.get("rate_factor", 1.0)
         config = self._optimizer_config(engine.architecture, progress, rate_factor)
 
@@ -247,9 +259,8 @@ class Pathwise(Algorithm):
         terms = self._loss(experience, state.bins, beta, running_spread(experience, state))
         report = engine.epoch(experience.batch, terms, minibatches, config)
 
-        desired = rate_factor**2 * value_at(self.desired_kl, progress)
-        coefficients["kl_coef"] = steered_kl_coef(beta, report.means["kl"], desired)
-        coefficients["rate_factor"] = min(RATE_RECOVERY * rate_factor, 1.0)
+        kl, desired = report.means["kl"], value_at(self.desired_kl, progress)
+        coefficients["kl_coef"], coefficients["rate_factor"] = steer(beta, rate_factor, kl, desired)
         clamp_log_std(self, engine, progress)
 
         centre, radius = state.bins[CRITIC]
@@ -257,7 +268,7 @@ class Pathwise(Algorithm):
             value_loss=(report.means[CRITIC] + report.means[SECOND_CRITIC]) / 2,
             auxiliary_loss=report.auxiliary_loss,
             entropy=report.means["entropy"],
-            kl=report.means["kl"],
+            kl=kl,
             grad_norm=report.grad_norm,
             gradient_steps=report.steps,
             skipped_steps=report.skipped,

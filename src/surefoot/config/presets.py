@@ -111,19 +111,6 @@ _DESIRED_KL = _by_actions(
 _CG_DAMPING = _by_actions("0.1 n, at most 0.8", lambda n: _within(0.1 * n, 0.1, 0.8))
 
 
-def _pathwise_std(actions: int) -> float:
-    return _within(0.6 / math.sqrt(actions), 0.15, 0.6)
-
-
-_PATHWISE_LOG_STD = _by_actions(
-    "log(0.6 / √n), at least log 0.15", lambda n: round(math.log(_pathwise_std(n)), 3)
-)
-_PATHWISE_STD_RATIO = _by_actions(
-    "1, falling to what leaves a standard deviation of 0.1",
-    lambda n: Schedule(1.0, round(0.1 / _pathwise_std(n), 3)),
-)
-
-
 def _trust_region(actions: int) -> Schedule:
     delta = _within(0.021 + 0.004 * actions, 0.025, 0.053)
     return Schedule(delta, round(0.3 * delta, 4))
@@ -214,13 +201,56 @@ _ADAPTIVE_COMMON = {
     "recompute_advantage": True,
 }
 
+
+def _by_budget(text: str, *values: Any) -> Rule:
+    """A rule with a value for under 50,000 steps, one for under 200,000, and one for more."""
+    return Rule(text, lambda size: values[(size.steps >= 50_000) + (size.steps >= 200_000)])
+
+
+def _pathwise_std(actions: int) -> float:
+    return _within(0.6 / math.sqrt(actions), 0.2, 0.6)
+
+
+_PATHWISE_STD_RATIO = _by_actions(
+    "1, falling to what leaves a standard deviation of 0.1",
+    lambda n: Schedule(1.0, round(0.1 / _pathwise_std(n), 3)),
+)
+_PATHWISE_ROLLOUT = _by_budget("64 under 50k steps, 128 under 200k, then 256", 64, 128, 256)
+
+# docs/pathwise.md gives the reasons.
+_PATHWISE = {
+    "n_envs": 4,
+    "norm_reward": False,
+    "activation": "relu",
+    "log_std_init": _by_actions(
+        "log(0.6 / √n), at least log 0.2", lambda n: round(math.log(_pathwise_std(n)), 3)
+    ),
+    "max_std_ratio": _PATHWISE_STD_RATIO,
+    "min_std_ratio": _PATHWISE_STD_RATIO,
+    "noise_exponent": _NOISE_EXPONENT,
+    "gae_lambda": _by_actions("0.7 up to n = 2, then 0.9", lambda n: 0.7 if n <= 2 else 0.9),
+    "pessimism": _by_actions("(n - 6) / 10, from 0 to 1", lambda n: _within((n - 6) / 10, 0, 1)),
+    "optimizer": "soap",
+    "replay_ratio": _by_budget("64 under 50k steps, 32 under 200k, then 16", 64, 32, 16),
+    "batch_size": 256,
+    "desired_kl": 0.1,
+    "learning_rate": Schedule(1e-3, 1e-4),
+    "critic_learning_rate": _by_budget(
+        "0.004 under 50k steps, 0.003 under 200k, then 0.002, falling to a tenth",
+        Schedule(4e-3, 4e-4),
+        Schedule(3e-3, 3e-4),
+        Schedule(2e-3, 2e-4),
+    ),
+    "weight_decay": 0.1,
+}
+
 # The default. docs/defaults.md gives the reasons.
 _ADAPTIVE = Preset(
     rollout_steps={
         "ppo": _rollout_steps(2048),
         "trpo": _rollout_steps(2048),
         "pg": 64,
-        "pathwise": 256,
+        "pathwise": _PATHWISE_ROLLOUT,
     },
     common={
         **_PLAIN,
@@ -250,23 +280,7 @@ _ADAPTIVE = Preset(
             "sub_sampling_factor": _SUB_SAMPLING,
         },
         "pg": {"learning_rate": Schedule(1e-3)},
-        "pathwise": {
-            "n_envs": 4,
-            "norm_reward": False,
-            "activation": "relu",
-            "log_std_init": _PATHWISE_LOG_STD,
-            "max_std_ratio": _PATHWISE_STD_RATIO,
-            "min_std_ratio": _PATHWISE_STD_RATIO,
-            "noise_exponent": _NOISE_EXPONENT,
-            "gae_lambda": 0.9,
-            "optimizer": "soap",
-            "replay_ratio": 16,
-            "batch_size": 256,
-            "desired_kl": 0.1,
-            "learning_rate": Schedule(1e-3, 1e-4),
-            "critic_learning_rate": Schedule(2e-3, 2e-4),
-            "weight_decay": 0.1,
-        },
+        "pathwise": _PATHWISE,
     },
     by_task={"swimmer": {name: {"gamma": 0.9999} for name in ALGORITHMS}},
     with_cell={"actor_layers": (64,), "critic_layers": (64,)},

@@ -10,7 +10,10 @@ from surefoot.rollout.buffer import TERMINATED, RolloutBuffer, SegmentEnd
 from surefoot.spaces import ObservationLayout
 
 SEGMENT_LENGTH = 32  # the most consecutive steps that one draw takes
-AGE_POWER = 4  # A draw's age is u to this power of the replay's, with u uniform.
+
+# A draw's age is u⁴ of the replay's length, with u uniform, and then up to `EVEN_ROWS` more. So
+# recent steps weigh most, but the networks do not fit themselves to the latest few episodes.
+AGE_POWER, EVEN_ROWS = 4, 4096
 
 # A row's cause is a `SegmentEnd` if its step was a segment's last, and otherwise one of these.
 GOES_ON, NO_STEP = -1, -2
@@ -80,13 +83,12 @@ class ReplayBuffer:
     def draw(self, ratio: float, newest: int, rng: np.random.Generator) -> RolloutBuffer:
         """About `ratio` times as many steps as the latest rollout has, which is `newest` rows.
 
-        A rollout's environments come one after another, so ages are spread evenly over that many
-        rows. The range reaches past both ends, or the rows there would be drawn less often.
+        The range of ages reaches past both ends, or the rows there would be drawn less often.
         """
-        held = self.end - self.first
-        newest, count = min(newest, held), math.ceil(ratio * newest / SEGMENT_LENGTH)
-        ages = (rng.random(count) ** AGE_POWER * (held - newest)).astype(np.int64)
-        ages += rng.integers(2, newest + SEGMENT_LENGTH, count)
+        held, count = self.end - self.first, math.ceil(ratio * newest / SEGMENT_LENGTH)
+        even = min(max(EVEN_ROWS, newest), held)
+        ages = (rng.random(count) ** AGE_POWER * (held - even)).astype(np.int64)
+        ages += rng.integers(2, even + SEGMENT_LENGTH, count)
         drawn = self.segments_from(self.end - ages)
         return drawn if len(drawn) else self.draw(ratio, newest, rng)
 
