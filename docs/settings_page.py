@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from surefoot.algorithms import ALGORITHMS, Algorithm
+from surefoot.algorithms.base import OnPolicy
 from surefoot.cli.flags import as_text, default_text
 from surefoot.config.presets import PRESETS, Preset, Rule
 from surefoot.config.run import RunSettings, resolve
@@ -48,9 +49,12 @@ def rules_of(preset: Preset, algorithm: type[Algorithm]) -> dict[str, Rule]:
 
 
 def presets(algorithm: type[Algorithm]) -> str:
+    usable = {name: one for name, one in PRESETS.items() if algorithm._name in one.by_algorithm}
+    if len(usable) == 1:
+        return "It has no other preset.\n"
     resolved = [
         resolve({"preset": name}, algorithm(), MLP()).values() | rules_of(preset, algorithm)
-        for name, preset in PRESETS.items()
+        for name, preset in usable.items()
     ]
     rows = [
         [f"`{name}`", *(as_text(one[name]) for one in resolved)]
@@ -59,7 +63,7 @@ def presets(algorithm: type[Algorithm]) -> str:
         if name != "preset" and any(one[name] != resolved[0][name] for one in resolved)
     ]
     return f"### What the presets set for {algorithm.__name__}\n\n" + table(
-        ["Setting", *PRESETS], rows
+        ["Setting", *usable], rows
     )
 
 
@@ -77,10 +81,12 @@ def page() -> str:
         section("`Entities` (`--network entities`)", beyond(Network, Entities)),
         section("`CNN` (`--network cnn`)", beyond(Network, CNN)),
         section("Every algorithm", declarations(Algorithm)),
+        section("Every algorithm but `Pathwise`", beyond(Algorithm, OnPolicy), "ppo"),
     ]
     for name, algorithm in ALGORITHMS.items():
         title = f"`{algorithm.__name__}` (`--algo {name}`)"
-        parts += [section(title, beyond(Algorithm, algorithm), name), presets(algorithm)]
+        parent = OnPolicy if issubclass(algorithm, OnPolicy) else Algorithm
+        parts += [section(title, beyond(parent, algorithm), name), presets(algorithm)]
     return "\n".join(parts)
 
 

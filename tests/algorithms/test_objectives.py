@@ -126,7 +126,7 @@ def test_the_critics_two_targets():
             return observations, states
 
     states, final, rewards = np.array([[2.0], [4.0]]), np.array([[8.0]]), np.array([1.0, 2.0])
-    channels = {REWARD: RewardChannel(CRITIC, rewards, None, Discounting(0.5, 1.0, np.zeros(2)))}
+    channels = {REWARD: RewardChannel(CRITIC, rewards, Discounting(0.5, 1.0, np.zeros(2)))}
     experience = Experience(None, channels, np.array([2]), final)
     given = FirstNumberIsTheValue(), experience, {CRITIC: Unrolled(states, None, None)}
     for target, expected in (("one_step", [3, 6]), ("gae", [4, 6])):

@@ -130,8 +130,9 @@ def test_trpos_step_follows_the_number_of_actions(actions, damping, delta):
     assert (found["cg_damping"], found["target_kl"]) == (damping, sf.Schedule(*delta))
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    ("preset", "algo"), [(name, algo) for name in PRESETS for algo in PRESETS[name].by_algorithm]
+)
 def test_each_preset_has_a_value_for_each_setting(preset, algo):
     assert (
         FROM_PRESET

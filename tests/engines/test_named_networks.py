@@ -140,7 +140,7 @@ def test_each_reward_channel_gets_the_advantages_of_its_own_rewards_and_critic()
     rewards = {CRITIC: np.arange(5.0), "cost_critic": np.array([0.0, 7, 0, 1, 1])}
     whole_returns = Discounting(1.0, 1.0, terminated=np.array([0, 0, 1, 0, 1], bool))
     channels = {
-        channel: RewardChannel(critic, rewards[critic], None, whole_returns)
+        channel: RewardChannel(critic, rewards[critic], whole_returns)
         for channel, critic in ((REWARD, CRITIC), ("cost", "cost_critic"))
     }
     experience = batch.experience()._replace(

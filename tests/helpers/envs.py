@@ -267,3 +267,30 @@ class Throttles(gym.Env):
         info = {"heat": self.unit * first**2, "wear": self.factor * second**2}
         observation = np.full(1, self.t, np.float32)
         return observation, self.pay * (first + second), self.t == 10, False, info
+
+
+class Regulator(gym.Env):
+    """s' = A s + B a, at a cost of s² + R a². The reward is `shift` - `scale` times that cost."""
+
+    A, B, R = 0.9, 0.5, 0.5
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Box(-2, 2, (1,))
+
+    def __init__(self, scale=1.0, shift=0.0):
+        self.scale, self.shift = scale, shift
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.s = 0, self.np_random.uniform(-1, 1)
+        return np.float32([self.s]), {}
+
+    def step(self, action):
+        a = float(action[0])
+        reward = self.shift - self.scale * (self.s**2 + self.R * a**2)
+        self.t, self.s = self.t + 1, self.A * self.s + self.B * a
+        return np.float32([self.s]), reward, False, self.t == 5, {}
+
+    def set_scale(self, scale):
+        self.scale = scale
+
+    def get_scale(self):
+        return self.scale

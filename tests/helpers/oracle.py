@@ -178,7 +178,7 @@ class Samples(namedtuple("Samples", Batch._fields + _MORE_FIELDS)):
 
     def experience(self):
         """As an algorithm gets it, with the advantages computed."""
-        reward = RewardChannel(CRITIC, None, self.old_values, None, self.advantages, self.targets)
+        reward = RewardChannel(CRITIC, None, None, self.old_values, self.advantages, self.targets)
         return Experience(self, {REWARD: reward}, self.segment_ends, None)
 
 

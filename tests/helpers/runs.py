@@ -74,3 +74,8 @@ def shaken(policy, size=0.3):
     for name in named.keys() - {"log_std"}:
         named[name] += np.random.default_rng(len(name)).normal(0, size, named[name].shape)
     return sf.Policy(replace(state, parameters=parameters))
+
+
+def pathwise(**settings):
+    """Few gradient steps, for a run whose subject is not how well it learns."""
+    return sf.Pathwise(**{"n_steps": 16, "replay_ratio": 4, "batch_size": 64} | settings)

@@ -97,13 +97,14 @@ def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmS
     if not math.isfinite(highest - lowest):  # The engine will skip these steps.
         return
     known = state.coefficients
+    is_first = f"{critic}.lowest" not in known
     lowest -= (1 - EXTREMES_RATE) * max(lowest - known.get(f"{critic}.lowest", lowest), 0)
     highest += (1 - EXTREMES_RATE) * max(known.get(f"{critic}.highest", highest) - highest, 0)
     known |= {f"{critic}.lowest": lowest, f"{critic}.highest": highest}
 
     old = state.bins[critic]
     state.bins[critic] = new = Bins.covering(lowest, highest)
-    if old.is_near(new):
+    if old.is_near(new) or not new.radius or (is_first and not old.radius):
         return
     matrix, shift = logits_for_new_bins(old, new)
     for name in critics_like(critic):

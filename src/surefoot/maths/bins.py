@@ -19,7 +19,9 @@ TARGET_STD = 0.8 * SPACING
 # Within ± this position, the ends cut off too little of a target's Gaussian to move its mean.
 USABLE = 1 - 3 * SPACING
 
-OUTSIDE_LOGIT = -4.0  # of a bin far outside the old ones, relative to the nearest of those
+# The logit of a new bin far outside the old ones, relative to the nearest of them. A critic is slow
+# to raise a low one, but after a sudden growth there are many such bins, and few returns in them.
+OUTSIDE_LOGIT, SUDDEN_OUTSIDE_LOGIT, SUDDEN_GROWTH = -4.0, -8.0, 4.0
 
 
 class Bins(NamedTuple):
@@ -52,10 +54,9 @@ def logits_for_new_bins(old: Bins, new: Bins) -> tuple[Array, Array]:
 
     Each new bin's logit is interpolated between those of the two nearest old bins.
     """
-    if not (old.radius and new.radius):
-        return np.eye(BINS), np.zeros(BINS)
-    places = old.positions_of(new.returns_at(POSITIONS))
-    inside = places.clip(-1, 1)
-    matrix = np.maximum(1 - np.abs(inside[:, None] - POSITIONS) / SPACING, 0)
-    outside = (places - inside) * old.radius / new.radius
-    return matrix, np.maximum(-0.5 * (outside / TARGET_STD) ** 2, OUTSIDE_LOGIT)
+    returns = new.returns_at(POSITIONS)
+    inside = returns.clip(old.centre - old.radius, old.centre + old.radius)
+    matrix = np.maximum(1 - np.abs(old.positions_of(inside)[:, None] - POSITIONS) / SPACING, 0)
+    distances = (POSITIONS - new.positions_of(inside)) / TARGET_STD
+    least = SUDDEN_OUTSIDE_LOGIT if new.radius > SUDDEN_GROWTH * old.radius else OUTSIDE_LOGIT
+    return matrix, np.maximum(-(distances**2) / 2, least)

@@ -67,6 +67,8 @@ class ReplayLearner(Learner):
 
     def restore(self, training: StoredData) -> None:
         super().restore(training)
+        if "replay" not in training.header:  # as in a new run's first checkpoint
+            return
         own, replay = training.header["replay"], self.replay
         replay.end = int(own["end"])
         replay.first = max(int(own["first"]), replay.end - replay.capacity)
