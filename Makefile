@@ -73,6 +73,7 @@ benchmark: .venv/has-test .venv/has-suite .venv/has-rsl
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/agents/speed.py
+	$(BIN)/python benchmarks/pathwise/speed.py
 
 # The tests and benchmarks that need an NVIDIA GPU. It looks for one before it installs anything.
 gpu:
@@ -95,6 +96,7 @@ returns: .venv/has-test .venv/has-suite
 	$(BIN)/python benchmarks/depot.py
 	$(BIN)/python benchmarks/sets.py
 	$(BIN)/python benchmarks/agents/run.py
+	$(BIN)/python benchmarks/pathwise/run.py
 
 # Run what benchmarks/suite/runs.csv lacks, and print the scores on the suite of small problems.
 suite: .venv/has-suite

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 from sb3_contrib import TRPO
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -48,7 +48,7 @@ def reference(steps: int, seed: int, folder: Path) -> None:
 
 
 def main(job: str, steps: int, seed: int, folder: Path, library: str = "stable_baselines3") -> None:
-    if not job.startswith("pong"):
+    if not job.startswith(("pong", "sac")):
         torch.set_num_threads(1)  # More threads only slow down so small a network.
     if job == "reference":
         reference(steps, seed, folder)
@@ -57,6 +57,7 @@ def main(job: str, steps: int, seed: int, folder: Path, library: str = "stable_b
     models = {
         "ppo": lambda: two_normalised(ppo, WALKER, seed),
         "cartpole": lambda: two_normalised(ppo, "CartPole-v1", seed),
+        "sac": lambda: SAC("MlpPolicy", WALKER, seed=seed, device="cpu"),
         "trpo": lambda: tuned_trpo(seed),
         "pong": lambda: pong(seed, "cpu"),
         "pong-cuda": lambda: pong(seed, "cuda"),

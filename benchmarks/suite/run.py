@@ -18,7 +18,7 @@ from machine import describe
 from suite import records
 from suite.problems import HALVES, PROBLEMS
 from suite.report import print_scores
-from suite.variants import SB3_DEFAULTS, VARIANTS, Job, run_job
+from suite.variants import SB3_DEFAULTS, VARIANTS, Job, can_train, run_job
 
 from surefoot.core.machine import usable_cores
 
@@ -36,7 +36,7 @@ def missing_jobs(
     done, jobs = {run[:4] for run in runs}, []
     for seed, variant, problem in product(seeds, variants, problems):
         left = tuple(b for b in sorted(budgets) if (variant, problem, b, seed) not in done)
-        if left:
+        if left and can_train(variant, PROBLEMS[problem]):
             jobs.append(Job(variant, problem, seed, left))
     return jobs
 

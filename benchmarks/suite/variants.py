@@ -13,7 +13,7 @@ from suite.records import Run, rounded
 import surefoot as sf
 
 # What each of Surefoot's variants gives to `train`.
-SUREFOOT = {"ppo": {}, "trpo": {"algorithm": sf.TRPO()}}
+SUREFOOT = {"ppo": {}, "trpo": {"algorithm": sf.TRPO()}, "pathwise": {"algorithm": sf.Pathwise()}}
 # SB3's defaults, in SB3 itself and through the adapter, which has the same updates and is faster.
 SB3_DEFAULTS = {"sb3": ("stable_baselines3", "sb3_contrib"), "adapter": ("surefoot.sb3",) * 2}
 VARIANTS = [*SB3_DEFAULTS, *SUREFOOT]
@@ -26,6 +26,14 @@ class Job(NamedTuple):
     problem: str
     seed: int
     budgets: tuple[int, ...]
+
+
+def can_train(variant: str, problem: Problem) -> bool:
+    """Pathwise takes only Box actions."""
+    if variant != "pathwise":
+        return True
+    with problem.factory() as env:
+        return isinstance(env.action_space, gym.spaces.Box)
 
 
 def run_job(job: Job) -> list[Run]:

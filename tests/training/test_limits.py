@@ -22,6 +22,7 @@ from surefoot.config.criterion import Criterion, Score
 from surefoot.maths import multiplier
 from surefoot.policy.limits import LIMITS
 from surefoot.rollout.estimates import check_limit
+from surefoot.training.costs import Cost
 
 TINY = sf.MLP(actor_layers=(8,), critic_layers=(8,))
 UNMET = "No policy of this run was shown to be within its limits"
@@ -50,6 +51,17 @@ def test_the_deployed_policy_is_near_the_optimum_within_two_limits(algorithm):
     assert [check.status for check in result.limits.values()] == ["within", "within"]
     assert 7.5 < result.mean <= 9
     assert not run.excess
+
+
+def test_a_gap_lowers_the_target_only_once_an_evaluation_has_been_over_the_limit():
+    cost = Cost("heat", 10.0, 1, None)
+    cost._gaps = [4.0]
+    targets = []
+    for evaluated in (9.0, 11.0, 9.0):
+        cost.observe_evaluation(evaluated)
+        cost.restore(cost.stored())
+        targets.append(cost.figures()["target"])
+    assert targets == [10, 6, 6]
 
 
 def test_the_unit_of_a_cost_changes_nothing():

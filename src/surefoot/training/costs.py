@@ -30,7 +30,8 @@ class Cost:
     """One limit. Its multiplier follows the training episodes, since those come at every update.
 
     They are noisy, and the policy is deployed with no noise. So each evaluation measures the gap
-    between the two costs, and training aims at the limit less that gap.
+    between the two costs, and training aims at the limit less that gap. No gap lowers that aim
+    until an evaluation has been over the limit, since the limit may never bind.
     """
 
     def __init__(self, name: str, limit: float, n_envs: int, time_limit: int | None) -> None:
@@ -40,6 +41,7 @@ class Cost:
         self._sums = np.zeros(0)  # of the episodes that have ended, the latest last
         self._latest = LATEST_EPISODES
         self._gaps: list[float] = []
+        self._was_exceeded = False
         self._evaluated: float | None = None  # the cost of the policy that collects next
         self._covariance = np.zeros((2, 2))  # of the reward's advantages and the cost's
         self._integral = self._multiplier = 0.0
@@ -58,7 +60,8 @@ class Cost:
     @property
     def _target(self) -> float:
         """What the training episodes' mean should be."""
-        return self._limit - expected_gap(self._gaps) if self._gaps else self._limit
+        gap = expected_gap(self._gaps) if self._gaps else 0.0
+        return self._limit - (gap if self._was_exceeded else min(gap, 0.0))
 
     def observe(self, buffer: RolloutBuffer, gamma: float) -> None:
         """Include a rollout's costs in the statistics."""
@@ -80,6 +83,7 @@ class Cost:
     def observe_evaluation(self, highest_mean: float) -> None:
         """Note the most that the evaluated policy's mean cost may be. Its rollout is next."""
         self._evaluated = highest_mean
+        self._was_exceeded |= highest_mean > self._limit
 
     def steer_multiplier(self, advantages: Array, of_reward: Array) -> float:
         """One step of the controller. Returns μ in the units of these advantages."""
@@ -112,7 +116,7 @@ class Cost:
     def stored(self) -> StoredData:
         """A copy of all its state, which has the keys of the rewards' statistics among others."""
         header = {"latest": self._latest, "gaps": self._gaps, "integral": self._integral}
-        header["evaluated"] = self._evaluated
+        header |= {"evaluated": self._evaluated, "was_exceeded": self._was_exceeded}
         tensors = {
             "unfinished": self._unfinished,
             "sums": self._sums,
@@ -125,6 +129,7 @@ class Cost:
         header, tensors = stored
         self._latest, self._integral = int(header["latest"]), float(header["integral"])
         self._gaps, self._evaluated = list(map(float, header["gaps"])), header["evaluated"]
+        self._was_exceeded = bool(header.get("was_exceeded", True))  # as older runs took it to be
         self._unfinished, self._sums = tensors["unfinished"], tensors["sums"]
         self._covariance = tensors["covariance"]
         self.timing.restore(stored)
