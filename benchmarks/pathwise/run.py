@@ -105,7 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS)
     parser.add_argument("--algos", nargs="+", choices=LABELS, default=list(LABELS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 6))
     parser.add_argument("--out", type=Path, default=Path("runs/pathwise"))
     parser.add_argument("--plot", type=Path, help="where to draw the curves")
     options = parser.parse_args()

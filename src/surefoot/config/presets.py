@@ -229,12 +229,17 @@ _PATHWISE = {
     "min_std_ratio": _PATHWISE_STD_RATIO,
     "noise_exponent": _NOISE_EXPONENT,
     "gae_lambda": _by_actions("0.7 up to n = 2, then 0.9", lambda n: 0.7 if n <= 2 else 0.9),
-    "pessimism": _by_actions("(n - 6) / 10, from 0 to 1", lambda n: _within((n - 6) / 10, 0, 1)),
+    "pessimism": _by_actions(
+        "(n - 6) / 10, from 0.2 to 1", lambda n: _within((n - 6) / 10, 0.2, 1)
+    ),
     "optimizer": "soap",
     "replay_ratio": _by_budget("64 under 50k steps, 32 under 200k, then 16", 64, 32, 16),
     "batch_size": 256,
-    "desired_kl": 0.1,
-    "learning_rate": Schedule(1e-3, 1e-4),
+    "desired_kl": _by_actions(
+        "0.68 / n, from 0.04 to 0.1, falling to 0.002",
+        lambda n: Schedule(_within(0.68 / n, 0.04, 0.1), 0.002),
+    ),
+    "learning_rate": Schedule(7e-4, 2e-5),
     "critic_learning_rate": _by_budget(
         "0.004 under 50k steps, 0.003 under 200k, then 0.002, falling to a tenth",
         Schedule(4e-3, 4e-4),
