@@ -251,6 +251,8 @@ def test_a_run_starts_from_a_policy_with_the_other_kind_of_critic_and_keeps_its_
         first, actor = recorder.events[0].policy._state, before.architecture.spans[ACTOR]
         np.testing.assert_array_equal(first.parameters[actor], before.parameters[actor])
         assert first.bins == (before.bins if settings._has_action_critics else {})
+        unit = 1 if settings._has_action_critics else before.bins[CRITIC].radius
+        assert first.value_scale == unit
         for event in recorder.of(sf.UpdateEvent):
             np.testing.assert_allclose(event.policy.predict(STATES), -k * STATES, atol=0.3)
 

@@ -254,3 +254,11 @@ def test_a_stored_game_resumes_with_its_pool(tmp_path):
     assert (run.steps, run.settings["magnet_coef"], run.policy.deterministic) == (200, 1, False)
     assert 0 < len(before) < len(after)
     assert after[: len(before)] == before
+
+
+def test_a_stored_pathwise_run_resumes_with_its_replay(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v8/pathwise", tmp_path / "run")
+    sf.resume(folder, steps=500, verbose=False)
+    replay = container.unpack(folder / "last.safetensors").header["training"]["replay"]
+    assert replay["first"] == 0
+    assert replay["end"] > 500

@@ -10,6 +10,7 @@ from surefoot.engines.backend import initial_weights, make_architecture, observa
 from surefoot.engines.networks import Network
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.probe import EnvInfo, check_spaces
+from surefoot.maths.bins import Bins
 from surefoot.policy.env_spec import EnvName
 from surefoot.policy.normaliser import Normaliser, RunningMoments
 from surefoot.policy.state import PolicyState
@@ -75,8 +76,12 @@ def _with_critics_of_run(start: PolicyState, config: Config) -> PolicyState:
     for name in buffers:
         if architecture.owner_of(name) in kept:
             buffers[name] = start.buffers[name]
+    value_scale = start.value_scale
+    if not has_same_kind:  # Bins need no unit, and their radius suits a critic that has none.
+        value_scale = value_scale * start.bins.get(CRITIC, Bins()).radius or 1.0
     return replace(
         start,
+        value_scale=value_scale,
         architecture=architecture,
         parameters=parameters,
         buffers=buffers,

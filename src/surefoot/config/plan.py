@@ -23,6 +23,7 @@ from surefoot.core import settings
 from surefoot.core.errors import SettingError
 from surefoot.engines.backend import Backend, choose_backend
 from surefoot.engines.networks import CNN, MLP, Entities, Modules, Network, Recurrent, is_module
+from surefoot.envs.code_digest import digest_of
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.probe import EnvInfo
 from surefoot.envs.scenario_files import Row
@@ -54,7 +55,7 @@ class Plan(NamedTuple):
     env_title: str  # what tells its environment from another run's, in a plot
     opponents: Opponents
     env_info: EnvInfo
-    task: tuple[Any, ...]  # what decides its environment's behaviour, for `digest_of`
+    task: str  # for a run with a replay, a digest of what decides its environment's behaviour
 
 
 def as_network(network: object) -> Network:
@@ -101,6 +102,8 @@ def make_plan(
     is_unevaluated = "eval_every" in given and not RunSettings(**given).eval_every
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     algorithm._check_env(env_info)
+    # Before any trial, which may change what an environment keeps in globals.
+    task = _digest_task(env, factory, env_info) if algorithm._has_action_critics else ""
     given, opponents = settle_opponents(given, opponents, env_info, factory)
     factory = with_code_of(opponents, factory)
     if baseline and RunSettings(**given).has_opponents:
@@ -165,7 +168,7 @@ def make_plan(
         env_title=_title_of(factory, env_info),
         opponents=opponents,
         env_info=env_info,
-        task=_task_of(env, factory, env_info),
+        task=task,
     )
 
 
@@ -224,17 +227,10 @@ def _title_of(factory: EnvFactory, env_info: EnvInfo) -> str:
     return factory.env_id or f"{env_info.kind} from {factory.label}"
 
 
-def _task_of(env: EnvLike, factory: EnvFactory, env_info: EnvInfo) -> tuple[Any, ...]:
-    """A file may be named by another path, so only its code counts."""
+def _digest_task(env: EnvLike, factory: EnvFactory, env_info: EnvInfo) -> str:
+    """A user's file may be named by another path, so only its code counts."""
     maker = None if factory.env_id or factory.is_instance else env
-    names = [own.__name__ for own in env_info.classes if not own.__module__.startswith("surefoot.")]
     wrappers = [text for text in factory.wrapping.wrappers if not parse(text).module]
-    return (
-        env_info.kind,
-        env_info.classes,
-        maker,
-        names,
-        wrappers,
-        factory.kwargs,
-        env_info.time_limit,
+    return digest_of(
+        env_info.kind, env_info.classes, maker, wrappers, factory.kwargs, env_info.time_limit
     )

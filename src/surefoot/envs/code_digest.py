@@ -32,7 +32,7 @@ def digest_of(*values: Any) -> str:
         if isinstance(value, np.ndarray) and value.dtype.kind != "O":
             digest.update(value.tobytes())
         elif value is None or isinstance(value, int | float | str | bytes | np.generic | Path):
-            digest.update(repr(value).encode(errors="replace"))
+            digest.update(f"{value!r},".encode(errors="replace"))
         elif id(value) not in seen:
             seen[id(value)] = value  # which keeps another object from getting its id
             for part in _parts_of(value):

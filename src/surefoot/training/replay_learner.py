@@ -10,7 +10,6 @@ from surefoot.algorithms.advantages import Experience
 from surefoot.config.memory import replay_capacity
 from surefoot.config.plan import Plan
 from surefoot.envs.calls import EnvCall, may_change_task
-from surefoot.envs.code_digest import digest_of
 from surefoot.policy.container import StoredData
 from surefoot.policy.file import PolicyFile
 from surefoot.policy.state import PolicyState
@@ -35,7 +34,7 @@ class ReplayLearner(Learner):
         # A change often takes effect only with the next episode. So the replay is emptied once
         # more, when the environments in this list have all begun one.
         self._in_old_episodes: list[int] | None = None
-        self._n_envs, self._task = plan.config.run.n_envs, digest_of(*plan.task)
+        self._n_envs, self._task = plan.config.run.n_envs, plan.task
 
     def observe_calls(self, calls: Sequence[EnvCall]) -> None:
         new = range(self._calls_seen, len(calls))
