@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from gymnasium import Space
 
 from surefoot.algorithms.advantages import Experience, Unrolled, compute_advantages
 from surefoot.core.errors import SettingError
@@ -15,7 +16,6 @@ from surefoot.engines.architecture import ACTOR, Architecture
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule, optimizer_setting
 from surefoot.engines.protocol import Batch, Engine
-from surefoot.envs.probe import EnvInfo
 from surefoot.maths.bins import Bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 
@@ -104,8 +104,8 @@ class Algorithm(Settings):
     def _check(self, network: Network) -> None:
         """Raise a `SettingError` if these settings cannot train such a network."""
 
-    def _check_env(self, env: EnvInfo) -> None:
-        """The same for such an environment."""
+    def _check_env(self, action_space: Space[Any], *, has_agents: bool) -> None:
+        """The same for an environment, which has one agent unless it `has_agents`."""
 
     def _check_actor(self, architecture: Architecture) -> None:
         """The same, for what shows only once the network is built."""

@@ -7,9 +7,10 @@ a, as in REPPO (Voelcker et al. 2025, arXiv 2507.11019). The critics learn from 
 
 import math
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
 from surefoot.algorithms.advantages import REWARD, Experience, Unrolled, with_advantages
 from surefoot.algorithms.base import RATE, Algorithm, AlgorithmState, FirstOrder, clamp_log_std
@@ -23,7 +24,6 @@ from surefoot.engines.losses import KL, ActionValue, CrossEntropy, Entropy, Over
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule
 from surefoot.engines.protocol import Engine
-from surefoot.envs.probe import EnvInfo
 from surefoot.maths.bins import BINS, Bins, logits_for_new_bins
 from surefoot.maths.schedules import Schedule, scheduled, value_at
 from surefoot.spaces import ActionLayout, Observations
@@ -170,21 +170,21 @@ class Pathwise(Algorithm):
                 "the observation. Remove critic, and set its width with critic_layers."
             )
 
-    def _check_env(self, env: EnvInfo) -> None:
-        if env.roster:
+    def _check_env(self, action_space: Space[Any], *, has_agents: bool) -> None:
+        if has_agents:
             raise SettingError(
                 "Pathwise learns from a replay, and with several agents its steps would show the "
                 "others as they no longer act. Use PPO."
             )
-        actions = ActionLayout(env.action_space, rescale=True)
+        actions = ActionLayout(action_space, rescale=True)
         if actions.mask_size:
             raise SettingError(
-                f"Pathwise follows the gradient of Q by the action, and {env.action_space} has a "
+                f"Pathwise follows the gradient of Q by the action, and {action_space} has a "
                 "discrete part, which has no such gradient. Use PPO."
             )
         if not np.isfinite(actions.sample_bounds).all():
             raise SettingError(
-                f"Pathwise needs bounded actions, not {env.action_space}: its critics know nothing "
+                f"Pathwise needs bounded actions, not {action_space}: its critics know nothing "
                 "far from the actions that were tried, and the actor could follow their gradient "
                 "without end. Give the Box finite bounds, or use PPO."
             )

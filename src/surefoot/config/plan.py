@@ -54,7 +54,6 @@ class Plan(NamedTuple):
     has_tasks_gamma: bool  # whether γ is the preset's exception for this task
     env_title: str  # what tells its environment from another run's, in a plot
     opponents: Opponents
-    env_info: EnvInfo
     task: str  # for a run with a replay, a digest of what decides its environment's behaviour
 
 
@@ -101,7 +100,7 @@ def make_plan(
     given = with_episode_count(given, scenarios)
     is_unevaluated = "eval_every" in given and not RunSettings(**given).eval_every
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
-    algorithm._check_env(env_info)
+    algorithm._check_env(env_info.action_space, has_agents=env_info.roster is not None)
     # Before any trial, which may change what an environment keeps in globals.
     task = _digest_task(env, factory, env_info) if algorithm._has_action_critics else ""
     given, opponents = settle_opponents(given, opponents, env_info, factory)
@@ -167,7 +166,6 @@ def make_plan(
         has_tasks_gamma=has_tasks_gamma,
         env_title=_title_of(factory, env_info),
         opponents=opponents,
-        env_info=env_info,
         task=task,
     )
 

@@ -89,7 +89,9 @@ class SlowEnvHint(hooks.Hook):
         self._stepping = self._updating = 0.0  # seconds
         self._is_due = isinstance(algorithm, PPO)
         try:
-            Pathwise()._check_env(plan.env_info)
+            Pathwise()._check_env(
+                plan.policy.actions.space, has_agents=plan.policy.team is not None
+            )
             Pathwise()._check(plan.config.network)
         except SettingError:
             self._is_due = False

@@ -70,6 +70,7 @@ class Learner:
             self._reward_scaler = RewardScaler(seats)
         self._costs = Costs(config.run.limits, seats, self._timing, time_limit)
         self._carried = CarriedStates(policy.architecture, seats)
+        self._bounds = policy.actions.sample_bounds
         self._new_columns: NewColumns | None = None
         self._magnet = None
         if isinstance(self.algorithm, OnPolicy) and self.algorithm.magnet_coef:
@@ -244,7 +245,7 @@ class Learner:
             old_parameters=engine.parameters(),
             starts=sequence_starts(ends, length) if length else None,
             states={name: unrolled.states for name, unrolled in passes.items()},
-            bounds=self.policy_state.actions.sample_bounds,
+            bounds=self._bounds,
         )
         discounting = discounting_for(self.algorithm, [self._timing], buffer, self._box_actions)
         rewards = self._rewards_in(buffer) / reward_scale
