@@ -117,7 +117,7 @@ def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmS
 
 
 class Pathwise(Algorithm):
-    """For bounded Box actions, where steps are dear: it needs far fewer of them than PPO."""
+    """For bounded Box actions, where steps are dear: it often needs fewer of them than PPO."""
 
     _name = "pathwise"
     _report = PathwiseReport

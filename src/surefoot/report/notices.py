@@ -111,7 +111,7 @@ class SlowEnvHint(hooks.Hook):
             self._is_due = False
             say(
                 f"This run spends {percentage(share)} of its time in the environment. --algo "
-                "pathwise (surefoot.Pathwise) computes more for each step, and often needs far "
+                "pathwise (surefoot.Pathwise) computes more for each step, and often needs "
                 "fewer of them."
             )
 
