@@ -235,8 +235,8 @@ def test_both_exports_act_as_the_policy(tmp_path):
 def test_the_deployed_policy_is_near_the_optimum_within_two_limits():
     """Without limits it would return 20. Within these, the most is √9 + √36."""
     make, limits = partial(Throttles, unit=1e6), {"heat": 0.9e6, "wear": 3.6}
-    settings = sf.Pathwise(replay_ratio=8)
-    run = train(make, settings, steps=8000, eval_every=400, limits=limits, network=NARROW)
+    settings = sf.Pathwise(replay_ratio=16)
+    run = train(make, settings, steps=10_000, eval_every=400, limits=limits, network=NARROW)
     result = sf.evaluate(run.policy, make)
     assert [check.status for check in result.limits.values()] == ["within", "within"]
     assert 7.5 < result.mean <= 9

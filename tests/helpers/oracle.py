@@ -173,8 +173,8 @@ def assert_close(actual, expected, tolerance=2e-4):
 _MORE_FIELDS = ("advantages", "targets", "old_values", "segment_ends")
 
 
-class Samples(namedtuple("Samples", Batch._fields + _MORE_FIELDS)):
-    """A `Batch`, with the arrays of its terms."""
+class Samples(namedtuple("Samples", Batch._fields[:-2] + _MORE_FIELDS)):
+    """A `Batch` for critics that read no action, with the arrays of its terms."""
 
     def experience(self):
         """As an algorithm gets it, with the advantages computed."""

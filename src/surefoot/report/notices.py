@@ -106,7 +106,7 @@ class SlowEnvHint(hooks.Hook):
 
     def on_update(self, event: hooks.UpdateEvent) -> None:
         self._updating += event.seconds
-        share = self._stepping / (self._stepping + self._updating)
+        share = self._stepping / (self._stepping + self._updating or 1.0)
         if self._is_due and self._stepping >= DEAR_SECONDS and share >= DEAR_SHARE:
             self._is_due = False
             say(
