@@ -34,7 +34,7 @@ engine: .venv/has-surefoot
 	$(BIN)/python -c 'import surefoot as sf; sf.train($(SHORT)); sf.train($(SHORT), algorithm=sf.TRPO(), compile_env=False)'
 
 cells: .venv/has-surefoot
-	$(BIN)/python -c 'import surefoot as sf; sf.train($(SHORT), network=sf.Recurrent())'
+	$(BIN)/python -c 'import surefoot as sf; sf.train($(SHORT), network=sf.Recurrent()); sf.train($(SHORT), algorithm=sf.Pathwise(replay_ratio=1))'
 
 # Python compiles what the tests import, or each of pytest's processes would. They report any error.
 bytecode: .venv/has-test

@@ -214,8 +214,8 @@ def test_the_magnet_takes_the_log_ratio_to_the_running_average_off_the_advantage
     """With no hidden layer and one observation, the actor's logits are linear in its weights."""
     pull, calls = Magnet.pull, []
 
-    def spy(magnet, experience, policy, coef):
-        calls.append((experience, pull(magnet, experience, policy, coef)))
+    def spy(magnet, experience, policy):
+        calls.append((experience, pull(magnet, experience, policy)))
         return calls[-1][1]
 
     monkeypatch.setattr(Magnet, "pull", spy)
