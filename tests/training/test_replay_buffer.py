@@ -3,6 +3,7 @@
 import shutil
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -388,3 +389,12 @@ def test_comments_other_code_and_another_path_leave_the_replay(recwarn):
     sf.resume("run", env="moved.py:Mine", steps=400, verbose=False, hooks=[Recorder()])
     assert not recwarn.list
     assert unpack(Path("run/last.safetensors")).header["training"]["replay"]["first"] == 0
+
+
+def test_an_environment_whose_simulator_refers_back_to_it_trains():
+    class Owner(Regulator):
+        def __init__(self):
+            super().__init__()
+            self.env = SimpleNamespace(env=self)
+
+    assert train(Owner, steps=50, network=NARROW).steps == 50

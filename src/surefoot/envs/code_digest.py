@@ -44,9 +44,14 @@ def digest_of(*values: Any) -> str:
 
 def classes_of(env: Any) -> list[type]:
     """Those of an environment's wrappers, and its own. A vector of copies adds its first one's."""
-    own = getattr(env, "__dict__", {})
-    inner = own["envs"][0] if isinstance(own.get("envs"), list) and own["envs"] else own.get("env")
-    return [type(env), *([] if inner is None or inner is env else classes_of(inner))]
+    layers: dict[int, Any] = {}  # An object in `env` may well refer back to its owner.
+    while env is not None and id(env) not in layers:
+        layers[id(env)] = env
+        own = getattr(env, "__dict__", {})
+        env = (
+            own["envs"][0] if isinstance(own.get("envs"), list) and own["envs"] else own.get("env")
+        )
+    return [type(layer) for layer in layers.values()]
 
 
 def _parts_of(value: Any) -> Iterator[Any]:
