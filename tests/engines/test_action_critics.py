@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, MultiBinary
-from helpers.oracle import DEVICES
+from helpers.oracle import DEVICES, assert_within_share
 
 import surefoot as sf
 from surefoot.engines.architecture import ACTION_GAIN, ACTOR, CRITIC, NORM_EPSILON
@@ -79,10 +79,6 @@ class Problem:
         return compiled, TorchEngine(*weights, None, device, optimizer)
 
 
-def assert_close(found, wanted, share):
-    np.testing.assert_allclose(found, wanted, rtol=0, atol=share * np.abs(wanted).max())
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", NETWORKS)
@@ -90,17 +86,17 @@ def test_values_and_gradients_are_those_of_autograd(kind, seed, device):
     problem = Problem(kind, seed)
     engines, batch = problem.engines(device), problem.batch
     values = (one.action_values(CRITIC, batch.observations, batch.actions) for one in engines)
-    assert_close(*values, 2e-4)
+    assert_within_share(*values, 2e-4)
 
     for terms in (problem.terms, problem.actor_terms[2:], problem.critic_terms):
         (means, found), (its_means, wanted) = (one.gradient(batch, terms) for one in engines)
         assert means == pytest.approx(its_means, rel=1e-3, abs=1e-5)
         assert means == engines[0].measure(batch, terms)
         assert means == pytest.approx(engines[1].measure(batch, terms), rel=1e-3, abs=1e-5)
-        assert_close(found, wanted, 1e-3)
+        assert_within_share(found, wanted, 1e-3)
         if terms is problem.terms:
             for name, part in problem.model.split(found).items():
-                assert_close(part, problem.model.split(wanted)[name], 3e-3)
+                assert_within_share(part, problem.model.split(wanted)[name], 3e-3)
 
 
 def test_a_critic_is_its_formula():
@@ -114,7 +110,7 @@ def test_a_critic_is_its_formula():
             x /= np.sqrt(np.mean(x**2, axis=1, keepdims=True) + NORM_EPSILON)
     wanted = np.exp(x) @ POSITIONS / np.exp(x).sum(axis=1)
     found = problem.engines()[0].action_values(CRITIC, batch.observations, batch.actions)
-    assert_close(found, wanted, 2e-4)
+    assert_within_share(found, wanted, 2e-4)
 
 
 @pytest.mark.parametrize("engine", [0, 1], ids=["compiled", "torch"])
@@ -163,10 +159,10 @@ def take_steps(problem, engine, count):
 def test_both_engines_take_the_same_steps_with_rarer_statistics(kind, device):
     problem = Problem(kind)
     engines = problem.engines(device, "soap")
-    assert_close(*(take_steps(problem, one, 7) for one in engines), 0.02)
+    assert_within_share(*(take_steps(problem, one, 7) for one in engines), 0.02)
     found, wanted = (one.optimizer.state().soap for one in engines)
     for key in wanted:
-        assert_close(found[key][0], wanted[key][0], 0.02)
+        assert_within_share(found[key][0], wanted[key][0], 0.02)
 
 
 def test_rarer_statistics_make_refreshes_as_much_rarer():
@@ -184,7 +180,7 @@ def test_a_symmetric_critic_gives_a_mirrored_action_the_same_value_after_steps()
     take_steps(problem, engine, 40)
     mirrored = inputs._replace(numbers=problem.model.symmetry.inputs.image_of(inputs.numbers))
     values = engine.action_values(CRITIC, inputs, actions)
-    assert_close(
+    assert_within_share(
         engine.action_values(CRITIC, mirrored, actions[:, [1, 0, 2]] * [1, 1, -1]), values, 1e-4
     )
     assert np.abs(engine.action_values(CRITIC, mirrored, actions) - values).max() > 0.01

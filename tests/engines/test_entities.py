@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from helpers.oracle import DEVICES
+from helpers.oracle import DEVICES, assert_within_share
 
 from surefoot.engines.architecture import ACTOR, CRITIC, cost_critic
 from surefoot.engines.backend import make_architecture, observation_layout
@@ -101,10 +101,6 @@ class Problem:
         )
 
 
-def assert_close(found, wanted, share=2e-4):
-    np.testing.assert_allclose(found, wanted, rtol=0, atol=share * np.abs(wanted).max())
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ACTIONS)
@@ -121,10 +117,12 @@ def test_outputs_gradients_and_fisher_products_are_those_of_autograd(kind, seed,
     )
     assert means == pytest.approx(its_means, rel=1e-3, abs=1e-5)
     for span in problem.architecture.spans.values():
-        assert_close(found[span], wanted[span], 1e-3)
+        assert_within_share(found[span], wanted[span], 1e-3)
 
     direction = problem.rng.normal(size=problem.architecture.spans[ACTOR].stop).astype(np.float32)
-    assert_close(*(one.fisher_product(batch.observations)(direction) for one in (compiled, oracle)))
+    assert_within_share(
+        *(one.fisher_product(batch.observations)(direction) for one in (compiled, oracle))
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -137,7 +135,7 @@ def test_both_engines_take_the_same_steps(kind, optimizer, device):
     for engine in problem.engines(device, optimizer):
         assert engine.epoch(problem.batch, problem.terms, minibatches, config).steps == 3
         steps.append(engine.parameters() - problem.parameters)
-    assert_close(*steps, 0.01)
+    assert_within_share(*steps, 0.01)
 
 
 def test_the_actor_is_its_equations_on_the_present_rows():
@@ -200,7 +198,7 @@ def test_threads_change_no_bit(monkeypatch):
             np.r_[product, engine.parameters(), engine.forward(ACTOR, observations)[0].flat]
         )
     np.testing.assert_array_equal(*results)
-    assert_close(
+    assert_within_share(
         product,
         problem.engines()[1].fisher_product(observations)(problem.parameters[: len(product)]),
     )

@@ -163,6 +163,11 @@ def gradient(scalar, flat):
     return torch.autograd.grad(scalar, flat)[0].numpy()
 
 
+def assert_within_share(found, wanted, share=2e-4):
+    """Equal to within this share of the largest entry, however small that is."""
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=share * np.abs(wanted).max())
+
+
 def assert_close(actual, expected, tolerance=2e-4):
     """Equal to within `tolerance` of the largest entry."""
     expected = np.asarray(expected)
