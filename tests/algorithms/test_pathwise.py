@@ -257,10 +257,9 @@ def test_a_run_starts_from_a_policy_with_the_other_kind_of_critic_and_keeps_its_
             np.testing.assert_allclose(event.policy.predict(STATES), -k * STATES, atol=0.3)
 
 
-def test_other_entries_for_the_critic_give_new_critics_of_actions():
-    trained = train(
-        following, pathwise(), steps=200, network=replace(NARROW, critic_only=["image"])
-    )
+@pytest.mark.parametrize("before", [pathwise(), sf.PPO(n_steps=20)], ids=["pathwise", "ppo"])
+def test_other_entries_for_the_critic_give_new_critics_of_actions(before):
+    trained = train(following, before, steps=200, network=replace(NARROW, critic_only=["image"]))
     space = Dict(x=IMAGE["x"])
     make = partial(
         Bandit, space, Box(-1, 1, (1,)), lambda _: {"x": np.float32([0.5])}, lambda *_: 1
@@ -270,6 +269,7 @@ def test_other_entries_for_the_critic_give_new_critics_of_actions():
     first = recorder.events[0].policy
     assert first.predict({"x": [0.5]}) == trained.policy.predict({"x": [0.5]})
     assert first.value({"x": [0.5]}) == 0
+    assert first._state.value_scale == 1  # so the bins are in the environment's rewards
 
 
 @pytest.mark.parametrize(

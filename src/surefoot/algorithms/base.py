@@ -161,6 +161,24 @@ class OnPolicy(Algorithm):
         return compute_advantages(engine, experience, passes, self.critic_target)
 
 
+class OffPolicy(Algorithm):
+    """A method that learns from steps drawn from a replay, with critics of actions."""
+
+    _has_action_critics = True
+
+    replay_ratio: float = setting(
+        default=FROM_PRESET,
+        validator=real(0, 10**4, above=True),
+        help="How many steps an update draws from the replay, for each new one.",
+    )
+    buffer_size: int | Literal["auto"] = setting(
+        default="auto",
+        validator=or_auto(whole(2, 10**9)),
+        help="The most observations that the replay holds. With auto, a million, or as many as "
+        "fit in 2 GB.",
+    )
+
+
 def counted_share(algorithm: OnPolicy, architecture: Architecture, batch: Batch) -> float:
     """The share of the steps that the mean KL is taken over. Divide the engine's mean by it."""
     masks = architecture.allowed_actions(batch.observations)

@@ -7,18 +7,18 @@ a, as in REPPO (Voelcker et al. 2025, arXiv 2507.11019). The critics learn from 
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from surefoot.algorithms.advantages import REWARD, Experience, Unrolled, with_advantages
-from surefoot.algorithms.base import RATE, Algorithm, AlgorithmState, FirstOrder, clamp_log_std
+from surefoot.algorithms.base import RATE, AlgorithmState, FirstOrder, OffPolicy, clamp_log_std
 from surefoot.algorithms.epochs import minibatches_of
 from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, inherited, setting
-from surefoot.core.validators import or_auto, real, whole
+from surefoot.core.validators import real, whole
 from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC, Architecture
 from surefoot.engines.losses import KL, ActionValue, CrossEntropy, Entropy, Overshoot, Term
 from surefoot.engines.networks import Network
@@ -51,11 +51,6 @@ class PathwiseReport(NamedTuple):
     kl_coef: float
     lowest_bin: float
     highest_bin: float
-
-
-def critics_like(critic: str) -> tuple[str, ...]:
-    """The networks that estimate the same return as this one. They share its bins."""
-    return (CRITIC, SECOND_CRITIC) if critic == CRITIC else (critic,)
 
 
 def state_values(each_q: Array, pessimism: float) -> Array:
@@ -107,7 +102,7 @@ def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmS
     if old.is_near(new) or not new.radius or (is_first and not old.radius):
         return
     matrix, shift = logits_for_new_bins(old, new)
-    for name in critics_like(critic):
+    for name in engine.architecture.critics_like(critic):
         parameters, width = engine.parameters(name), engine.architecture.networks[name].layers[-1]
         weight = parameters[-BINS * (width + 1) : -BINS].reshape(BINS, width)
         bias = parameters[-BINS:]
@@ -116,24 +111,12 @@ def cover_targets(engine: Engine, critic: str, targets: Array, state: AlgorithmS
         engine.set_parameters(name, parameters)
 
 
-class Pathwise(Algorithm):
+class Pathwise(OffPolicy):
     """For bounded Box actions, where steps are dear: it often needs fewer of them than PPO."""
 
     _name = "pathwise"
     _report = PathwiseReport
-    _has_action_critics = True
 
-    replay_ratio: float = setting(
-        default=FROM_PRESET,
-        validator=real(0, 10**4, above=True),
-        help="How many steps an update draws from the replay, for each new one.",
-    )
-    buffer_size: int | Literal["auto"] = setting(
-        default="auto",
-        validator=or_auto(whole(2, 10**9)),
-        help="The most observations that the replay holds. With auto, a million, or as many as "
-        "fit in 2 GB.",
-    )
     pessimism: float = setting(
         default=FROM_PRESET,
         validator=real(0, 1),
@@ -209,9 +192,8 @@ class Pathwise(Algorithm):
             return drawn.clip(low, high)
 
         def values_of(critic: str, observations: Observations, actions: Array) -> Array:
-            each = [
-                engine.action_values(one, observations, actions) for one in critics_like(critic)
-            ]
+            critics = engine.architecture.critics_like(critic)
+            each = [engine.action_values(one, observations, actions) for one in critics]
             bins = state.bins.setdefault(critic, Bins())
             return state_values(bins.returns_at(np.array(each)), self.pessimism)
 
@@ -227,7 +209,12 @@ class Pathwise(Algorithm):
         return experience._replace(batch=batch, channels=channels)
 
     def _loss(
-        self, experience: Experience, bins: Mapping[str, Bins], beta: float, spread: float
+        self,
+        architecture: Architecture,
+        experience: Experience,
+        bins: Mapping[str, Bins],
+        beta: float,
+        spread: float,
     ) -> list[Term]:
         """-(mean(Q₁, Q₂) - Σ μ Q_cost) / (1 + Σ μ) + β KL, and each critic's cross-entropy.
 
@@ -237,7 +224,7 @@ class Pathwise(Algorithm):
         multipliers = sum(channel.multiplier for channel in experience.channels.values())
         unit = (1 + multipliers) * spread or math.inf
         for name, channel in experience.channels.items():
-            own, critics = bins[channel.critic], critics_like(channel.critic)
+            own, critics = bins[channel.critic], architecture.critics_like(channel.critic)
             on_return = -1.0 if name == REWARD else channel.multiplier
             weight = on_return * own.radius / unit / len(critics)
             targets = own.positions_of(channel.targets)
@@ -257,7 +244,8 @@ class Pathwise(Algorithm):
         config = self._optimizer_config(engine.architecture, progress, rate_factor)
 
         minibatches = minibatches_of(experience.batch, self.batch_size, state.rng)
-        terms = self._loss(experience, state.bins, beta, running_spread(experience, state))
+        spread = running_spread(experience, state)
+        terms = self._loss(engine.architecture, experience, state.bins, beta, spread)
         report = engine.epoch(experience.batch, terms, minibatches, config)
 
         kl, desired = report.means["kl"], value_at(self.desired_kl, progress)

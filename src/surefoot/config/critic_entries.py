@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict
 
-from surefoot.config.first_policy import make_initial_policy
+from surefoot.config.first_policy import make_initial_policy, value_scale_for
 from surefoot.config.run import Config
 from surefoot.core import settings
 from surefoot.core.arrays import Array
@@ -92,6 +92,7 @@ def with_critic_entries(
     return replace(
         start,
         bins={},
+        value_scale=value_scale_for(start, fresh.architecture),
         observations=fresh.observations,
         architecture=fresh.architecture,
         parameters=_carry_actor(start, fresh) if are_new else _carry_parameters(start, fresh, kept),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from surefoot.config.memory import check_memory
 from surefoot.config.run import Config, RandomStreams
 from surefoot.core.errors import SettingError
-from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC, Architecture
+from surefoot.engines.architecture import ACTOR, CRITIC, Architecture
 from surefoot.engines.backend import initial_weights, make_architecture, observation_layout
 from surefoot.engines.networks import Network
 from surefoot.envs.factory import EnvFactory
@@ -70,24 +70,28 @@ def _with_critics_of_run(start: PolicyState, config: Config) -> PolicyState:
         return replace(start, limits=run.limits)
     architecture = _architecture_for(config, old.network, start.observations, start.actions)
     parameters, buffers = initial_weights(architecture, RandomStreams(run.seed).network())
-    kept = [ACTOR, CRITIC, SECOND_CRITIC] if has_same_kind else [ACTOR]
+    kept = [ACTOR, *old.critics_like(CRITIC)] if has_same_kind else [ACTOR]
     for name in old.spans.keys() & kept:
         parameters[architecture.spans[name]] = start.parameters[old.spans[name]]
     for name in buffers:
         if architecture.owner_of(name) in kept:
             buffers[name] = start.buffers[name]
-    value_scale = start.value_scale
-    if not has_same_kind:  # Bins need no unit, and their radius suits a critic that has none.
-        value_scale = value_scale * start.bins.get(CRITIC, Bins()).radius or 1.0
     return replace(
         start,
-        value_scale=value_scale,
+        value_scale=value_scale_for(start, architecture),
         architecture=architecture,
         parameters=parameters,
         buffers=buffers,
         limits=run.limits,
         bins={name: bins for name, bins in start.bins.items() if name in kept},
     )
+
+
+def value_scale_for(start: PolicyState, architecture: Architecture) -> float:
+    """The unit for this model's critic. Bins need none, and their radius suits one without them."""
+    if start.architecture.has_action_critics == architecture.has_action_critics:
+        return start.value_scale
+    return start.value_scale * start.bins.get(CRITIC, Bins()).radius or 1.0
 
 
 def make_initial_policy(config: Config, env_info: EnvInfo, env: EnvName | None) -> PolicyState:

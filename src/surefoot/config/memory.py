@@ -1,6 +1,7 @@
 """How much memory a run will need, and refusing one that needs more than there is."""
 
-from surefoot.algorithms import TRPO, Pathwise
+from surefoot.algorithms import TRPO
+from surefoot.algorithms.base import OffPolicy
 from surefoot.config.run import Config, RunSettings
 from surefoot.core.errors import SettingError
 from surefoot.core.machine import machine_memory, usable_cores
@@ -20,7 +21,7 @@ MOST_REPLAY_ROWS, MOST_REPLAY_BYTES = 1_000_000, 2_000_000_000  # with a `buffer
 
 
 def replay_capacity(
-    algorithm: Pathwise, observations: ObservationLayout, architecture: Architecture
+    algorithm: OffPolicy, observations: ObservationLayout, architecture: Architecture
 ) -> int:
     """The most rows that a run's replay holds."""
     if algorithm.buffer_size != "auto":
@@ -90,7 +91,7 @@ def _estimate_memory(
     step = 8 * (12 * (network.hidden_size or 0) + observations.width)
     sequences = {"sequence_length": min(network.sequence_length or 0, rows) * step}
     parts = sequences if network.cell else {}
-    if isinstance(algorithm, Pathwise):  # An episode of one step takes two rows.
+    if isinstance(algorithm, OffPolicy):  # An episode of one step takes two rows.
         held = min(replay_capacity(algorithm, observations, architecture), 2 * run.steps)
         parts["the replay (buffer_size)"] = held * _replay_row_bytes(observations, architecture)
         drawn = int(algorithm.replay_ratio * rows)

@@ -211,9 +211,13 @@ def _pathwise_std(actions: int) -> float:
     return _within(0.6 / math.sqrt(actions), 0.2, 0.6)
 
 
+def _last_pathwise_std(actions: int) -> float:
+    return 0.1 if actions <= 2 else _within(1.2 / actions, 0.1, 0.2)
+
+
 _PATHWISE_STD_RATIO = _by_actions(
-    "1, falling to what leaves a standard deviation of 0.1",
-    lambda n: Schedule(1.0, round(0.1 / _pathwise_std(n), 3)),
+    "1, falling to what leaves a σ of 0.1 up to n = 2, then of 1.2 / n, from 0.1 to 0.2",
+    lambda n: Schedule(1.0, round(_last_pathwise_std(n) / _pathwise_std(n), 3)),
 )
 _PATHWISE_ROLLOUT = _by_budget("64 under 50k steps, 128 under 200k, then 256", 64, 128, 256)
 
@@ -227,7 +231,9 @@ _PATHWISE = {
     ),
     "max_std_ratio": _PATHWISE_STD_RATIO,
     "min_std_ratio": _PATHWISE_STD_RATIO,
-    "noise_exponent": _NOISE_EXPONENT,
+    "noise_exponent": _by_actions(
+        "0.5 up to n = 6, then 1 / n", lambda n: 0.5 if n <= 6 else round(1 / n, 3)
+    ),
     "gae_lambda": _by_actions("0.7 up to n = 2, then 0.9", lambda n: 0.7 if n <= 2 else 0.9),
     "pessimism": _by_actions(
         "(n - 6) / 10, from 0.2 to 1", lambda n: _within((n - 6) / 10, 0.2, 1)
@@ -239,7 +245,10 @@ _PATHWISE = {
         "0.68 / n, from 0.04 to 0.1, falling to 0.002",
         lambda n: Schedule(_within(0.68 / n, 0.04, 0.1), 0.002),
     ),
-    "learning_rate": Schedule(7e-4, 2e-5),
+    "learning_rate": _by_actions(
+        "0.001 falling to 0.00005 up to n = 8, then 0.0007 falling to 0.00002",
+        lambda n: Schedule(1e-3, 5e-5) if n <= 8 else Schedule(7e-4, 2e-5),
+    ),
     "critic_learning_rate": _by_budget(
         "0.004 under 50k steps, 0.003 under 200k, then 0.002, falling to a tenth",
         Schedule(4e-3, 4e-4),

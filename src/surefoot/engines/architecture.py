@@ -97,14 +97,18 @@ class Architecture:
         critic = actor._replace(
             sees_critic_only=True, layers=settings.critic_layers, outputs=1, last_gain=CRITIC_GAIN
         )
-        critics = [CRITIC, *map(cost_critic, range(self.costs))]
         if self.has_action_critics:
             layers = settings.critic_layers or ACTION_CRITIC_LAYERS
             critic = critic._replace(
                 layers=layers, outputs=BINS, last_gain=ACTOR_GAIN, actions=self.action_size
             )
-            critics.insert(1, SECOND_CRITIC)
+        critics = [*self.critics_like(CRITIC), *map(cost_critic, range(self.costs))]
         return {ACTOR: actor} | dict.fromkeys(critics, critic)
+
+    def critics_like(self, critic: str) -> tuple[str, ...]:
+        """The networks that estimate the same return as this one. They share any bins."""
+        is_pair = self.has_action_critics and critic == CRITIC
+        return (CRITIC, SECOND_CRITIC) if is_pair else (critic,)
 
     @cached_property
     def shapes(self) -> Shapes:

@@ -14,7 +14,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import DataError, SettingError
 from surefoot.core.files import PathLike, as_path
 from surefoot.core.settings import NOT_GIVEN
-from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC
+from surefoot.engines.architecture import ACTOR, CRITIC
 from surefoot.engines.backend import AUTO_ON_CPU, Backend, make_engine
 from surefoot.maths.bins import Bins
 from surefoot.maths.distributions import ABSENT, log_probabilities
@@ -158,7 +158,8 @@ class Policy:
         engine, inputs = self._critic.engine, self._critic.inputs(raw)
         if engine.architecture.has_action_critics:
             likeliest = engine.forward(ACTOR, inputs)[0].clip(*self._state.actions.sample_bounds)
-            each = [engine.action_values(one, inputs, likeliest) for one in (CRITIC, SECOND_CRITIC)]
+            critics = engine.architecture.critics_like(CRITIC)
+            each = [engine.action_values(one, inputs, likeliest) for one in critics]
             estimates = self._state.bins.get(CRITIC, Bins()).returns_at(np.mean(each, axis=0))
         else:
             outputs, states = engine.forward(CRITIC, inputs, states)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot.algorithms import Pathwise
 from surefoot.algorithms.advantages import Experience
+from surefoot.algorithms.base import OffPolicy
 from surefoot.config.memory import replay_capacity
 from surefoot.config.plan import Plan
 from surefoot.envs.calls import EnvCall, may_change_task
@@ -23,7 +23,7 @@ CHANGES_BEFORE_WARNING = 20  # of the task, in as many rollouts in a row
 class ReplayLearner(Learner):
     """A checkpoint names the rows that its replay holds. `replay_files.py` stores them."""
 
-    algorithm: Pathwise
+    algorithm: OffPolicy
 
     def __init__(self, plan: Plan, policy: PolicyState) -> None:
         super().__init__(plan.config, policy, plan.backend, time_limit=plan.time_limit)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from surefoot.algorithms import Pathwise
+from surefoot.algorithms.base import OffPolicy
 from surefoot.config.plan import Plan
 from surefoot.core.arrays import Array
 from surefoot.envs.calls import EnvCall
@@ -147,6 +147,6 @@ def make_learner(plan: Plan, policy: PolicyState) -> Learner | TeamLearner:
     """The one for this policy."""
     if policy.team:
         return TeamLearner(plan, policy)
-    if isinstance(plan.config.algorithm, Pathwise):
+    if isinstance(plan.config.algorithm, OffPolicy):
         return ReplayLearner(plan, policy)
     return Learner(plan.config, policy, plan.backend, time_limit=plan.time_limit)
