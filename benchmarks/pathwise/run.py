@@ -97,7 +97,7 @@ def plot(path):
         by_seconds.set(xlabel="Seconds on one core")
     for panel in panels[:, 0]:
         panel.set_ylabel("Return")
-    panels[0, 2].legend(loc="lower right")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=90)
 
 
