@@ -1,5 +1,7 @@
 """How often the torch engine waits for its device, and how often it sends it a batch."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -133,7 +135,13 @@ def test_each_rollout_is_uploaded_once(algorithm, request, monkeypatch):
     expected, shapes = trained(), []
     request.getfixturevalue("_as_on_a_gpu")
     upload = torch.as_tensor
-    monkeypatch.setattr(torch, "as_tensor", lambda x, **k: shapes.append(x.shape) or upload(x, **k))
+
+    def slow_upload(array, **options):
+        shapes.append(array.shape)
+        time.sleep(0.02 * (array.shape == (50, 1)))  # TRPO's other thread asks for it meanwhile.
+        return upload(array, **options)
+
+    monkeypatch.setattr(torch, "as_tensor", slow_upload)
     np.testing.assert_array_equal(trained(), expected)  # So no copy was out of date.
     assert shapes.count((50, 3)) == 2  # the observations of each rollout
     assert shapes.count((50, 1)) == 4  # their actions, and π_old's means

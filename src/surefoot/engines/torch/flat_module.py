@@ -1,5 +1,6 @@
 """A module on a device with its parameters in one flat tensor."""
 
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -165,12 +166,14 @@ class Uploads:
     def __init__(self, model: FlatModule, observations: Observations) -> None:
         self.model, self.observations, self.inputs = model, observations, model.inputs(observations)
         self._latest: dict[Hashable, tuple[Array, Tensor]] = {}
+        self._sending = threading.Lock()
 
     def tensor(self, key: Hashable, array: Array) -> Tensor:
         """The array on the device. It is sent only if it is not the last one given for this key."""
-        if key not in self._latest or self._latest[key][0] is not array:
-            self._latest[key] = array, self.model.tensor(array)
-        return self._latest[key][1]
+        with self._sending:  # TRPO may fit its critic on another thread.
+            if key not in self._latest or self._latest[key][0] is not array:
+                self._latest[key] = array, self.model.tensor(array)
+            return self._latest[key][1]
 
 
 def gradient_of(scalar: Tensor, parameters: list[Any], **options: Any) -> Tensor:
