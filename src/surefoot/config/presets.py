@@ -202,17 +202,34 @@ _ADAPTIVE_COMMON = {
 }
 
 
+_SHORT_BUDGET, _LONG_BUDGET = 50_000, 200_000
+
+
 def _by_budget(text: str, *values: Any) -> Rule:
     """A rule with a value for under 50,000 steps, one for under 200,000, and one for more."""
-    return Rule(text, lambda size: values[(size.steps >= 50_000) + (size.steps >= 200_000)])
+    return Rule(
+        text, lambda size: values[(size.steps >= _SHORT_BUDGET) + (size.steps >= _LONG_BUDGET)]
+    )
 
 
 def _pathwise_std(actions: int) -> float:
-    return _within(0.6 / math.sqrt(actions), 0.2, 0.6)
+    return round(0.6 / math.sqrt(actions), 3) if actions <= 6 else 0.17
 
 
 def _last_pathwise_std(actions: int) -> float:
     return 0.1 if actions <= 2 else _within(1.2 / actions, 0.1, 0.2)
+
+
+def _pathwise_kl(size: RunSize) -> Schedule:
+    first = _within(0.68 / max(size.actions, 1), 0.04, 0.1)
+    return Schedule(2 * first if size.steps >= _LONG_BUDGET else first, 0.002)
+
+
+def _pathwise_rate(size: RunSize) -> Schedule:
+    first = 1e-3 if size.actions <= 8 else 5e-4
+    if size.steps >= _LONG_BUDGET:
+        first *= 2
+    return Schedule(first, first / 20)
 
 
 _PATHWISE_STD_RATIO = _by_actions(
@@ -226,36 +243,34 @@ _PATHWISE = {
     "n_envs": 4,
     "norm_reward": False,
     "activation": "relu",
+    "critic_layers": _by_actions(
+        "128,128 up to n = 8, then 96,96,96", lambda n: (128, 128) if n <= 8 else (96, 96, 96)
+    ),
     "log_std_init": _by_actions(
-        "log(0.6 / √n), at least log 0.2", lambda n: round(math.log(_pathwise_std(n)), 3)
+        "log(0.6 / √n) up to n = 6, then log 0.17", lambda n: round(math.log(_pathwise_std(n)), 3)
     ),
     "max_std_ratio": _PATHWISE_STD_RATIO,
     "min_std_ratio": _PATHWISE_STD_RATIO,
-    "noise_exponent": _by_actions(
-        "0.5 up to n = 6, then 1 / n", lambda n: 0.5 if n <= 6 else round(1 / n, 3)
-    ),
+    "noise_exponent": 0.5,
     "gae_lambda": _by_actions("0.7 up to n = 2, then 0.9", lambda n: 0.7 if n <= 2 else 0.9),
     "pessimism": _by_actions(
-        "(n - 6) / 10, from 0.2 to 1", lambda n: _within((n - 6) / 10, 0.2, 1)
+        "(n - 6) / 10, from 0.2 to 0.5", lambda n: _within((n - 6) / 10, 0.2, 0.5)
     ),
     "optimizer": "soap",
     "replay_ratio": _by_budget("64 under 50k steps, 32 under 200k, then 16", 64, 32, 16),
     "batch_size": 256,
-    "desired_kl": _by_actions(
-        "0.68 / n, from 0.04 to 0.1, falling to 0.002",
-        lambda n: Schedule(_within(0.68 / n, 0.04, 0.1), 0.002),
+    "desired_kl": Rule(
+        "0.68 / n, from 0.04 to 0.1, twice that from 200k steps, falling to 0.002", _pathwise_kl
     ),
-    "learning_rate": _by_actions(
-        "0.001 falling to 0.00005 up to n = 8, then 0.0007 falling to 0.00002",
-        lambda n: Schedule(1e-3, 5e-5) if n <= 8 else Schedule(7e-4, 2e-5),
+    "learning_rate": Rule(
+        "0.001 up to n = 8, then 0.0005, twice that from 200k steps, falling to a twentieth",
+        _pathwise_rate,
     ),
-    "critic_learning_rate": _by_budget(
-        "0.004 under 50k steps, 0.003 under 200k, then 0.002, falling to a tenth",
-        Schedule(4e-3, 4e-4),
-        Schedule(3e-3, 3e-4),
-        Schedule(2e-3, 2e-4),
+    "critic_learning_rate": Rule(
+        "0.004 under 50k steps, then 0.003, falling to a tenth",
+        lambda size: Schedule(4e-3, 4e-4) if size.steps < _SHORT_BUDGET else Schedule(3e-3, 3e-4),
     ),
-    "weight_decay": 0.1,
+    "weight_decay": _by_budget("0.1 under 200k steps, then 0.02", 0.1, 0.1, 0.02),
 }
 
 # The default. docs/defaults.md gives the reasons.
