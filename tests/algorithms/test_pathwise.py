@@ -25,6 +25,7 @@ import surefoot as sf
 from surefoot import sb3
 from surefoot.algorithms import pathwise as algorithm
 from surefoot.algorithms.base import AlgorithmState
+from surefoot.config.run import resolve
 from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC
 from surefoot.maths.bins import POSITIONS, TARGET_STD, USABLE, Bins, logits_for_new_bins
 from surefoot.report import notices
@@ -206,6 +207,16 @@ def test_own_modules_sets_vector_environments_and_nested_actions_train():
         assert np.isfinite(recorder.metric("value_loss")).all()
         assert not np.array_equal(weights(run.policy), weights(recorder.events[0].policy))
     assert np.isfinite(run.policy.torch_module().critic[0].weight.detach().numpy()).all()
+
+
+def test_the_recipe_deepens_an_mlps_critics_for_many_actions_and_leaves_other_networks_alone():
+    def layers(actions, **options):
+        env = partial(Constant, action_space=Box(-1, 1, (actions,)))
+        return train(env, pathwise(), steps=64, **options).settings["critic_layers"]
+
+    assert (layers(8), layers(9)) == ((128, 128), (96, 96, 96))
+    assert layers(9, network=sf.MLP(critic_layers=(7,))) == (7,)
+    assert resolve({}, sf.Pathwise(), sf.Entities()).network.critic_layers == (64,)
 
 
 def test_a_symmetric_policy_stays_symmetric():

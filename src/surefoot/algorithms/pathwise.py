@@ -7,6 +7,7 @@ a, as in REPPO (Voelcker et al. 2025, arXiv 2507.11019). The critics learn from 
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from surefoot.core.arrays import Array
 from surefoot.core.errors import SettingError
 from surefoot.core.settings import FROM_PRESET, inherited, setting
 from surefoot.core.validators import real, whole
-from surefoot.engines.architecture import ACTOR, CRITIC, SECOND_CRITIC, Architecture
+from surefoot.engines.architecture import ACTOR, CRITIC, Architecture
 from surefoot.engines.losses import KL, ActionValue, CrossEntropy, Entropy, Overshoot, Term
 from surefoot.engines.networks import Network
 from surefoot.engines.optimizers import OptimizerConfig, StepRule
@@ -254,7 +255,7 @@ class Pathwise(OffPolicy):
 
         centre, radius = state.bins[CRITIC]
         return PathwiseReport(
-            value_loss=(report.means[CRITIC] + report.means[SECOND_CRITIC]) / 2,
+            value_loss=fmean(report.means[one] for one in engine.architecture.critics_like(CRITIC)),
             auxiliary_loss=report.auxiliary_loss,
             entropy=report.means["entropy"],
             kl=kl,

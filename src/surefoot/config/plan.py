@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
+from surefoot.algorithms.base import OffPolicy
 from surefoot.config.critic_entries import network_to_start_from, with_critic_entries
 from surefoot.config.environments import choose_form, make_validation, try_training_env
 from surefoot.config.first_policy import first_policy
@@ -102,7 +103,7 @@ def make_plan(
     factory, env_info, given = try_training_env(env, eval_env, given, algorithm, resumed)
     algorithm._check_env(env_info.action_space, has_agents=env_info.roster is not None)
     # Before any trial, which may change what an environment keeps in globals.
-    task = _digest_task(env, factory, env_info) if algorithm._has_action_critics else ""
+    task = _digest_task(env, factory, env_info) if isinstance(algorithm, OffPolicy) else ""
     given, opponents = settle_opponents(given, opponents, env_info, factory)
     factory = with_code_of(opponents, factory)
     if baseline and RunSettings(**given).has_opponents:

@@ -244,7 +244,8 @@ _PATHWISE = {
     "norm_reward": False,
     "activation": "relu",
     "critic_layers": _by_actions(
-        "128,128 up to n = 8, then 96,96,96", lambda n: (128, 128) if n <= 8 else (96, 96, 96)
+        "for an MLP, 128,128 up to n = 8, then 96,96,96",
+        lambda n: (128, 128) if n <= 8 else (96, 96, 96),
     ),
     "log_std_init": _by_actions(
         "log(0.6 / √n) up to n = 6, then log 0.17", lambda n: round(math.log(_pathwise_std(n)), 3)

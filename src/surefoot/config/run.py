@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from surefoot.algorithms import PPO, TRPO, Algorithm
-from surefoot.algorithms.base import OnPolicy
+from surefoot.algorithms.base import OffPolicy, OnPolicy
 from surefoot.config.criterion import BEST_BY, Criterion, parse_criterion
 from surefoot.config.presets import (
     DEFAULT_PRESET,
@@ -37,7 +37,7 @@ from surefoot.core.validators import (
     whole,
 )
 from surefoot.engines.backend import DEVICE, ENGINE
-from surefoot.engines.networks import CNN, Entities, Network
+from surefoot.engines.networks import CNN, MLP, Entities, Network
 from surefoot.envs.probe import EnvInfo
 from surefoot.maths.distributions import HeadKind
 from surefoot.policy.env_spec import FRAME_STACK, WRAPPERS, WrapperSpec
@@ -376,6 +376,8 @@ def resolve(
         mixed |= preset.with_cell
     if network._has_trunk:
         mixed |= WITH_TRUNK if isinstance(algorithm, OnPolicy) else {"actor_layers": ()}
+    if isinstance(algorithm, OffPolicy) and not isinstance(network, MLP):
+        mixed.pop("critic_layers", None)  # The recipe's are for an MLP. Others have their own.
     if isinstance(network, CNN) and isinstance(algorithm, TRPO):
         mixed["share_trunk"] = False
     if isinstance(algorithm, PPO) and _sets_own_step_size(given):
