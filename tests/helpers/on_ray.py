@@ -20,6 +20,7 @@ from helpers.runs import train, weights
 from surefoot.cli import main
 
 folder = Path(sys.argv[1])
+os.environ |= {"RAY_health_check_period_ms": "300"}  # Ray then gives up a lost node sooner.
 cluster = Cluster(Path(tempfile.mkdtemp(dir=sys.argv[2])))
 os.chdir(folder)
 

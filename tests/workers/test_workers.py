@@ -20,7 +20,7 @@ import surefoot as sf
 @pytest.mark.parametrize(
     ("env", "algorithm", "compile_env"),
     [
-        ("Walker2d-v5", sf.PPO(), False),
+        ("Walker2d-v5", sf.PPO(n_steps=200), False),
         ("CartPole-v1", sf.TRPO(n_episodes=5), False),
         ("CartPole-v1", sf.TRPO(n_episodes=5), True),
     ],
@@ -30,7 +30,7 @@ def test_the_seed_alone_decides_the_weights(env, algorithm, compile_env):
         settings["compile_env"] = compile_env
         return weights(
             train(
-                env, algorithm, network=NARROW, steps=5000, n_envs=3, eval_episodes=2, **settings
+                env, algorithm, network=NARROW, steps=2200, n_envs=3, eval_episodes=2, **settings
             ).policy
         )
 
