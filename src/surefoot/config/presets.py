@@ -202,14 +202,12 @@ _ADAPTIVE_COMMON = {
 }
 
 
-_SHORT_BUDGET, _LONG_BUDGET = 50_000, 200_000
+_LONG_BUDGET = 200_000
 
 
 def _by_budget(text: str, *values: Any) -> Rule:
     """A rule with a value for under 50,000 steps, one for under 200,000, and one for more."""
-    return Rule(
-        text, lambda size: values[(size.steps >= _SHORT_BUDGET) + (size.steps >= _LONG_BUDGET)]
-    )
+    return Rule(text, lambda size: values[(size.steps >= 50_000) + (size.steps >= _LONG_BUDGET)])
 
 
 def _pathwise_std(actions: int) -> float:
@@ -267,9 +265,11 @@ _PATHWISE = {
         "0.001 up to n = 8, then 0.0005, twice that from 200k steps, falling to a twentieth",
         _pathwise_rate,
     ),
-    "critic_learning_rate": Rule(
+    "critic_learning_rate": _by_budget(
         "0.004 under 50k steps, then 0.003, falling to a tenth",
-        lambda size: Schedule(4e-3, 4e-4) if size.steps < _SHORT_BUDGET else Schedule(3e-3, 3e-4),
+        Schedule(4e-3, 4e-4),
+        Schedule(3e-3, 3e-4),
+        Schedule(3e-3, 3e-4),
     ),
     "weight_decay": _by_budget("0.1 under 200k steps, then 0.02", 0.1, 0.1, 0.02),
 }
