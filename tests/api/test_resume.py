@@ -246,13 +246,11 @@ def all_gone(processes):
 
 @posix
 @pytest.mark.parametrize(
-    ("form", "processes"),
-    [("--steps 14k --no-compile-env", 2), ("--steps 24k", 0 if HAS_TWINS else 2)],
-    ids=["python", "compiled"],
+    ("form", "processes"), [("--no-compile-env", 2), ("", 0 if HAS_TWINS else 2)]
 )
 @pytest.mark.usefixtures("_one_core")
 def test_real_kills_change_nothing_and_leave_no_worker(form, processes, tmp_path):
-    flags = "Walker2d-v5 --n-steps 64 --eval-every 2k --eval-episodes 1 --workers 2 "
+    flags = "Walker2d-v5 --steps 24k --n-steps 64 --eval-every 2k --eval-episodes 1 --workers 2 "
     flags += f"--actor-layers 48,48 --critic-layers 48,48 {form}"
     command, rng = f"train {flags} --out cut", random.Random(0)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
